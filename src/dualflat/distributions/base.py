@@ -1,0 +1,159 @@
+"""What every distribution offers."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import Domain
+from dualflat.numerics.tracing import is_concrete
+
+Shape = tuple[int, ...]
+
+
+class Distribution(eqx.Module):
+    """An immutable pytree with batch axes. The class is a family, and an instance is a point.
+
+    Parameters are broadcast against each other. A concrete one outside its domain raises
+    `DomainError`; a traced one turns the distribution into NaN.
+
+    A *tangent* is a change of parameters. It is stored as an object of the same class, which is
+    what `jax.jvp` returns for a function whose value is a distribution.
+    """
+
+    domains: ClassVar[dict[str, Domain]]
+    """The domain of each parameter, by field name."""
+
+    support: eqx.AbstractVar[Domain]
+    mean: eqx.AbstractVar[Array]
+    variance: eqx.AbstractVar[Array]
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """The parameters in the form that they were given, by name."""
+        return {name.lstrip("_"): value for name, value in self._fields().items()}
+
+    @property
+    def batch_shape(self) -> Shape:
+        name, value = next(iter(self._fields().items()))
+        return value.shape[: value.ndim - self.domains[name].ndim]
+
+    @property
+    def event_shape(self) -> Shape:
+        """The shape of one observation."""
+        return ()
+
+    def log_prob(self, x: Numbers) -> Array:
+        """The log-density (or log-probability) at `x`, which is −∞ outside the support."""
+        return _log_prob(self, self._observation(x))
+
+    def sample(self, key: Array, shape: int | Shape = ()) -> Array:
+        """Draws of shape `shape + batch_shape + event_shape`."""
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        return _sample(self, key, shape + self.batch_shape)
+
+    @abstractmethod
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """A tangent's components in a frame that is orthonormal in the Fisher metric."""
+
+    def inner(self, u: Self, v: Self) -> Array:
+        """The Fisher inner product of two tangents."""
+        rank = len(self.batch_shape)
+        products = (a * b for a, b in zip(self.whiten(u), self.whiten(v), strict=True))
+        return sum((p.sum(range(rank, p.ndim)) for p in products), jnp.zeros((), self.dtype))
+
+    def connection(self, v: Self, w: Self) -> Array:
+        """Γ(v, v; w), for the connection whose geodesics a fit follows.
+
+        Exponential families use the mixture connection. The others use Levi-Civita's, below.
+        """
+        along_v = jax.jvp(lambda p: p.inner(v, w), (self,), (v,))[1]
+        along_w = jax.jvp(lambda p: p.inner(v, v), (self,), (w,))[1]
+        return along_v - along_w / 2
+
+    def broadcast_to(self, batch_shape: Shape) -> Self:
+        rank = len(self.batch_shape)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), self)
+
+    def checked(self) -> Self:
+        """A copy that went through the constructor's checks, as pytree operations do not."""
+        return type(self)(**self.parameters)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jax.tree.leaves(self)[0].dtype
+
+    @abstractmethod
+    def _log_density(self, x: Array) -> Array:
+        """The log-density at a point of the support."""
+
+    @abstractmethod
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        """Draws for a shape that ends with the batch shape."""
+
+    def _fields(self) -> dict[str, Array]:
+        fields = {name: getattr(self, name) for name in self.domains}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _assign(self, **given: Numbers | None) -> None:
+        """Convert, check, broadcast and store the constructor's arguments."""
+        names = [name for name, value in given.items() if value is not None]
+        labels = [f"{type(self).__name__}'s `{name.lstrip('_')}`" for name in names]
+        values = as_floats({label: given[name] for name, label in zip(names, labels, strict=True)})
+        batches, valid = [], []
+        for name, label, value in zip(names, labels, values, strict=True):
+            domain = self.domains[name]
+            batches.append(domain.batch_shape(value, label))
+            if is_concrete(value):
+                domain.check(value, label)
+            else:
+                valid.append(domain.contains(value))
+        try:
+            batch = jnp.broadcast_shapes(*batches)
+        except ValueError:
+            shapes = ", ".join(f"{label} {b}" for label, b in zip(labels, batches, strict=True))
+            raise ValueError(f"Batch shapes do not broadcast: {shapes}.") from None
+
+        stored: dict[str, Any] = dict.fromkeys(given)
+        for name, value, own in zip(names, values, batches, strict=True):
+            event = value.shape[len(own) :]
+            stored[name] = jnp.broadcast_to(jnp.asarray(value), batch + event)
+            for inside in valid:  # A factor, unlike a `where`, reaches the gradient too.
+                poison = jnp.where(inside, 1.0, jnp.nan)
+                stored[name] *= poison.reshape(poison.shape + (1,) * len(event))
+        for name, value in stored.items():
+            setattr(self, name, value)
+
+    def _observation(self, x: Numbers) -> Array:
+        (x,) = as_floats({"An observation": x}, like=jax.tree.leaves(self)[0])
+        event = self.event_shape
+        if x.shape[max(x.ndim - len(event), 0) :] != event:
+            raise ValueError(
+                f"An observation of this {type(self).__name__} has shape {event}, got {x.shape}."
+            )
+        return x
+
+
+@jax.jit
+def _log_prob(p: Distribution, x: Array) -> Array:
+    value = p._log_density(x)
+    undefined = jnp.isnan(x).any(range(-len(p.event_shape), 0)) | _is_poisoned(p)
+    return jnp.where(p.support.contains(x) | undefined, value, -jnp.inf) * jnp.where(
+        undefined, jnp.nan, 1.0
+    )
+
+
+@eqx.filter_jit
+def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
+    draws = p._draw(key, shape)
+    poisoned = _is_poisoned(p).reshape(p.batch_shape + (1,) * len(p.event_shape))
+    return jnp.where(poisoned, jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1, draws)
+
+
+def _is_poisoned(p: Distribution) -> Array:
+    leaf = jax.tree.leaves(p)[0]
+    return jnp.isnan(leaf).any(range(len(p.batch_shape), leaf.ndim))

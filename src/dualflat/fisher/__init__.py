@@ -1,0 +1,1 @@
+"""The Fisher geometry of a model, pulled back from its distributions to its parameters."""

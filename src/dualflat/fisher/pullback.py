@@ -1,0 +1,37 @@
+"""The metric and the connection of a map from a parameter vector to a distribution."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import Distribution
+from dualflat.numerics.linalg import directional, jacobian
+from dualflat.numerics.tracing import outputs_that_vary
+
+Chart = Callable[[Array], Distribution]
+
+
+def whitened_differential(chart: Chart, point: Array) -> Callable[[Array], Array]:
+    """The linear map A with Fisher metric AᵀA, without the rows of parameters held fixed."""
+    p, push = jax.linearize(chart, point)
+    varies = outputs_that_vary(lambda v: p.whiten(push(v)), point)
+
+    def differential(v: Array) -> Array:
+        parts = [part.ravel() for part, kept in zip(p.whiten(push(v)), varies, strict=True) if kept]
+        return jnp.concatenate(parts) if parts else jnp.zeros(1, point.dtype)
+
+    return differential
+
+
+def fisher_root(chart: Chart, point: Array) -> Array:
+    """The matrix of `whitened_differential`."""
+    return jacobian(whitened_differential(chart, point), point)
+
+
+def christoffel(chart: Chart, point: Array, v: Array, w: Array) -> Array:
+    """Γ(v, v; w), summed over batch axes: the chart's own bend, and that of its family."""
+    (p, velocity), (_, bend) = jax.jvp(lambda t: jax.jvp(chart, (t,), (v,)), (point,), (v,))
+    tangent = directional(chart, w)(point)
+    return jnp.sum(p.inner(bend, tangent) + p.connection(velocity, tangent))

@@ -1,0 +1,131 @@
+"""What `fit` and `least_squares` share: from an objective to a result, or to an error."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.fitting.parameters import Labels, Parameters
+from dualflat.fitting.result import Result
+from dualflat.metrics import DenseMetric, Inverse
+from dualflat.numerics.errors import ConvergenceError, DomainError, NoOptimumError, check_size
+from dualflat.numerics.linalg import matmul
+from dualflat.numerics.tracing import is_concrete
+from dualflat.optim.driver import Solution, solve
+from dualflat.optim.objective import Objective
+from dualflat.optim.state import Status
+
+_ERRORS = {Status.NO_OPTIMUM: NoOptimumError}
+
+
+class Estimator(Objective):
+    """An objective whose minimum is a statistical estimate."""
+
+    observations: eqx.AbstractVar[int]
+
+    @abstractmethod
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+        """The log-likelihood, the number of parameters spent, and the covariance's factor."""
+
+    @abstractmethod
+    def score_products(self, point: Array, frame: Array) -> Array:
+        """Σ s sᵀ over the observations' scores s, in a frame."""
+
+
+def check_problem_size(samples: int, dimension: int, is_wide: bool, chunk_size: int | None) -> None:
+    if chunk_size is not None and (not isinstance(chunk_size, Integral) or chunk_size < 1):
+        raise ValueError(f"`chunk_size` must be a positive integer, got {chunk_size!r}.")
+    remedy = "A problem of this size needs a first-order optimizer, such as those of optax."
+    if is_wide:
+        check_size(samples, dimension, "The Jacobian", remedy)
+    else:
+        check_size(dimension, dimension, "The metric", remedy)
+
+
+def estimate(
+    estimator: Estimator,
+    parameters: Parameters,
+    explain: Callable[[Solution, list[str]], str],
+    *,
+    tables: Labels = (),
+    sandwich: bool,
+    throw: bool,
+    **options: Any,
+) -> Result:
+    """Run the driver. `explain` puts a concrete failure into words."""
+    if sandwich and estimator.is_wide:
+        raise ValueError("Sandwich errors need at least as many observations as parameters.")
+    if throw and not is_concrete((estimator, parameters.start)):
+        raise TypeError(
+            "A fit under `jit` or `vmap` cannot raise an error if it fails. "
+            "Pass `throw=False`, and check `result.status`."
+        )
+    solution = solve(estimator, parameters.start, **options)
+    fields = _conclude(estimator, solution, parameters.unravel, sandwich)
+    fields["params"] = eqx.combine(fields["params"], parameters.fixed)
+    make = partial(
+        Result, observations=estimator.observations, labels=parameters.labels, tables=tables
+    )
+    if not is_concrete(fields["status"]):
+        return make(**fields)
+
+    status, steps = Status(int(fields["status"])), int(fields["steps"])
+    fields |= {"status": status, "steps": steps, "rank": int(fields["rank"])}
+    fields["history"] = np.asarray(fields["history"])[:steps]
+    result = make(**fields)
+    if status == Status.CONVERGED:
+        return result
+    result = make(**fields, message=explain(solution, result.names))
+    if not throw:
+        return result
+    if status == Status.BAD_START:
+        raise DomainError(result.message)
+    raise _ERRORS.get(status, ConvergenceError)(result.message, result)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _conclude(
+    estimator: Estimator, solution: Solution, unravel: Callable[[Array], PyTree], sandwich: bool
+) -> dict[str, Any]:
+    state, inverse = solution.state, solution.verdict.inverse
+    point, loss, frame = state.last.point, state.last.loss, inverse.frame
+    log_likelihood, spent, dispersion = estimator.statistics(point, loss, inverse)
+    converged = state.status == Status.CONVERGED
+    known = jnp.where(converged & ~inverse.unidentified, 1.0, jnp.nan)
+    fields = {
+        "params": unravel(point),
+        "stderr": unravel(known * jnp.sqrt(dispersion * inverse.diagonal)),
+        "log_likelihood": log_likelihood,
+        "aic": 2 * (spent - log_likelihood),
+        "loss": loss,
+        "rank": inverse.rank,
+        "is_identified": ~inverse.unidentified,
+        "status": state.status,
+        "steps": state.steps,
+        "history": state.history,
+        "optional": {},
+    }
+    if frame is None:
+        return fields
+    both_known = known * known[:, None]
+    optional = {"covariance": both_known * dispersion * matmul(frame, frame.T)}
+    if sandwich:
+        # The bread is the observed Hessian: the Fisher metric equals it only if the model is right.
+        dropped = jnp.diag(~frame.any(axis=0))
+        bread = DenseMetric(estimator.hessian(point, frame) + dropped).frame()
+        outer = matmul(frame, matmul(bread, bread.T))
+        covariance = both_known * matmul(
+            matmul(outer, estimator.score_products(point, frame)), outer.T
+        )
+        covariance = jnp.where(jnp.isnan(dispersion), jnp.nan, covariance)
+        optional["sandwich_covariance"] = covariance
+        optional["sandwich_stderr"] = unravel(jnp.sqrt(jnp.diagonal(covariance)))
+    return fields | {"optional": optional}

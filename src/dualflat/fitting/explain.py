@@ -1,0 +1,159 @@
+"""Why a fit failed, in words. This runs only after a failure, on concrete values."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.distributions import Bernoulli, Binomial, Categorical, Distribution
+from dualflat.fitting.data import Data
+from dualflat.fitting.likelihood import Likelihood
+from dualflat.fitting.summary import listing
+from dualflat.numerics.errors import DomainError
+from dualflat.optim.driver import Solution
+from dualflat.optim.state import Status
+from dualflat.optim.verdict import Cause
+
+_NO_DERIVATIVE = (
+    "is finite at the start, but its derivatives are not. Look for a square root, a power or a "
+    "norm at 0, or a `where` with NaN in its other branch, or start elsewhere."
+)
+
+
+def explain_stop(solution: Solution, names: list[str]) -> str:
+    """A failure that is not about the start, in terms that fit any loss."""
+    state, verdict = solution
+    if state.status == Status.MAX_STEPS:
+        return (
+            f"The limit of {int(state.steps)} steps was reached without convergence. Raise "
+            "`max_steps`, or start again from the `params` of the partial result."
+        )
+    if state.status == Status.STALLED:
+        return (
+            f"No step lowers the loss after {int(state.steps)} steps, yet its gradient is not zero. "
+            "The loss may have a kink or be noisy here, or its optimum may lie on a boundary."
+        )
+    if verdict.cause == Cause.COLLAPSE:
+        return (
+            "No maximum exists: the model reproduces observations exactly, which leaves no spread, "
+            "so the likelihood grows without bound as the fitted spread shrinks to zero."
+        )
+    escape = np.asarray(verdict.escape)
+    leading = [i for i in np.argsort(-np.abs(escape)) if abs(escape[i]) > 1e-2]
+    if verdict.cause == Cause.BOUNDARY:
+        return (
+            "No interior optimum exists: the fit keeps improving up to the edge of the model's "
+            f"domain, which it meets by moving {listing([names[i] for i in leading])}."
+        )
+    moves = [f"{names[i]} -> {'+' if escape[i] > 0 else '-'}inf" for i in leading]
+    return f"No optimum exists: the fit keeps improving as {listing(moves)}."
+
+
+def explain_residuals(residuals: Array) -> str:
+    """A start where the sum of squares cannot be used."""
+    values = np.asarray(residuals)
+    for index in np.flatnonzero(~np.isfinite(values))[:1]:
+        return (
+            f"Residual {index} is {values[index]} at the start. Look for NaN in that row of the "
+            "data, or start where the model is defined."
+        )
+    if np.abs(values).max() > np.finfo(values.dtype).max ** 0.49:
+        return "The sum of squared residuals overflows at the start. Start closer to the data."
+    return f"The sum of squared residuals {_NO_DERIVATIVE}"
+
+
+def explain_likelihood(
+    solution: Solution,
+    names: list[str],
+    likelihood: Likelihood,
+    data: Data,
+    model: Callable[[Array, PyTree], Distribution],
+) -> str:
+    state, cause = solution.state, solution.verdict.cause
+    if state.status == Status.BAD_START:
+        return _explain_start(state.last.point, likelihood, data, model)
+    message = explain_stop(solution, names)
+    if state.status != Status.NO_OPTIMUM:
+        return message
+
+    fitted, log_probs = _predict(likelihood, state.last.point)
+    used = _used_rows(data)
+    certain = np.flatnonzero(used & (np.asarray(log_probs) > -1e-9))
+    if isinstance(fitted, Bernoulli | Binomial | Categorical) and cause == Cause.RUNAWAY:
+        kind = "Complete" if len(certain) == used.sum() else "Quasi-complete"
+        return (
+            f"{kind} separation: the covariates rule out some outcomes for certain, and predict "
+            f"{len(certain)} of {used.sum()} rows perfectly. {message} Add a `log_prior`, or drop "
+            "the covariates that separate."
+        )
+    return message + _describe_limit(_predict(likelihood, state.anchor)[0], fitted, used, data)
+
+
+def _describe_limit(before: Distribution, after: Distribution, used: np.ndarray, data: Data) -> str:
+    """Which of the distribution's own parameters was on its way to 0 or to infinity."""
+    for name, value in after.parameters.items():
+        with np.errstate(all="ignore"):
+            ratios = (np.asarray(value) / np.asarray(before.parameters[name])).reshape(
+                len(used), -1
+            )
+        for limit, moving in (
+            ("infinity", ratios > 30),
+            ("zero", (ratios >= 0) & (ratios < 1 / 30)),
+        ):
+            rows = np.flatnonzero(moving.any(axis=1) & used)
+            if len(rows):
+                meaning = " (degrees of freedom)" if name == "df" else ""
+                where = (
+                    ""
+                    if len(rows) == used.sum()
+                    else f" in {listing([data.name_row(r) for r in rows], 3)}"
+                )
+                return f" {type(after).__name__}'s `{name}`{meaning} runs to {limit}{where}."
+    return ""
+
+
+def _explain_start(
+    start: Array, likelihood: Likelihood, data: Data, model: Callable[[Array, PyTree], Distribution]
+) -> str:
+    predicted, log_probs = _predict(likelihood, start)
+    used, y = _used_rows(data), np.asarray(likelihood.y)
+    supported = np.asarray(predicted.support.contains(likelihood.y)).reshape(len(y), -1).all(axis=1)
+    defined = ~np.isnan(np.asarray(log_probs))
+    for row in np.flatnonzero(used & ~supported & defined)[:1]:
+        return (
+            f"`y` is {y[row]} in {data.name_row(row)}, but an observation of a "
+            f"{type(predicted).__name__} must be {predicted.support.description}."
+        )
+    for row in np.flatnonzero(used & ~np.isfinite(log_probs))[:1]:
+        x = jax.tree.map(lambda a, row=row: a[row], likelihood.x)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(x)):
+            return (
+                f"`x` is infinite in {data.name_row(row)}, and the likelihood is not finite there."
+            )
+        try:  # Run with concrete values, the distribution names the parameter that is at fault.
+            model(start, x)
+            reason = f"the model gives y = {y[row]} the log-probability {log_probs[row]}."
+        except DomainError as error:
+            reason = str(error)
+        return (
+            f"The likelihood is not finite at the start. In {data.name_row(row)}, {reason} "
+            "Start elsewhere, or use a link such as `exp` that keeps the model in its domain."
+        )
+    if likelihood.log_prior is not None and not np.isfinite(prior := likelihood.log_prior(start)):
+        return f"`log_prior` is {prior} at the start. Start where the prior is positive."
+    return f"The likelihood {_NO_DERIVATIVE}"
+
+
+def _used_rows(data: Data) -> np.ndarray:
+    return np.ones(len(data.y), bool) if data.weights is None else np.asarray(data.weights) > 0
+
+
+@jax.jit
+def _predict(likelihood: Likelihood, point: Array) -> tuple[Distribution, Array]:
+    def one(row: tuple[PyTree, Array]) -> tuple[Distribution, Array]:
+        p = likelihood.model(point, row[0])
+        return p, p.log_prob(row[1]).sum()
+
+    return jax.lax.map(one, (likelihood.x, likelihood.y), batch_size=4096)

@@ -1,0 +1,114 @@
+"""Maximum likelihood for any model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.fitting.data import read_data, to_device
+from dualflat.fitting.estimator import check_problem_size, estimate
+from dualflat.fitting.explain import explain_likelihood
+from dualflat.fitting.likelihood import Likelihood
+from dualflat.fitting.model import stage_model, stage_prior
+from dualflat.fitting.parameters import read_parameters
+from dualflat.fitting.result import Result
+from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.errors import solver_dtype
+from dualflat.numerics.tracing import is_concrete
+
+_ALWAYS_DENSE_WITH_PRIOR = 256  # Up to here the dense solve is as quick, and more accurate.
+
+
+def fit(
+    model: Callable[[PyTree, PyTree], Distribution],
+    params: PyTree,
+    x: PyTree,
+    y: Numbers,
+    *,
+    weights: Numbers | None = None,
+    log_prior: Callable[[PyTree], Array] | None = None,
+    sandwich: bool = False,
+    max_steps: int = 1000,
+    geodesic: bool = True,
+    chunk_size: int | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool = True,
+    throw: bool = True,
+) -> Result:
+    """Maximise Σᵢ weightsᵢ log model(params, xᵢ)(yᵢ) + log_prior(params), by natural gradient.
+
+    ```python
+    x, y = jnp.array([[1.0, 0.0], [1.0, 1.0]]), jnp.array([3, 8])
+    result = dfl.fit(lambda w, x: dfl.Poisson(jnp.exp(x @ w)), jnp.zeros(2), x, y)
+    print(result.summary())
+    ```
+
+    Args:
+        model: Maps the parameters and one row of `x` to the distribution of that row of `y`.
+        params: The start, as any pytree of numbers. Zeros will do if the model is defined there.
+        x: An array, a data frame or a pytree of them, with one row per example; or `None`.
+        y: The responses, with one row per example.
+        weights: How many times each row counts. Rows of weight 0 are ignored.
+        log_prior: A smooth scalar function of the parameters, for a penalised or MAP fit.
+        sandwich: Also compute standard errors that stay valid when the model is wrong.
+        max_steps: The most evaluations of the metric.
+        geodesic: Follow the geodesic to second order. With `False`, steps are straight.
+        chunk_size: How many rows to process at once. It affects only time and memory.
+        dtype: `jnp.float32` to work without float64, and get fewer digits.
+        progress: Show a progress bar once a fit has taken three seconds.
+        throw: Raise an error if the fit fails. With `False`, check `result.status`; this also
+            works under `jit` and `vmap`.
+
+    Raises:
+        DomainError: For missing or impossible data, or a start with no finite likelihood.
+        NoOptimumError: If the likelihood has no maximum, as under separation.
+        ConvergenceError: If no maximum was reached for another reason.
+        PrecisionError: If float64 is off and `dtype` does not ask for float32.
+    """
+    dtype = solver_dtype(dtype)
+    parameters = read_parameters(params, dtype)
+    data = read_data(x, y, weights)
+
+    def flat_model(point: Array, row: PyTree) -> Distribution:
+        return model(parameters.unflatten(point), row)
+
+    staged, x, y = stage_model(flat_model, parameters.start, data)
+    likelihood = Likelihood(
+        model=staged,
+        log_prior=None if log_prior is None else stage_prior(log_prior, parameters),
+        x=x,
+        y=y,
+        weights=None if data.weights is None else to_device(data.weights, dtype),
+        heaviest_row=None if data.weights is None else data.weights.argmax(),
+        dimension=parameters.start.size,
+        chunk_size=chunk_size,
+        is_wide=False,
+    )
+    return estimate(
+        likelihood := _choose_space(likelihood, parameters.start),
+        parameters,
+        partial(explain_likelihood, likelihood=likelihood, data=data, model=flat_model),
+        tables=data.tables,
+        sandwich=sandwich,
+        throw=throw,
+        max_steps=max_steps,
+        geodesic=geodesic,
+        progress=progress,
+    )
+
+
+def _choose_space(likelihood: Likelihood, start: Array) -> Likelihood:
+    """Solve in sample space if that is smaller, unless a prior couples the parameters."""
+    samples = likelihood.observations
+    if samples < start.size:
+        samples *= likelihood.samples_per_row()
+    is_wide = samples < start.size
+    if is_wide and likelihood.log_prior is not None:
+        is_wide = start.size > _ALWAYS_DENSE_WITH_PRIOR and is_concrete((likelihood, start))
+        is_wide = is_wide and likelihood.has_separable_prior(start)
+    check_problem_size(samples, start.size, is_wide, likelihood.chunk_size)
+    return replace(likelihood, is_wide=is_wide)

@@ -1,0 +1,127 @@
+"""Nonlinear least squares: the likelihood of normal errors with one unknown variance."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.fitting.estimator import Estimator, check_problem_size, estimate
+from dualflat.fitting.explain import explain_residuals, explain_stop
+from dualflat.fitting.model import with_precision
+from dualflat.fitting.parameters import read_parameters
+from dualflat.fitting.result import Result
+from dualflat.metrics import DenseMetric, Inverse, RootMetric
+from dualflat.numerics.errors import check_size, solver_dtype
+from dualflat.numerics.linalg import directional, jacobian, matmul
+from dualflat.numerics.tracing import Staged
+from dualflat.optim.driver import Solution
+from dualflat.optim.objective import Local
+from dualflat.optim.state import Status
+
+_CHUNK_ENTRIES = 2**24  # Bounds the model's own intermediate values while it is differentiated.
+
+
+class SumOfSquares(Estimator):
+    """Half the sum of squared residuals. Its metric is JᵀJ."""
+
+    residuals: Staged
+    observations: int = eqx.field(static=True)
+    chunk_size: int = eqx.field(static=True)
+    is_wide: bool = eqx.field(static=True)
+
+    def loss(self, point: Array) -> Array:
+        return jnp.sum(self.residuals(point) ** 2) / 2
+
+    def gradient(self, point: Array) -> Array:
+        return jax.grad(self.loss)(point)
+
+    def linearize(self, point: Array, *, robust: bool) -> Local:
+        residuals, root = self.residuals(point), jacobian(self.residuals, point, self.chunk_size)
+        metric = RootMetric(root) if robust else DenseMetric(matmul(root.T, root))
+        loss = jnp.sum(residuals**2) / 2
+        unit = jnp.sqrt(2 * loss / self.observations)
+        return Local(point, loss, matmul(residuals, root), metric, loss, unit)
+
+    def connection(self, point: Array, v: Array) -> Array:
+        bend = directional(directional(self.residuals, v), v)(point)
+        return jax.vjp(self.residuals, point)[1](bend)[0]
+
+    def score_products(self, point: Array, frame: Array) -> Array:
+        root = jacobian(self.residuals, point, self.chunk_size)
+        scores = self.residuals(point)[:, None] * matmul(root, frame)
+        return matmul(scores.T, scores)
+
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+        count, spare = self.observations, self.observations - inverse.rank
+        log_likelihood = -count / 2 * (jnp.log(4 * jnp.pi * loss / count) + 1)
+        return log_likelihood, inverse.rank + 1, jnp.where(spare > 0, 2 * loss / spare, jnp.nan)
+
+
+def least_squares(
+    residuals: Callable[[PyTree], PyTree],
+    params: PyTree,
+    *,
+    sandwich: bool = False,
+    max_steps: int = 1000,
+    geodesic: bool = True,
+    chunk_size: int | None = None,
+    dtype: DTypeLike | None = None,
+    progress: bool = True,
+    throw: bool = True,
+) -> Result:
+    """Minimise the sum of `residuals(params)`², from the start `params`.
+
+    ```python
+    t, y = jnp.arange(4.0), jnp.array([5.1, 2.9, 1.9, 1.1])
+    result = dfl.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1.0, 1.0])
+    ```
+
+    `residuals` returns an array of any shape, or a pytree of them. Standard errors use the residual
+    variance, with as many degrees of freedom as there are residuals beyond the rank. `chunk_size`
+    is how many rows or columns of the Jacobian are computed at once. The other options, and the
+    errors, are those of `fit`.
+    """
+    dtype = solver_dtype(dtype)
+    parameters = read_parameters(params, dtype)
+    count, dimension = 0, parameters.start.size
+
+    def flat_residuals(point: Array) -> Array:
+        nonlocal count
+        values = residuals(parameters.unflatten(point))
+        if isinstance(values, Distribution):
+            raise TypeError("`residuals` must return arrays. For a distribution, use `fit`.")
+        flat = ravel_pytree(values)[0]
+        if flat.size == 0 or jnp.iscomplexobj(flat):
+            raise ValueError(
+                f"`residuals` must return at least one real number, got {flat.size} of {flat.dtype}."
+            )
+        count = flat.size
+        return with_precision(flat, dtype, "`residuals`")
+
+    staged = Staged(flat_residuals, parameters.start)
+    check_problem_size(count, dimension, count < dimension, chunk_size)
+    check_size(count, dimension, "The Jacobian", "Use `fit`, which takes the rows in chunks.")
+    chunk_size = chunk_size or max(1, _CHUNK_ENTRIES // max(count, dimension))
+    estimator = SumOfSquares(staged, count, chunk_size, count < dimension)
+
+    def explain(solution: Solution, names: list[str]) -> str:
+        if solution.state.status == Status.BAD_START:
+            return explain_residuals(staged(parameters.start))
+        return explain_stop(solution, names)
+
+    return estimate(
+        estimator,
+        parameters,
+        explain,
+        sandwich=sandwich,
+        throw=throw,
+        max_steps=max_steps,
+        geodesic=geodesic,
+        progress=progress,
+    )

@@ -1,0 +1,221 @@
+"""The negative log-likelihood of a model, less its log-prior, as an objective."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.fisher.pullback import Chart, christoffel, fisher_root, whitened_differential
+from dualflat.fitting.estimator import Estimator
+from dualflat.metrics import DenseMetric, Inverse, LowRankMetric, Metric, RootMetric
+from dualflat.numerics.linalg import directional, generic, matmul
+from dualflat.numerics.tracing import Staged
+from dualflat.optim.objective import Local
+
+T = TypeVar("T")
+
+_CHUNK_ENTRIES = 2**17  # A chunk of the Jacobian that stays in a processor's cache.
+
+
+class Rows(NamedTuple):
+    x: PyTree
+    y: Array
+    weights: Array
+
+
+class Likelihood(Estimator):
+    """Every sum over the data runs in chunks, so its memory does not grow with the rows."""
+
+    model: Staged
+    log_prior: Staged | None
+    x: PyTree
+    y: Array
+    weights: Array | None
+    heaviest_row: Array | None
+    dimension: int = eqx.field(static=True)
+    chunk_size: int | None = eqx.field(static=True)
+    is_wide: bool = eqx.field(static=True)
+
+    def loss(self, point: Array) -> Array:
+        return self._sum(lambda rows: self._losses(point, rows).sum()) + self._penalty(point)
+
+    def gradient(self, point: Array) -> Array:
+        of_data = self._sum(lambda rows: jax.grad(lambda t: self._losses(t, rows).sum())(point))
+        return of_data + jax.grad(self._penalty)(point)
+
+    def linearize(self, point: Array, *, robust: bool) -> Local:
+        def sums(rows: Rows) -> tuple[Array, ...]:
+            losses, pull = jax.vjp(lambda t: self._losses(t, rows), point)
+            magnitude = jnp.sum(jnp.abs(losses) + rows.weights)
+            totals = (losses.sum(), pull(jnp.ones_like(losses))[0], magnitude)
+            if robust:
+                return totals
+            root = self._root(point, rows)
+            return (*totals, matmul(root.T, root))
+
+        loss, gradient, magnitude, *fisher = self._sum(sums)
+        penalty, pull = jax.value_and_grad(self._penalty)(point)
+        if robust:
+            metric = self._robust_metric(point)
+        else:
+            metric = DenseMetric(fisher[0] + self._prior_hessian(point))
+        # Weights that are all tiny must not loosen the tolerances.
+        weight = 1.0 if self.weights is None else jnp.minimum(1, self.weights.mean())
+        unit = jnp.sqrt(weight).astype(point.dtype)
+        return Local(point, loss + penalty, gradient + pull, metric, magnitude + abs(penalty), unit)
+
+    def connection(self, point: Array, v: Array) -> Array:
+        def against(w: Array, rows: Rows) -> Array:
+            each = self._map(lambda chart, _: christoffel(chart, point, v, w), rows)
+            return jnp.sum(rows.weights * each)
+
+        return self._sum(lambda rows: jax.grad(against)(v, rows))
+
+    def blur(self, point: Array) -> Array:
+        rounding = jnp.finfo(point.dtype).eps * point * generic(point.shape, point.dtype)
+
+        def keep_largest(largest: Array, rows: Rows) -> Array:
+            moved = self._map(lambda chart, _: whitened_differential(chart, point)(rounding), rows)
+            return jnp.maximum(largest, jnp.abs(moved).max())
+
+        return self._fold(keep_largest, jnp.zeros((), point.dtype))
+
+    def score_products(self, point: Array, frame: Array) -> Array:
+        def products(rows: Rows) -> Array:
+            scores = self._map(
+                lambda chart, y: jax.grad(lambda t: chart(t).log_prob(y).sum())(point), rows
+            )
+            scores = matmul(scores, frame)
+            return matmul(scores.T * rows.weights, scores)
+
+        return self._sum(products)
+
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+        # A prior takes over some of the parameters: what is left is trace(F (F + P)⁻¹).
+        if self.log_prior is None:
+            taken = jnp.zeros_like(loss)
+        elif self.is_wide:
+            taken = jnp.sum(self._prior_diagonal(point) * inverse.diagonal)
+        else:
+            assert inverse.frame is not None
+            taken = jnp.sum(inverse.frame * matmul(self._prior_hessian(point), inverse.frame))
+        return self._penalty(point) - loss, inverse.rank - taken, jnp.ones_like(loss)
+
+    @property
+    def observations(self) -> int:
+        return len(self.y)
+
+    def samples_per_row(self) -> int:
+        """The number of rows that one example adds to the metric's square root."""
+        point = jax.ShapeDtypeStruct((self.dimension,), self.y.dtype)
+        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), self.x)
+
+        def differential(model: Staged, point: Array, x: PyTree) -> Array:
+            return whitened_differential(lambda t: model(t, x), point)(point)
+
+        return jax.eval_shape(differential, self.model, point, x).size
+
+    def has_separable_prior(self, point: Array) -> bool:
+        """Whether the prior's Hessian is diagonal, judged at an arbitrary point near this one."""
+        return bool(_is_separable(self, point))
+
+    def _robust_metric(self, point: Array) -> Metric:
+        if self.is_wide:
+            rows = self._chunk(0, len(self.y))
+            root = self._root(point, rows, batch_size=self.chunk_size)
+            if self.log_prior is None:
+                return RootMetric(root)
+            return LowRankMetric(root, self._prior_diagonal(point))
+
+        def absorb(triangle: Array, rows: Rows) -> Array:
+            return jnp.linalg.qr(jnp.concatenate([triangle, self._root(point, rows)]), mode="r")
+
+        triangle = self._fold(absorb, jnp.zeros((point.size, point.size), point.dtype))
+        if self.log_prior is None:
+            return RootMetric(triangle)
+        convex, concave = DenseMetric(self._prior_hessian(point)).roots()
+        return RootMetric(jnp.concatenate([triangle, convex])).minus(concave)
+
+    def _penalty(self, point: Array) -> Array:
+        return jnp.zeros((), point.dtype) if self.log_prior is None else -self.log_prior(point)
+
+    def _prior_hessian(self, point: Array) -> Array:
+        return jax.hessian(self._penalty)(point)
+
+    def _prior_diagonal(self, point: Array) -> Array:
+        return directional(jax.grad(self._penalty), jnp.ones_like(point))(point)
+
+    def _losses(self, point: Array, rows: Rows) -> Array:
+        return -rows.weights * self._map(lambda chart, y: chart(point).log_prob(y).sum(), rows)
+
+    def _root(self, point: Array, rows: Rows, batch_size: int | None = None) -> Array:
+        roots = self._map(lambda chart, _: fisher_root(chart, point), rows, batch_size)
+        return (jnp.sqrt(rows.weights)[:, None, None] * roots).reshape(-1, point.size)
+
+    def _map(
+        self, function: Callable[[Chart, Array], T], rows: Rows, batch_size: int | None = None
+    ) -> T:
+        """Apply a function of one example's chart and response to each row."""
+
+        def apply(row: Rows) -> T:
+            return function(lambda point: self.model(point, row.x), row.y)
+
+        if batch_size is None:
+            return jax.vmap(apply)(rows)
+        return jax.lax.map(apply, rows, batch_size=batch_size)
+
+    def _sum(self, function: Callable[[Rows], T]) -> T:
+        function = jax.jit(function)  # So that it is traced only once.
+        if self._rows_per_chunk() == len(self.y):
+            return function(self._chunk(0, len(self.y)))
+        shapes = jax.eval_shape(function, self._chunk(jnp.int32(0), self._rows_per_chunk()))
+        zeros = jax.tree.map(jnp.zeros_like, shapes)
+        return self._fold(lambda total, rows: jax.tree.map(jnp.add, total, function(rows)), zeros)
+
+    def _fold(self, function: Callable[[T, Rows], T], initial: T) -> T:
+        size = self._rows_per_chunk()
+        return jax.lax.fori_loop(
+            0,
+            -(-len(self.y) // size),
+            lambda i, total: function(total, self._chunk(i * size, size)),
+            initial,
+        )
+
+    def _rows_per_chunk(self) -> int:
+        if self.chunk_size is not None:
+            return min(self.chunk_size, len(self.y))
+        samples = max(_CHUNK_ENTRIES // self.dimension, min(self.dimension, 1024))
+        chunks = -(-len(self.y) * self.samples_per_row() // samples)
+        return -(-len(self.y) // chunks)
+
+    def _chunk(self, first: Array | int, size: int) -> Rows:
+        """Rows from `first` on. A chunk that would overhang moves back and skips what it repeats."""
+        start = jnp.minimum(first, len(self.y) - size)
+        x, y, weights = jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), (self.x, self.y, self.weights)
+        )
+        is_new = (start + jnp.arange(size) >= first).astype(y.dtype)
+        if weights is None:
+            return Rows(x, y, is_new)
+
+        # A row of weight 0 may hold anything, NaN included, so another row stands in for it.
+        x, y = jax.tree.map(
+            lambda part, whole: jax.vmap(jnp.where, (0, 0, None))(
+                weights > 0, part, whole[self.heaviest_row]
+            ),
+            (x, y),
+            (self.x, self.y),
+        )
+        return Rows(x, y, is_new * jnp.where(weights >= 0, weights, jnp.nan))
+
+
+@jax.jit
+def _is_separable(likelihood: Likelihood, point: Array) -> Array:
+    shift, v = generic((2, point.size), point.dtype)
+    point = point + 1e-3 * shift * (jnp.abs(point) + (point == 0))
+    product = directional(jax.grad(likelihood._penalty), v)(point)
+    return jnp.allclose(product, likelihood._prior_diagonal(point) * v, rtol=1e-5, atol=0)

@@ -1,0 +1,111 @@
+"""Tracing a user's model and prior, and checking what they return."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.fitting.data import Data, to_device
+from dualflat.fitting.parameters import Parameters
+from dualflat.numerics.errors import PrecisionError
+from dualflat.numerics.tracing import Staged, is_concrete
+
+
+def stage_model(
+    model: Callable[[Array, PyTree], Distribution], start: Array, data: Data
+) -> tuple[Staged, PyTree, Array]:
+    """The model as a function of flat parameters, and `x` and `y` in the form that it takes.
+
+    Integers and booleans become floats, so that they cannot overflow or lower the precision. Those
+    that the model needs as they are, for an index or a mask, are found by trying.
+    """
+    leaves, structure = jax.tree.flatten(data.x)
+    shape = data.y.shape[1:]
+
+    def for_response(point: Array, x: PyTree) -> Distribution:
+        nonlocal shape
+        p = model(point, x)
+        if not isinstance(p, Distribution):
+            kind = "an array" if isinstance(p, jax.Array) else f"a {type(p).__name__}"
+            raise TypeError(
+                f"The model must return a dualflat distribution, but returned {kind}. Wrap its "
+                "prediction, as in `dualflat.Normal(prediction, scale)`, or use `least_squares`."
+            )
+        p, shape = _match_response(p, data.y.shape[1:])
+        return jax.tree.map(lambda leaf: with_precision(leaf, start.dtype, "The model"), p)
+
+    def trace(dtypes: list[Any]) -> Staged:
+        row = [jax.ShapeDtypeStruct(a.shape[1:], t) for a, t in zip(leaves, dtypes, strict=True)]
+        return Staged(for_response, start, jax.tree.unflatten(structure, row))
+
+    dtypes = [start.dtype] * len(leaves)
+    discrete = [i for i, a in enumerate(leaves) if not jnp.issubdtype(a.dtype, jnp.floating)]
+    staged = _attempt(trace, dtypes)
+    if staged is None:
+        for i in discrete:
+            dtypes[i] = jnp.result_type(bool if leaves[i].dtype == bool else int)
+        staged = trace(dtypes)
+        for i in discrete:
+            trial = [*dtypes[:i], start.dtype, *dtypes[i + 1 :]]
+            if (better := _attempt(trace, trial)) is not None:
+                staged, dtypes = better, trial
+    x = jax.tree.unflatten(structure, list(map(to_device, leaves, dtypes)))
+    return staged, x, to_device(data.y.reshape(-1, *shape), start.dtype)
+
+
+def _attempt(trace: Callable[[list[Any]], Staged], dtypes: list[Any]) -> Staged | None:
+    try:
+        return trace(dtypes)
+    except (TypeError, IndexError, ValueError):
+        return None
+
+
+def _match_response(
+    p: Distribution, shape: tuple[int, ...]
+) -> tuple[Distribution, tuple[int, ...]]:
+    """A distribution with one member for each entry of a response, and the shape of both."""
+    own = p.batch_shape + p.event_shape
+    try:
+        common = jnp.broadcast_shapes(own, shape)
+    except ValueError:
+        common = None
+    events = len(p.event_shape)
+    # Broadcasting may repeat a distribution, but never an observation.
+    if (
+        common is None
+        or math.prod(common) != math.prod(shape)
+        or common[len(common) - events :] != p.event_shape
+    ):
+        raise ValueError(
+            f"For one example, the model returned a {type(p).__name__} over shape {own}, but a row "
+            f"of `y` has shape {shape}. The model sees one row of `x`, not the whole table."
+        )
+    return p.broadcast_to(common[: len(common) - events]), common
+
+
+def stage_prior(log_prior: Callable[[PyTree], Array], parameters: Parameters) -> Staged:
+    def flat_prior(point: Array) -> Array:
+        value = jnp.asarray(log_prior(parameters.unflatten(point)))
+        if value.shape != ():
+            raise ValueError(
+                f"`log_prior` must return a scalar, got shape {value.shape}. Sum its terms."
+            )
+        return with_precision(value, point.dtype, "`log_prior`")
+
+    return Staged(flat_prior, parameters.start)
+
+
+def with_precision(value: Array, dtype: jnp.dtype, source: str) -> Array:
+    """Cast a user's output to the solver's dtype, unless it has already lost those digits."""
+    is_float = jnp.issubdtype(value.dtype, jnp.floating)
+    if is_float and value.dtype.itemsize < dtype.itemsize and not is_concrete(value):
+        raise PrecisionError(
+            f"{source} computes in {value.dtype}, but the fit is in {dtype}. Remove the cast, or "
+            "pass `dtype=jnp.float32` to accept fewer digits."
+        )
+    return value.astype(dtype)

@@ -1,0 +1,99 @@
+"""Between a user's pytree of parameters and the flat vector that the driver works on."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.numerics.arrays import as_array
+from dualflat.numerics.domains import REAL
+from dualflat.numerics.tracing import is_concrete
+
+Labels = tuple[tuple[str, ...] | None, ...]
+"""For each leaf, the pandas labels of its entries, if it has any."""
+
+
+class Parameters(NamedTuple):
+    start: Array
+    unravel: Callable[[Array], PyTree]
+    fixed: PyTree
+    """The leaves that are not numbers, such as a network's activation function."""
+    labels: Labels
+
+    def unflatten(self, point: Array) -> PyTree:
+        """The pytree that the user's function receives."""
+        return jax.tree.map(
+            lambda node: node.checked() if isinstance(node, Distribution) else node,
+            eqx.combine(self.unravel(point), self.fixed),
+            is_leaf=lambda node: isinstance(node, Distribution),
+        )
+
+
+def read_parameters(params: PyTree, dtype: jnp.dtype) -> Parameters:
+    """Every number in `params` is a parameter. A list of plain numbers is read as an array."""
+    free, fixed = eqx.partition(params, _is_numeric, is_leaf=_is_list_of_numbers)
+    leaves, structure = jax.tree.flatten_with_path(free, is_leaf=_is_list_of_numbers)
+    arrays, labels = [], []
+    for path, leaf in leaves:
+        name = f"The start `params{jax.tree_util.keystr(path)}`"
+        arrays.append(as_array(leaf, name).astype(dtype))
+        if is_concrete(leaf):
+            REAL.check(arrays[-1], name)
+        is_series = hasattr(leaf, "iloc") and leaf.ndim == 1
+        labels.append(tuple(map(str, leaf.index)) if is_series else None)
+    if not sum(array.size for array in arrays):
+        raise ValueError("`params` holds no numbers, so there is nothing to fit.")
+    start, unravel = ravel_pytree(jax.tree.unflatten(structure, arrays))
+    return Parameters(start, unravel, fixed, tuple(labels))
+
+
+def _is_numeric(leaf: Any) -> bool:
+    is_number = isinstance(leaf, Real) and not isinstance(leaf, bool)
+    return (
+        is_number or hasattr(leaf, "__array__") or eqx.is_array(leaf) or _is_list_of_numbers(leaf)
+    )
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    if not isinstance(node, list) or not node:
+        return False
+    if all(isinstance(item, Real) for item in node):
+        return True
+    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+
+
+def parameter_names(shapes: PyTree, labels: Labels, tables: Labels) -> list[str]:
+    """A name for each entry of the flat vector.
+
+    An axis takes the column names of a table if it is the only axis, in the only table, that could
+    match them by length.
+    """
+    names = []
+    for (path, leaf), own in zip(jax.tree.leaves_with_path(shapes), labels, strict=True):
+        key = jax.tree_util.keystr(path, simple=True, separator=".")
+        axes: list[Any] = [range(length) for length in leaf.shape]
+        matches = [
+            (axis, columns)
+            for axis, length in enumerate(leaf.shape)
+            for columns in ([own] if own else set(tables))
+            if columns and len(columns) == length
+        ]
+        if len(matches) == 1:
+            axes[matches[0][0]] = matches[0][1]
+        for index in np.ndindex(leaf.shape):
+            entry = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
+            if not index:
+                names.append(key or "params")
+            else:
+                names.append(
+                    entry if len(matches) == 1 and not key else f"{key or 'params'}[{entry}]"
+                )
+    return names

@@ -1,0 +1,99 @@
+"""The result of a fit."""
+
+from itertools import compress
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.fitting.parameters import Labels, parameter_names
+from dualflat.fitting.summary import Text, summarize
+from dualflat.metrics.base import MAX_FRAME_DIMENSION
+from dualflat.numerics.errors import SizeError
+from dualflat.optim.state import Status
+
+
+class Result(eqx.Module):
+    """An estimate with its uncertainty, and how the solver got there.
+
+    It is a pytree: under `vmap`, every field gains a leading axis. Standard errors and covariances
+    are NaN unless the fit converged, and for parameters that the data cannot identify.
+    """
+
+    params: PyTree
+    stderr: PyTree
+    """Model-based standard errors, shaped like `params`."""
+    log_likelihood: Array
+    """The total, with all constants and without the prior."""
+    aic: Array
+    loss: Array
+    """What was minimised: −log-likelihood − log-prior, or half the sum of squared residuals."""
+    rank: Any
+    """The number of directions in parameter space that can be identified."""
+    is_identified: Array
+    """For each of `names`, whether the data determine it."""
+    status: Any
+    """A `Status`, or an integer array of them under `jit` and `vmap`."""
+    steps: Any
+    """Evaluations of the metric (for least squares, of the Jacobian)."""
+    history: Any
+    """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
+    optional: dict[str, PyTree]
+    observations: int = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
+    tables: Labels = eqx.field(static=True)
+    message: str = eqx.field(static=True, default="")
+    """Why the fit failed. It is empty on success, and under `jit` and `vmap`."""
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    @property
+    def covariance(self) -> Array:
+        """The model-based covariance matrix, with rows in the order of `names`."""
+        if "covariance" not in self.optional:
+            raise SizeError(
+                f"No covariance matrix is formed for more than {MAX_FRAME_DIMENSION:,} parameters "
+                "that outnumber the observations. `stderr` has its diagonal."
+            )
+        return self.optional["covariance"]
+
+    @property
+    def sandwich_covariance(self) -> Array:
+        """The covariance that stays valid when the model is wrong. Needs `sandwich=True`."""
+        return self._sandwich("sandwich_covariance")
+
+    @property
+    def sandwich_stderr(self) -> PyTree:
+        """The standard errors of `sandwich_covariance`, shaped like `params`."""
+        return self._sandwich("sandwich_stderr")
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each scalar parameter, from pytree keys and pandas labels."""
+        self._check_single()
+        return parameter_names(self.stderr, self.labels, self.tables)
+
+    @property
+    def unidentified(self) -> list[str]:
+        """The names of the parameters that the data cannot determine."""
+        return list(compress(self.names, ~np.asarray(self.is_identified)))
+
+    def summary(self) -> Text:
+        """A table of the estimates and their standard errors."""
+        return summarize(self)
+
+    def _sandwich(self, name: str) -> PyTree:
+        if name not in self.optional:
+            raise AttributeError(f"`{name}` is computed on request: fit with `sandwich=True`.")
+        return self.optional[name]
+
+    def _check_single(self) -> None:
+        if np.ndim(self.status):
+            raise ValueError(
+                f"This result holds a batch of fits, of shape {np.shape(self.status)}. "
+                "Take one with `jax.tree.map(lambda leaf: leaf[i], result)`."
+            )

@@ -1,0 +1,70 @@
+"""A result as a table of text."""
+
+import math
+from typing import TYPE_CHECKING
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from dualflat.optim.state import Status
+
+if TYPE_CHECKING:
+    from dualflat.fitting.result import Result
+
+_MAX_TABLE_ROWS = 200
+
+
+class Text(str):
+    """A string that a prompt or a notebook shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def listing(names: list[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def summarize(result: "Result") -> Text:
+    names = result.names
+    estimates, errors = _flat(eqx.filter(result.params, eqx.is_array)), _flat(result.stderr)
+    columns = {"estimate": (estimates, ".6g"), "std. error": (errors, ".4g")}
+    if "sandwich_stderr" in result.optional:
+        errors = _flat(result.sandwich_stderr)
+        columns["sandwich"] = (errors, ".4g")
+    with np.errstate(all="ignore"):
+        z = estimates / errors
+    columns["z"] = (z, ".2f" if not (np.abs(z) > 1e6).any() else ".3g")
+    columns["P(>|z|)"] = (np.array([math.erfc(abs(value) / 2**0.5) for value in z]), ".3g")
+
+    table = [["", *columns]] + [
+        [name, *("-" if np.isnan(v[i]) else format(v[i], spec) for v, spec in columns.values())]
+        for i, name in enumerate(names[:_MAX_TABLE_ROWS])
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    status = Status(int(result.status))
+    outcome = "Converged" if result.converged else f"NOT CONVERGED ({status.name})"
+    lines = [
+        f"{outcome} after {int(result.steps)} steps, on {result.observations:,} observations",
+        f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}",
+        "",
+        *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),
+    ]
+    if len(names) > _MAX_TABLE_ROWS:
+        lines.append(f"... and {len(names) - _MAX_TABLE_ROWS:,} more parameters")
+    if result.converged and result.unidentified:
+        lines += [
+            "",
+            f"Rank {int(result.rank)} of {len(names)}. These parameters are dependent, so their "
+            f"values are arbitrary and have no standard error: {listing(result.unidentified)}",
+        ]
+    if result.message:
+        lines += ["", result.message]
+    return Text("\n".join(lines))
+
+
+def _flat(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])

@@ -1,0 +1,8 @@
+"""Metrics: positive semidefinite operators at one point, in several stored forms."""
+
+from dualflat.metrics.base import Inverse, Metric, Solve
+from dualflat.metrics.dense import DenseMetric
+from dualflat.metrics.low_rank import LowRankMetric
+from dualflat.metrics.root import RootMetric
+
+__all__ = ["DenseMetric", "Inverse", "LowRankMetric", "Metric", "RootMetric", "Solve"]

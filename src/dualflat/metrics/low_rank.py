@@ -1,0 +1,64 @@
+"""A metric held as a low-rank matrix plus a diagonal."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve
+from dualflat.metrics.root import RootMetric
+from dualflat.numerics.linalg import epsilon, matmul, or_one
+
+
+class LowRankMetric(Metric):
+    """G = rootᵀ root + diag(shift), for a root with fewer rows than columns.
+
+    Solves are in the space of the rows. They divide by the shift, so a shift below about 1e-10 of
+    the diagonal (in float64) is raised to that.
+    """
+
+    root: Array
+    shift: Array
+
+    def mv(self, v: Array) -> Array:
+        return RootMetric(self.root).mv(v) + self.shift * v
+
+    def diagonal(self) -> Array:
+        return RootMetric(self.root).diagonal() + self.shift
+
+    def dense(self) -> Array:
+        return RootMetric(self.root).dense() + jnp.diag(self.shift)
+
+    def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
+        return self.factorize(jnp.ones_like(self.shift))(damping)(v)
+
+    def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
+        def with_damping(damping: ArrayLike) -> Solve:
+            unit, values, axes = self._whiten(self.shift + damping * scale**2)
+            seen = values**2 / (1 + values**2)
+            return lambda v: unit * (unit * v - matmul(axes, seen * matmul(unit * v, axes)))
+
+        return with_damping
+
+    def invert(self) -> Inverse:
+        unit, values, axes = self._whiten(self.shift)
+        left = 1 - matmul(axes**2, values**2 / (1 + values**2))
+        frame = None
+        if len(unit) <= MAX_FRAME_DIMENSION:
+            shrink = matmul(axes * (1 - 1 / jnp.sqrt(1 + values**2)), axes.T)
+            frame = unit[:, None] * (jnp.eye(len(unit), dtype=unit.dtype) - shrink)
+        # Where the floor matters, the inverse would describe the floor and not the metric.
+        floored = self.shift < self._floor()
+        unidentified = floored & (left > 1e-4) | jnp.any(self.shift < 0)
+        rank = len(unit) - jnp.round(jnp.sum(floored * left)).astype(int)
+        return Inverse(unit**2 * left, frame, rank, unidentified)
+
+    def _floor(self) -> Array:
+        return epsilon(self.root) ** (2 / 3) * or_one(self.diagonal())
+
+    def _whiten(self, shift: Array) -> tuple[Array, Array, Array]:
+        """The units in which the shift is the identity, and the root's spectrum in them."""
+        unit = 1 / jnp.sqrt(jnp.maximum(shift, self._floor()))
+        axes, values, _ = jnp.linalg.svd((self.root * unit).T, full_matrices=False)
+        return unit, values, axes

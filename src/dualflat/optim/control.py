@@ -1,0 +1,124 @@
+"""Control: raising the damping until a step lowers the loss, and choosing the damping's units."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.metrics import Solve
+from dualflat.numerics.linalg import epsilon, or_one
+from dualflat.optim import path
+from dualflat.optim.objective import Local, Objective
+from dualflat.optim.state import State
+
+_SCALE_DECAY = 0.8
+_MAX_TRIALS = 40
+
+
+def damping_scale(state: State, local: Local) -> Array:
+    """The units of the damping. They change with those of the parameters, so steps do not.
+
+    Each parameter is damped by its recent effect on the model, so that one whose effect fades is
+    not flung away. At first, a nonzero start also serves as a statement of the parameter's size:
+    equal relative changes are damped equally.
+    """
+    norms = local.metric.norms()
+    effects = norms * jnp.abs(local.point)
+    telling = effects > epsilon(norms) ** 0.7 * effects.max()
+    relative = jnp.where(telling, effects.max() / jnp.abs(local.point), 0)
+    return jnp.maximum(norms, jnp.where(state.steps == 0, relative, _SCALE_DECAY * state.scale))
+
+
+class Search(NamedTuple):
+    point: Array
+    gain: Array
+    accepted: Array
+    bending: Array
+    damping: Array
+    """For the next trial, or for the next step once this one is accepted."""
+    growth: Array
+    """What the next failure multiplies the damping by."""
+    use_secant: Array
+    trials: Array
+    done: Array
+
+
+def search(
+    objective: Objective,
+    state: State,
+    local: Local,
+    solver: Callable[[Array], Solve],
+    decrement: Array,
+    *,
+    wanted: Array,
+    geodesic: bool,
+) -> Search:
+    """Try damped natural gradient steps from `local.point` until one lowers the loss."""
+    point, gradient, noise = local.point, local.gradient, local.noise
+    stride, change = point - state.last.point, gradient - state.last.gradient
+    least_damping = epsilon(point) ** 2
+
+    def trial(before: Search) -> Search:
+        solve = solver(before.damping)
+        v = -solve(gradient)
+        slope = -jnp.sum(gradient * v)
+        nearly_undamped = slope > 0.8 * decrement**2
+        use_secant = before.use_secant & nearly_undamped
+        v = jnp.where(use_secant, _secant_direction(solve, gradient, stride, change), v)
+        slope = -jnp.sum(gradient * v)
+        curvature = jnp.where(use_secant, slope, jnp.sum(v * local.metric.mv(v)))
+
+        if geodesic:
+            move = path.geodesic(v, -solve(objective.connection(point, v)), or_one(state.scale))
+        else:
+            move = path.straight(v)
+        gain = local.loss - objective.loss(point + move.displacement)
+        predicted = move.time * (slope - move.time * curvature / 2)
+
+        # Below the rounding of the loss, only the gradient can tell that a step is good.
+        unresolved = slope <= noise
+        never_failed = before.growth == 2
+        timid = unresolved & ~nearly_undamped & never_failed & (before.damping > least_damping)
+        accepted = ~timid & (gain > jnp.where(unresolved, -noise, 0))
+        quality = jnp.where(unresolved, 1, gain / predicted)
+        easing = jnp.where(move.time < 1, 1, jnp.clip(1 - (2 * quality - 1) ** 3, 0.2, 2))
+        failed = ~(accepted | timid | use_secant)
+        factor = jnp.where(accepted, easing, jnp.where(failed, before.growth, 1))
+        damping = before.damping * jnp.where(timid, 1e-3, factor)
+        return Search(
+            point=jnp.where(accepted, point + move.displacement, point),
+            gain=jnp.where(accepted, gain, 0),
+            accepted=accepted,
+            bending=move.bending,
+            damping=jnp.maximum(damping, least_damping),
+            growth=jnp.where(failed, 2 * before.growth, before.growth),
+            use_secant=before.use_secant & timid,
+            trials=before.trials + 1,
+            done=accepted | (failed & unresolved) | (before.trials == _MAX_TRIALS),
+        )
+
+    # Slow progress where the geometry is flat means that the metric is not the Hessian.
+    slow = state.was_straight & (decrement > 0.1 * state.last.decrement)
+    zero = jnp.zeros_like(local.loss)
+    first = Search(
+        point=point,
+        gain=zero,
+        accepted=jnp.array(False),
+        bending=zero,
+        damping=state.damping,
+        growth=zero + 2,
+        use_secant=slow & (jnp.sum(stride * change) > 0),
+        trials=jnp.int32(0),
+        done=~wanted,
+    )
+    return jax.lax.while_loop(lambda search: ~search.done, trial, first)
+
+
+def _secant_direction(solve: Solve, gradient: Array, stride: Array, change: Array) -> Array:
+    """The natural direction after one BFGS update of the metric with the last step."""
+    curvature = jnp.sum(stride * change)
+    along = jnp.sum(stride * gradient) / curvature
+    across = -solve(gradient - along * change)
+    return across - stride * (along + jnp.sum(change * across) / curvature)

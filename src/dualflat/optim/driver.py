@@ -1,0 +1,104 @@
+"""The driver loop.
+
+It has two stages, which take the same steps. The quick one forms the metric as a matrix and uses
+Cholesky, and most problems end there. Whatever it cannot certify goes on to the robust one, which
+works on the metric's square root and examines the point where it ends.
+"""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import NamedTuple, NoReturn
+
+import jax
+from jax import Array
+from tqdm import tqdm
+
+from dualflat.numerics.control import repeat, select, when
+from dualflat.numerics.tracing import is_concrete
+from dualflat.optim.objective import Local, Objective
+from dualflat.optim.state import RUNNING, State, begin, resume
+from dualflat.optim.step import step
+from dualflat.optim.verdict import Verdict, is_saddle, judge, screen
+
+_PROGRESS_DELAY = 3  # Seconds before a run counts as long.
+
+
+class Solution(NamedTuple):
+    state: State
+    verdict: Verdict
+
+
+def solve(
+    objective: Objective, start: Array, *, max_steps: int, geodesic: bool, progress: bool
+) -> Solution:
+    """Minimise an objective, evaluating its metric at most `max_steps` times."""
+    if not isinstance(max_steps, Integral) or max_steps < 1:
+        raise ValueError(f"`max_steps` must be a positive integer, got {max_steps!r}.")
+    state = _begin(start, int(max_steps))
+    if not is_concrete((objective, state)):
+        return _solve_traced(*_refuse_derivatives((objective, state)), geodesic=geodesic)
+
+    with tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar:
+
+        def report(state: State) -> None:
+            bar.set_postfix_str(f"loss {float(state.last.loss):.10g}", refresh=False)
+            bar.update()
+
+        return _solve(objective, state, geodesic=geodesic, report=report)
+
+
+def _solve(
+    objective: Objective,
+    state: State,
+    *,
+    geodesic: bool,
+    report: Callable[[State], None] = lambda _: None,
+) -> Solution:
+    def descend(state: State, *, robust: bool) -> tuple[State, Local]:
+        def advance(state: State) -> tuple[State, Local]:
+            state, local = step(objective, state, robust=robust, geodesic=geodesic)
+            report(state)
+            return state, local
+
+        return repeat(advance, state, _is_running)
+
+    def solve_robustly(state: State) -> Solution:
+        return Solution(
+            *repeat(lambda s: judge(objective, *descend(s, robust=True)), state, _is_running)
+        )
+
+    if objective.is_wide:
+        return solve_robustly(state)
+    state, local = descend(state, robust=False)
+    verdict, doubtful, may_be_saddle = screen(objective, state.status, local)
+    frame = verdict.inverse.frame
+    doubtful = when(may_be_saddle, lambda: is_saddle(objective, state.point, frame), doubtful)
+    return when(
+        doubtful, lambda: solve_robustly(_reopen(state, doubtful)), Solution(state, verdict)
+    )
+
+
+_solve_traced = jax.jit(_solve, static_argnames="geodesic")
+_begin = jax.jit(begin, static_argnums=1)
+
+
+def _is_running(state: State) -> Array:
+    return state.status == RUNNING
+
+
+@jax.jit
+def _reopen(state: State, doubtful: Array) -> State:
+    return select(doubtful, resume(state, state.point), state)
+
+
+@jax.custom_jvp
+def _refuse_derivatives(inputs: tuple[Objective, State]) -> tuple[Objective, State]:
+    return inputs
+
+
+@_refuse_derivatives.defjvp
+def _(*_: object) -> NoReturn:
+    raise TypeError(
+        "A fit cannot be differentiated: the derivative of its iterations is not that of the "
+        "optimum. Put `jax.lax.stop_gradient` around its inputs."
+    )

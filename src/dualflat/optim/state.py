@@ -1,0 +1,95 @@
+"""What the driver carries from step to step."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+INITIAL_DAMPING = 1e-5
+
+
+class Status(IntEnum):
+    """How a solver ended. Under `jit` or `vmap` it is an integer array, which compares the same."""
+
+    CONVERGED = 0
+    MAX_STEPS = 1
+    """The step limit was reached."""
+    STALLED = 2
+    """No step lowers the loss, yet the point could not be shown to be an optimum."""
+    NO_OPTIMUM = 3
+    """The loss keeps falling towards infinity or towards the edge of its domain."""
+    BAD_START = 4
+    """The loss or its derivatives are not finite at the start."""
+
+
+RUNNING = -1
+
+
+class Visit(NamedTuple):
+    """The last point where the metric was evaluated."""
+
+    point: Array
+    loss: Array
+    gradient: Array
+    decrement: Array
+    """The length of the natural gradient."""
+
+
+class State(NamedTuple):
+    point: Array
+    status: Array
+    steps: Array
+    history: Array
+    """The loss at each evaluation of the metric, then NaN."""
+    last: Visit
+    damping: Array
+    scale: Array
+    """The diagonal that the damping multiplies, in the units of `Metric.norms`."""
+    was_straight: Array
+    """Whether the geometry changed little over the last step."""
+    idle: Array
+    """How many steps in a row gained no more than rounding."""
+    anchor: Array
+    """Where the last step that gained anything of statistical weight ended."""
+    first_norms: Array
+    peak_norms: Array
+    restarts: Array
+
+
+def begin(point: Array, max_steps: int) -> State:
+    def scalar(value: float) -> Array:
+        return jnp.array(value, point.dtype)
+
+    zeros = jnp.zeros_like(point)
+    return State(
+        point=point,
+        status=jnp.int32(RUNNING),
+        steps=jnp.int32(0),
+        history=jnp.full(max_steps, jnp.nan, point.dtype),
+        last=Visit(point, scalar(jnp.inf), zeros, scalar(jnp.inf)),
+        damping=scalar(INITIAL_DAMPING),
+        scale=zeros,
+        was_straight=jnp.array(False),
+        idle=jnp.int32(0),
+        anchor=point,
+        first_norms=zeros,
+        peak_norms=zeros,
+        restarts=jnp.int32(0),
+    )
+
+
+def resume(state: State, point: Array) -> State:
+    """Go on from `point` with fresh damping, if any steps are left."""
+    fresh = begin(point, len(state.history))
+    can_step = state.steps < len(state.history)
+    return state._replace(
+        point=jnp.where(can_step, point, state.point),
+        status=jnp.where(can_step, fresh.status, jnp.int32(Status.MAX_STEPS)),
+        last=state.last._replace(decrement=fresh.last.decrement),
+        damping=jnp.minimum(state.damping, fresh.damping),
+        scale=fresh.scale,
+        was_straight=fresh.was_straight,
+        idle=fresh.idle,
+        restarts=state.restarts + 1,
+    )
