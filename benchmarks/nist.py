@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.numpy import arctan, cos, exp, pi, sin
 
+import dualflat as dfl
+
 
 def _saturation(b, x):
     return b[0] * (1 - exp(-b[1] * x))
@@ -82,6 +84,10 @@ class Problem(NamedTuple):
 
     def residuals(self, b):
         return MODELS[self.name](b, self.x) - self.y
+
+    def solve(self, start, units=1.0, **options):
+        """Solve for the parameters divided by `units`."""
+        return dfl.least_squares(lambda b: self.residuals(b * units), start / units, **options)
 
 
 def load(name):

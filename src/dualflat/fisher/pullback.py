@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions import Distribution
-from dualflat.numerics.linalg import directional, jacobian
+from dualflat.numerics.derivatives import directional, jacobian
 from dualflat.numerics.tracing import outputs_that_vary
 
 Chart = Callable[[Array], Distribution]

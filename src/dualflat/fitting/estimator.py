@@ -8,7 +8,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
@@ -17,7 +16,7 @@ from dualflat.fitting.parameters import Labels, Parameters
 from dualflat.fitting.result import Result
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.errors import ConvergenceError, DomainError, NoOptimumError, check_size
-from dualflat.numerics.linalg import matmul
+from dualflat.numerics.linalg import matmul, namespace
 from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.driver import Solution, solve
 from dualflat.optim.objective import Objective
@@ -63,18 +62,26 @@ def estimate(
     """Run the driver. `explain` puts a concrete failure into words."""
     if sandwich and estimator.is_wide:
         raise ValueError("Sandwich errors need at least as many observations as parameters.")
-    if throw and not is_concrete((estimator, parameters.start)):
+    # Under `jit`, even an operation on concrete arrays gives a traced one.
+    start = jax.device_put(parameters.start)
+    traced = not is_concrete((estimator, start))
+    if throw and traced:
         raise TypeError(
             "A fit under `jit` or `vmap` cannot raise an error if it fails. "
             "Pass `throw=False`, and check `result.status`."
         )
-    solution = solve(estimator, parameters.start, **options)
-    fields = _conclude(estimator, solution, parameters.unravel, sandwich)
+    solution = solve(estimator, start if traced else np.asarray(start), **options)
+    with np.errstate(all="ignore"):
+        fields = _conclude(estimator, solution, parameters.unravel, sandwich)
+    for name in ("params", "stderr", "log_likelihood", "aic", "loss", "optional"):
+        fields[name] = jax.device_put(
+            jax.tree.map(lambda a: a.astype(estimator.dtype), fields[name])
+        )
     fields["params"] = eqx.combine(fields["params"], parameters.fixed)
     make = partial(
         Result, observations=estimator.observations, labels=parameters.labels, tables=tables
     )
-    if not is_concrete(fields["status"]):
+    if traced:
         return make(**fields)
 
     status, steps = Status(int(fields["status"])), int(fields["steps"])
@@ -91,18 +98,18 @@ def estimate(
     raise _ERRORS.get(status, ConvergenceError)(result.message, result)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
 def _conclude(
     estimator: Estimator, solution: Solution, unravel: Callable[[Array], PyTree], sandwich: bool
 ) -> dict[str, Any]:
+    xp = namespace(solution.state.point)
     state, inverse = solution.state, solution.verdict.inverse
     point, loss, frame = state.last.point, state.last.loss, inverse.frame
     log_likelihood, spent, dispersion = estimator.statistics(point, loss, inverse)
     converged = state.status == Status.CONVERGED
-    known = jnp.where(converged & ~inverse.unidentified, 1.0, jnp.nan)
+    known = xp.where(converged & ~inverse.unidentified, 1.0, xp.nan)
     fields = {
         "params": unravel(point),
-        "stderr": unravel(known * jnp.sqrt(dispersion * inverse.diagonal)),
+        "stderr": unravel(known * xp.sqrt(dispersion * inverse.diagonal)),
         "log_likelihood": log_likelihood,
         "aic": 2 * (spent - log_likelihood),
         "loss": loss,
@@ -119,13 +126,13 @@ def _conclude(
     optional = {"covariance": both_known * dispersion * matmul(frame, frame.T)}
     if sandwich:
         # The bread is the observed Hessian: the Fisher metric equals it only if the model is right.
-        dropped = jnp.diag(~frame.any(axis=0))
+        dropped = xp.diag(~frame.any(axis=0))
         bread = DenseMetric(estimator.hessian(point, frame) + dropped).frame()
         outer = matmul(frame, matmul(bread, bread.T))
         covariance = both_known * matmul(
             matmul(outer, estimator.score_products(point, frame)), outer.T
         )
-        covariance = jnp.where(jnp.isnan(dispersion), jnp.nan, covariance)
+        covariance = xp.where(xp.isnan(dispersion), xp.nan, covariance)
         optional["sandwich_covariance"] = covariance
-        optional["sandwich_stderr"] = unravel(jnp.sqrt(jnp.diagonal(covariance)))
+        optional["sandwich_stderr"] = unravel(xp.sqrt(xp.diagonal(covariance)))
     return fields | {"optional": optional}

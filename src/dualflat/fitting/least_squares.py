@@ -17,11 +17,12 @@ from dualflat.fitting.model import with_precision
 from dualflat.fitting.parameters import read_parameters
 from dualflat.fitting.result import Result
 from dualflat.metrics import DenseMetric, Inverse, RootMetric
+from dualflat.numerics.derivatives import directional, jacobian
 from dualflat.numerics.errors import check_size, solver_dtype
-from dualflat.numerics.linalg import directional, jacobian, matmul
-from dualflat.numerics.tracing import Staged
+from dualflat.numerics.linalg import matmul, namespace
+from dualflat.numerics.tracing import Staged, kernel
 from dualflat.optim.driver import Solution
-from dualflat.optim.objective import Local
+from dualflat.optim.objective import Expansion, Local
 from dualflat.optim.state import Status
 
 _CHUNK_ENTRIES = 2**24  # Bounds the model's own intermediate values while it is differentiated.
@@ -34,33 +35,43 @@ class SumOfSquares(Estimator):
     observations: int = eqx.field(static=True)
     chunk_size: int = eqx.field(static=True)
     is_wide: bool = eqx.field(static=True)
+    dtype: jnp.dtype = eqx.field(static=True)
 
+    @kernel
     def loss(self, point: Array) -> Array:
         return jnp.sum(self.residuals(point) ** 2) / 2
 
     def gradient(self, point: Array) -> Array:
         return jax.grad(self.loss)(point)
 
-    def linearize(self, point: Array, *, robust: bool) -> Local:
+    @kernel
+    def expand(self, point: Array, *, robust: bool) -> Expansion:
         residuals, root = self.residuals(point), jacobian(self.residuals, point, self.chunk_size)
         metric = RootMetric(root) if robust else DenseMetric(matmul(root.T, root))
         loss = jnp.sum(residuals**2) / 2
         unit = jnp.sqrt(2 * loss / self.observations)
-        return Local(point, loss, matmul(residuals, root), metric, loss, unit)
+        return Expansion(loss, matmul(residuals, root), metric, loss, unit)
 
+    @kernel
     def connection(self, point: Array, v: Array) -> Array:
         bend = directional(directional(self.residuals, v), v)(point)
         return jax.vjp(self.residuals, point)[1](bend)[0]
 
+    @kernel
     def score_products(self, point: Array, frame: Array) -> Array:
         root = jacobian(self.residuals, point, self.chunk_size)
         scores = self.residuals(point)[:, None] * matmul(root, frame)
         return matmul(scores.T, scores)
 
+    def is_exact(self, local: Local) -> Array:
+        underflowed = local.norms.max() < jnp.finfo(self.dtype).tiny ** 0.4
+        return (local.loss <= 1e3 * local.noise) & ~underflowed
+
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+        xp = namespace(point)
         count, spare = self.observations, self.observations - inverse.rank
-        log_likelihood = -count / 2 * (jnp.log(4 * jnp.pi * loss / count) + 1)
-        return log_likelihood, inverse.rank + 1, jnp.where(spare > 0, 2 * loss / spare, jnp.nan)
+        log_likelihood = -count / 2 * (xp.log(4 * xp.pi * loss / count) + 1)
+        return log_likelihood, inverse.rank + 1, xp.where(spare > 0, 2 * loss / spare, xp.nan)
 
 
 def least_squares(
@@ -108,7 +119,7 @@ def least_squares(
     check_problem_size(count, dimension, count < dimension, chunk_size)
     check_size(count, dimension, "The Jacobian", "Use `fit`, which takes the rows in chunks.")
     chunk_size = chunk_size or max(1, _CHUNK_ENTRIES // max(count, dimension))
-    estimator = SumOfSquares(staged, count, chunk_size, count < dimension)
+    estimator = SumOfSquares(staged, count, chunk_size, count < dimension, dtype)
 
     def explain(solution: Solution, names: list[str]) -> str:
         if solution.state.status == Status.BAD_START:

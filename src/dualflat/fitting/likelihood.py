@@ -12,9 +12,10 @@ from jaxtyping import PyTree
 from dualflat.fisher.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.fitting.estimator import Estimator
 from dualflat.metrics import DenseMetric, Inverse, LowRankMetric, Metric, RootMetric
-from dualflat.numerics.linalg import directional, generic, matmul
-from dualflat.numerics.tracing import Staged
-from dualflat.optim.objective import Local
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.linalg import generic, matmul
+from dualflat.numerics.tracing import Staged, kernel
+from dualflat.optim.objective import Expansion
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class Likelihood(Estimator):
     chunk_size: int | None = eqx.field(static=True)
     is_wide: bool = eqx.field(static=True)
 
+    @kernel
     def loss(self, point: Array) -> Array:
         return self._sum(lambda rows: self._losses(point, rows).sum()) + self._penalty(point)
 
@@ -47,7 +49,8 @@ class Likelihood(Estimator):
         of_data = self._sum(lambda rows: jax.grad(lambda t: self._losses(t, rows).sum())(point))
         return of_data + jax.grad(self._penalty)(point)
 
-    def linearize(self, point: Array, *, robust: bool) -> Local:
+    @kernel
+    def expand(self, point: Array, *, robust: bool) -> Expansion:
         def sums(rows: Rows) -> tuple[Array, ...]:
             losses, pull = jax.vjp(lambda t: self._losses(t, rows), point)
             magnitude = jnp.sum(jnp.abs(losses) + rows.weights)
@@ -66,8 +69,9 @@ class Likelihood(Estimator):
         # Weights that are all tiny must not loosen the tolerances.
         weight = 1.0 if self.weights is None else jnp.minimum(1, self.weights.mean())
         unit = jnp.sqrt(weight).astype(point.dtype)
-        return Local(point, loss + penalty, gradient + pull, metric, magnitude + abs(penalty), unit)
+        return Expansion(loss + penalty, gradient + pull, metric, magnitude + abs(penalty), unit)
 
+    @kernel
     def connection(self, point: Array, v: Array) -> Array:
         def against(w: Array, rows: Rows) -> Array:
             each = self._map(lambda chart, _: christoffel(chart, point, v, w), rows)
@@ -75,6 +79,7 @@ class Likelihood(Estimator):
 
         return self._sum(lambda rows: jax.grad(against)(v, rows))
 
+    @kernel
     def blur(self, point: Array) -> Array:
         rounding = jnp.finfo(point.dtype).eps * point * generic(point.shape, point.dtype)
 
@@ -84,6 +89,7 @@ class Likelihood(Estimator):
 
         return self._fold(keep_largest, jnp.zeros((), point.dtype))
 
+    @kernel
     def score_products(self, point: Array, frame: Array) -> Array:
         def products(rows: Rows) -> Array:
             scores = self._map(
@@ -95,15 +101,20 @@ class Likelihood(Estimator):
         return self._sum(products)
 
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
-        # A prior takes over some of the parameters: what is left is trace(F (F + P)⁻¹).
         if self.log_prior is None:
-            taken = jnp.zeros_like(loss)
-        elif self.is_wide:
-            taken = jnp.sum(self._prior_diagonal(point) * inverse.diagonal)
+            return -loss, inverse.rank, 1.0
+        # A prior takes over some of the parameters: what is left is trace(F (F + P)⁻¹).
+        penalty, curvature = self._prior(point)
+        if self.is_wide:
+            taken = (curvature * inverse.diagonal).sum()
         else:
             assert inverse.frame is not None
-            taken = jnp.sum(inverse.frame * matmul(self._prior_hessian(point), inverse.frame))
-        return self._penalty(point) - loss, inverse.rank - taken, jnp.ones_like(loss)
+            taken = (inverse.frame * matmul(curvature, inverse.frame)).sum()
+        return penalty - loss, inverse.rank - taken, 1.0
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.y.dtype
 
     @property
     def observations(self) -> int:
@@ -142,6 +153,11 @@ class Likelihood(Estimator):
 
     def _penalty(self, point: Array) -> Array:
         return jnp.zeros((), point.dtype) if self.log_prior is None else -self.log_prior(point)
+
+    @kernel
+    def _prior(self, point: Array) -> tuple[Array, Array]:
+        curvature = self._prior_diagonal if self.is_wide else self._prior_hessian
+        return self._penalty(point), curvature(point)
 
     def _prior_hessian(self, point: Array) -> Array:
         return jax.hessian(self._penalty)(point)

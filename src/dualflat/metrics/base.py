@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from dualflat.numerics.linalg import namespace
 
 Solve = Callable[[Array], Array]
 
@@ -62,4 +63,5 @@ class Metric(eqx.Module):
 
     def norms(self) -> Array:
         """The length of each coordinate's unit vector."""
-        return jnp.sqrt(jnp.maximum(self.diagonal(), 0))
+        diagonal = self.diagonal()
+        return namespace(diagonal).where(diagonal < 0, 0, diagonal) ** 0.5

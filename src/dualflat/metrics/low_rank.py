@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve
 from dualflat.metrics.root import RootMetric
-from dualflat.numerics.linalg import epsilon, matmul, or_one
+from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or_one
 
 
 class LowRankMetric(Metric):
@@ -28,10 +27,10 @@ class LowRankMetric(Metric):
         return RootMetric(self.root).diagonal() + self.shift
 
     def dense(self) -> Array:
-        return RootMetric(self.root).dense() + jnp.diag(self.shift)
+        return RootMetric(self.root).dense() + namespace(self.shift).diag(self.shift)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        return self.factorize(jnp.ones_like(self.shift))(damping)(v)
+        return self.factorize(namespace(self.shift).ones_like(self.shift))(damping)(v)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         def with_damping(damping: ArrayLike) -> Solve:
@@ -42,16 +41,17 @@ class LowRankMetric(Metric):
         return with_damping
 
     def invert(self) -> Inverse:
+        xp = namespace(self.root)
         unit, values, axes = self._whiten(self.shift)
         left = 1 - matmul(axes**2, values**2 / (1 + values**2))
         frame = None
         if len(unit) <= MAX_FRAME_DIMENSION:
-            shrink = matmul(axes * (1 - 1 / jnp.sqrt(1 + values**2)), axes.T)
-            frame = unit[:, None] * (jnp.eye(len(unit), dtype=unit.dtype) - shrink)
+            shrink = matmul(axes * (1 - 1 / xp.sqrt(1 + values**2)), axes.T)
+            frame = unit[:, None] * (xp.eye(len(unit), dtype=unit.dtype) - shrink)
         # Where the floor matters, the inverse would describe the floor and not the metric.
         floored = self.shift < self._floor()
-        unidentified = floored & (left > 1e-4) | jnp.any(self.shift < 0)
-        rank = len(unit) - jnp.round(jnp.sum(floored * left)).astype(int)
+        unidentified = floored & (left > 1e-4) | xp.any(self.shift < 0)
+        rank = len(unit) - xp.round(xp.sum(floored * left)).astype(int)
         return Inverse(unit**2 * left, frame, rank, unidentified)
 
     def _floor(self) -> Array:
@@ -59,6 +59,7 @@ class LowRankMetric(Metric):
 
     def _whiten(self, shift: Array) -> tuple[Array, Array, Array]:
         """The units in which the shift is the identity, and the root's spectrum in them."""
-        unit = 1 / jnp.sqrt(jnp.maximum(shift, self._floor()))
-        axes, values, _ = jnp.linalg.svd((self.root * unit).T, full_matrices=False)
+        xp = namespace(self.root)
+        unit = 1 / xp.sqrt(xp.maximum(shift, self._floor()))
+        axes, values, _ = xp.linalg.svd(finite_part(self.root * unit).T, full_matrices=False)
         return unit, values, axes

@@ -1,66 +1,94 @@
-"""Control flow that is plain Python for concrete values and compiled under `jit` and `vmap`.
+"""Control flow that is plain Python for NumPy values, and compiled for JAX's.
 
-In Python, a branch that is not taken is never compiled, and a loop can be interrupted. Under
+In Python, a branch that is not taken costs no compilation, and a loop can be interrupted. Under
 `vmap`, a branch runs only if some member of the batch takes it.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from dualflat.numerics.tracing import is_concrete
+from dualflat.numerics.linalg import namespace
 
 T = TypeVar("T")
 Extra = TypeVar("Extra")
 
 
-def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
-    """`jnp.where` for pytrees."""
+def _in_python(tree: Any) -> bool:
+    return namespace(*jax.tree.leaves(tree)) is np
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    """`where` for pytrees."""
+    if _in_python(condition):
+        return if_true if condition else if_false
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-@jax.custom_batching.custom_vmap
-def _any_in_batch(flag: Array) -> Array:
-    return flag
-
-
-@_any_in_batch.def_vmap
-def _reduce_over_batch(_size: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(flags.any()), False
 
 
 def when(needed: Array, update: Callable[[], T], otherwise: T) -> T:
     """`update() if needed else otherwise`."""
-    if is_concrete(needed):
+    if _in_python(needed):
         return update() if needed else otherwise
     return jax.lax.cond(
         _any_in_batch(needed), lambda: select(needed, update(), otherwise), lambda: otherwise
     )
 
 
+def while_loop(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    if not _in_python(state):
+        return jax.lax.while_loop(condition, body, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def map_rows(function: Callable[[Array], T], rows: Array) -> T:
+    """Apply a function to one row after another, and stack the results."""
+    if not _in_python(rows):
+        return jax.lax.map(function, rows)
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *map(function, rows))
+
+
+def with_entry(array: Array, index: Array, value: Array) -> Array:
+    """A copy of a vector with one entry replaced."""
+    if _in_python(array):
+        return np.where(np.arange(len(array)) == index, value, array)  # type: ignore[return-value]
+    return array.at[index].set(value)
+
+
 def repeat(
-    body: Callable[[T], tuple[T, Extra]],
-    state: T,
-    unfinished: Callable[[T], ArrayLike],
+    body: Callable[[T], tuple[T, Extra]], state: T, unfinished: Callable[[T], Array]
 ) -> tuple[T, Extra]:
     """Run `state, extra = body(state)` once, and again for as long as `unfinished(state)`.
 
     Under `vmap` the body runs until the whole batch has finished, so it must leave a finished
     state as it is. That spares a copy of the state per turn.
     """
-    if is_concrete(state):
-        state, extra = body(state)
-        while unfinished(state):
-            state, extra = body(state)
-        return state, extra
 
-    def turn(carry: tuple[Array, T, Extra]) -> tuple[Array, T, Extra]:
+    def turn(carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
         state, extra = body(carry[1])
         return _any_in_batch(unfinished(state)), state, extra
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(body, state)[1])
-    return jax.lax.while_loop(lambda carry: carry[0], turn, (jnp.array(True), state, blank))[1:]
+    blank = None
+    if not _in_python(state):
+        body = jax.jit(body)  # So that it is traced only once.
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(body, state)[1])
+    return while_loop(lambda carry: carry[0], turn, (np.True_, state, blank))[1:]
+
+
+def _any_in_batch(flag: Array) -> Array:
+    return flag if _in_python(flag) else _any_under_vmap(flag)
+
+
+@jax.custom_batching.custom_vmap
+def _any_under_vmap(flag: Array) -> Array:
+    return flag
+
+
+@_any_under_vmap.def_vmap
+def _reduce_over_batch(_size: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _any_under_vmap(flags.any()), False

@@ -1,19 +1,43 @@
-"""Small pieces of linear algebra."""
+"""Small pieces of linear algebra, for NumPy and JAX arrays alike.
 
-from collections.abc import Callable
-from typing import TypeVar
+The driver's own arithmetic is on a few small arrays, and compiling it would take far longer than
+running it. So it is written once for both libraries: it runs in NumPy when its values are
+concrete, and in JAX under `jit` and `vmap`.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax import Array
 
-T = TypeVar("T")
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` at full precision, which accelerators lower by default."""
-    return jnp.matmul(a, b, precision="highest")
+    return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
+
+
+def inverse_cholesky(matrix: Array) -> Array:
+    """The upper triangle U with Uᵀ matrix U = I, or NaN if the matrix is not positive definite."""
+    if namespace(matrix) is jnp:
+        identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+        lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return jax.lax.linalg.triangular_solve(lower, identity, lower=True, left_side=True).T
+    factor, invert = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
+    upper, failed = factor(matrix)
+    return matrix * np.nan if failed else invert(upper)[0]
+
+
+def norm(v: Array) -> Array:
+    """The Euclidean length along the last axis."""
+    return namespace(v).sqrt((v**2).sum(-1))
 
 
 def epsilon(x: Array) -> float:
@@ -22,37 +46,20 @@ def epsilon(x: Array) -> float:
 
 def or_one(x: Array) -> Array:
     """`x` where it is positive and 1 elsewhere: a safe divisor."""
-    return jnp.where(x > 0, x, 1)
+    return namespace(x).where(x > 0, x, 1)
+
+
+def finite_part(x: Array) -> Array:
+    """`x` with zeros for NaN and infinity, on which a decomposition would raise or hang."""
+    xp = namespace(x)
+    return xp.where(xp.isfinite(x), x, 0)
 
 
 def at_least_tiny(x: Array) -> Array:
     return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
 
 
-def generic(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
+def generic(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Fixed numbers of order 1 that share no symmetry with any problem."""
     draws = np.random.default_rng(0).standard_normal(shape)
     return (draws + np.sign(draws) / 2).astype(dtype)
-
-
-def directional(function: Callable[[Array], T], v: Array) -> Callable[[Array], T]:
-    """The derivative of a function along `v`, as a function."""
-    return lambda x: jax.jvp(function, (x,), (v,))[1]
-
-
-def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | None = None) -> Array:
-    """The Jacobian of a map between vectors, by columns or by rows, whichever are fewer."""
-    y, push = jax.linearize(function, x)
-    if x.size <= y.size:
-        return _on_basis(push, x, batch_size).T
-    pull = jax.linear_transpose(push, x)
-    return _on_basis(lambda row: pull(row)[0], y, batch_size)
-
-
-def _on_basis(linear: Callable[[Array], Array], like: Array, batch_size: int | None) -> Array:
-    def image(i: Array) -> Array:
-        return linear((jnp.arange(like.size) == i).astype(like.dtype))
-
-    if batch_size is None or batch_size >= like.size:
-        return jax.vmap(linear)(np.eye(like.size, dtype=like.dtype))
-    return jax.lax.map(image, jnp.arange(like.size), batch_size=batch_size)

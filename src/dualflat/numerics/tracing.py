@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache, wraps
+from inspect import getfullargspec
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import PyTree
+
+from dualflat.numerics.linalg import namespace
+
+T = TypeVar("T")
 
 
 def is_concrete(tree: PyTree) -> bool:
@@ -25,6 +31,17 @@ class _Program:
     output_structure: Any
 
 
+@lru_cache(maxsize=1024)
+def _evaluator(program: _Program) -> Callable[..., PyTree]:
+    """One function object for all equal programs."""
+
+    def evaluate(constants: list[Any], *args: PyTree) -> PyTree:
+        leaves = jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(program.output_structure, leaves)
+
+    return evaluate
+
+
 class Staged(eqx.Module):
     """A user's function, split into its computation and the arrays that it closes over.
 
@@ -33,19 +50,31 @@ class Staged(eqx.Module):
     argument, a staged function does neither.
     """
 
-    program: _Program = eqx.field(static=True)
+    evaluate: Callable[..., PyTree] = eqx.field(static=True)
     constants: list[Any]
 
     def __init__(self, function: Callable[..., PyTree], *example_args: PyTree):
         # The new lambda gets past JAX's cache of traces.
         trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
         closed, output = trace(*example_args)
-        self.program = _Program(closed.jaxpr, _describe(closed.jaxpr), jax.tree.structure(output))
+        program = _Program(closed.jaxpr, _describe(closed.jaxpr), jax.tree.structure(output))
+        self.evaluate = _evaluator(program)
         self.constants = jax.device_put(list(closed.consts))
 
     def __call__(self, *args: PyTree) -> PyTree:
-        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
-        return jax.tree.unflatten(self.program.output_structure, leaves)
+        return self.evaluate(self.constants, *args)
+
+
+def kernel(method: Callable[..., T]) -> Callable[..., T]:
+    """Compile a method of a module with a `dtype`. Given NumPy arrays, it returns NumPy arrays."""
+    compiled = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
+
+    @wraps(method)
+    def call(self: Any, *arrays: Any, **static: Hashable) -> T:
+        result = compiled(self, *(array.astype(self.dtype) for array in arrays), **static)
+        return jax.tree.map(np.asarray, result) if namespace(*arrays) is np else result
+
+    return call
 
 
 def _describe(jaxpr: Jaxpr) -> Hashable:

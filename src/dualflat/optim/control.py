@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from dualflat.metrics import Solve
-from dualflat.numerics.linalg import epsilon, or_one
+from dualflat.numerics.control import while_loop
+from dualflat.numerics.linalg import epsilon, namespace, or_one
 from dualflat.optim import path
 from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import State
@@ -24,11 +23,12 @@ def damping_scale(state: State, local: Local) -> Array:
     not flung away. At first, a nonzero start also serves as a statement of the parameter's size:
     equal relative changes are damped equally.
     """
-    norms = local.metric.norms()
-    effects = norms * jnp.abs(local.point)
+    xp = namespace(local.point)
+    norms = local.norms
+    effects = norms * xp.abs(local.point)
     telling = effects > epsilon(norms) ** 0.7 * effects.max()
-    relative = jnp.where(telling, effects.max() / jnp.abs(local.point), 0)
-    return jnp.maximum(norms, jnp.where(state.steps == 0, relative, _SCALE_DECAY * state.scale))
+    relative = xp.where(telling, effects.max() / xp.abs(local.point), 0)
+    return xp.maximum(norms, xp.where(state.steps == 0, relative, _SCALE_DECAY * state.scale))
 
 
 class Search(NamedTuple):
@@ -56,6 +56,7 @@ def search(
     geodesic: bool,
 ) -> Search:
     """Try damped natural gradient steps from `local.point` until one lowers the loss."""
+    xp = namespace(local.point)
     point, gradient, noise = local.point, local.gradient, local.noise
     stride, change = point - state.last.point, gradient - state.last.gradient
     least_damping = epsilon(point) ** 2
@@ -63,12 +64,12 @@ def search(
     def trial(before: Search) -> Search:
         solve = solver(before.damping)
         v = -solve(gradient)
-        slope = -jnp.sum(gradient * v)
+        slope = -xp.sum(gradient * v)
         nearly_undamped = slope > 0.8 * decrement**2
         use_secant = before.use_secant & nearly_undamped
-        v = jnp.where(use_secant, _secant_direction(solve, gradient, stride, change), v)
-        slope = -jnp.sum(gradient * v)
-        curvature = jnp.where(use_secant, slope, jnp.sum(v * local.metric.mv(v)))
+        v = xp.where(use_secant, _secant_direction(solve, gradient, stride, change), v)
+        slope = -xp.sum(gradient * v)
+        curvature = xp.where(use_secant, slope, xp.sum(v * local.metric.mv(v)))
 
         if geodesic:
             move = path.geodesic(v, -solve(objective.connection(point, v)), or_one(state.scale))
@@ -81,19 +82,19 @@ def search(
         unresolved = slope <= noise
         never_failed = before.growth == 2
         timid = unresolved & ~nearly_undamped & never_failed & (before.damping > least_damping)
-        accepted = ~timid & (gain > jnp.where(unresolved, -noise, 0))
-        quality = jnp.where(unresolved, 1, gain / predicted)
-        easing = jnp.where(move.time < 1, 1, jnp.clip(1 - (2 * quality - 1) ** 3, 0.2, 2))
+        accepted = ~timid & (gain > xp.where(unresolved, -noise, 0))
+        quality = xp.where(unresolved, 1, gain / predicted)
+        easing = xp.where(move.time < 1, 2, _easing(quality))
         failed = ~(accepted | timid | use_secant)
-        factor = jnp.where(accepted, easing, jnp.where(failed, before.growth, 1))
-        damping = before.damping * jnp.where(timid, 1e-3, factor)
+        factor = xp.where(accepted, easing, xp.where(failed, before.growth, 1))
+        damping = before.damping * xp.where(timid, 1e-3, factor)
         return Search(
-            point=jnp.where(accepted, point + move.displacement, point),
-            gain=jnp.where(accepted, gain, 0),
+            point=xp.where(accepted, point + move.displacement, point),
+            gain=xp.where(accepted, gain, 0),
             accepted=accepted,
             bending=move.bending,
-            damping=jnp.maximum(damping, least_damping),
-            growth=jnp.where(failed, 2 * before.growth, before.growth),
+            damping=xp.maximum(damping, least_damping),
+            growth=xp.where(failed, 2 * before.growth, before.growth),
             use_secant=before.use_secant & timid,
             trials=before.trials + 1,
             done=accepted | (failed & unresolved) | (before.trials == _MAX_TRIALS),
@@ -101,24 +102,31 @@ def search(
 
     # Slow progress where the geometry is flat means that the metric is not the Hessian.
     slow = state.was_straight & (decrement > 0.1 * state.last.decrement)
-    zero = jnp.zeros_like(local.loss)
+    zero = xp.zeros_like(local.loss)
     first = Search(
         point=point,
         gain=zero,
-        accepted=jnp.array(False),
+        accepted=xp.array(False),
         bending=zero,
         damping=state.damping,
         growth=zero + 2,
-        use_secant=slow & (jnp.sum(stride * change) > 0),
-        trials=jnp.int32(0),
+        use_secant=slow & (xp.sum(stride * change) > 0),
+        trials=xp.int32(0),
         done=~wanted,
     )
-    return jax.lax.while_loop(lambda search: ~search.done, trial, first)
+    return while_loop(lambda search: ~search.done, trial, first)
+
+
+def _easing(quality: Array) -> Array:
+    """The change of damping after a full step that gained this fraction of what was predicted."""
+    xp = namespace(quality)
+    return xp.where(abs(1 - quality) < 0.01, 0.01, xp.clip(1 - (2 * quality - 1) ** 3, 0.2, 2))
 
 
 def _secant_direction(solve: Solve, gradient: Array, stride: Array, change: Array) -> Array:
     """The natural direction after one BFGS update of the metric with the last step."""
-    curvature = jnp.sum(stride * change)
-    along = jnp.sum(stride * gradient) / curvature
+    xp = namespace(stride)
+    curvature = xp.sum(stride * change)
+    along = xp.sum(stride * gradient) / curvature
     across = -solve(gradient - along * change)
-    return across - stride * (along + jnp.sum(change * across) / curvature)
+    return across - stride * (along + xp.sum(change * across) / curvature)

@@ -10,11 +10,12 @@ from numbers import Integral
 from typing import NamedTuple, NoReturn
 
 import jax
+import numpy as np
 from jax import Array
 from tqdm import tqdm
 
 from dualflat.numerics.control import repeat, select, when
-from dualflat.numerics.tracing import is_concrete
+from dualflat.numerics.linalg import namespace
 from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import RUNNING, State, begin, resume
 from dualflat.optim.step import step
@@ -31,26 +32,31 @@ class Solution(NamedTuple):
 def solve(
     objective: Objective, start: Array, *, max_steps: int, geodesic: bool, progress: bool
 ) -> Solution:
-    """Minimise an objective, evaluating its metric at most `max_steps` times."""
+    """Minimise an objective, evaluating its metric at most `max_steps` times.
+
+    A NumPy start gives a solve driven from Python. A JAX start gives one compiled loop.
+    """
     if not isinstance(max_steps, Integral) or max_steps < 1:
         raise ValueError(f"`max_steps` must be a positive integer, got {max_steps!r}.")
-    state = _begin(start, int(max_steps))
-    if not is_concrete((objective, state)):
-        return _solve_traced(*_refuse_derivatives((objective, state)), geodesic=geodesic)
+    if namespace(start) is not np:
+        return _solve_traced(*_refuse_derivatives((objective, start)), int(max_steps), geodesic)
 
-    with tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar:
+    with (
+        tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar,
+        np.errstate(all="ignore"),
+    ):
 
         def report(state: State) -> None:
             bar.set_postfix_str(f"loss {float(state.last.loss):.10g}", refresh=False)
             bar.update()
 
-        return _solve(objective, state, geodesic=geodesic, report=report)
+        return _solve(objective, start, max_steps, geodesic, report)
 
 
 def _solve(
     objective: Objective,
-    state: State,
-    *,
+    start: Array,
+    max_steps: int,
     geodesic: bool,
     report: Callable[[State], None] = lambda _: None,
 ) -> Solution:
@@ -67,6 +73,7 @@ def _solve(
             *repeat(lambda s: judge(objective, *descend(s, robust=True)), state, _is_running)
         )
 
+    state = begin(start, max_steps)
     if objective.is_wide:
         return solve_robustly(state)
     state, local = descend(state, robust=False)
@@ -78,21 +85,19 @@ def _solve(
     )
 
 
-_solve_traced = jax.jit(_solve, static_argnames="geodesic")
-_begin = jax.jit(begin, static_argnums=1)
+_solve_traced = jax.jit(_solve, static_argnums=(2, 3))
 
 
 def _is_running(state: State) -> Array:
     return state.status == RUNNING
 
 
-@jax.jit
 def _reopen(state: State, doubtful: Array) -> State:
     return select(doubtful, resume(state, state.point), state)
 
 
 @jax.custom_jvp
-def _refuse_derivatives(inputs: tuple[Objective, State]) -> tuple[Objective, State]:
+def _refuse_derivatives(inputs: tuple[Objective, Array]) -> tuple[Objective, Array]:
     return inputs
 
 

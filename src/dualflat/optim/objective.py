@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.metrics import Metric
-from dualflat.numerics.linalg import directional, epsilon, matmul
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.linalg import epsilon, matmul, namespace, norm
+from dualflat.numerics.tracing import kernel
 
 
-class Local(NamedTuple):
-    """An objective near one point."""
+class Expansion(NamedTuple):
+    """An objective to second order, as its metric sees it."""
 
-    point: Array
     loss: Array
     gradient: Array
     metric: Metric
@@ -24,22 +25,30 @@ class Local(NamedTuple):
     unit: Array
     """The length, in the metric, of one standard error."""
 
-    @property
-    def size(self) -> Array:
-        """The length of the parameter vector, with each coordinate taken by itself."""
-        return jnp.linalg.norm(self.metric.norms() * self.point)
 
-    @property
-    def noise(self) -> Array:
-        """The change in the loss that rounding can explain."""
-        eps = epsilon(self.point)
-        blur = eps * self.size
-        return 4 * (eps * self.magnitude + blur * (self.unit + blur))
+class Local(NamedTuple):
+    """An `Expansion` with its point, and the scales that follow from them."""
+
+    point: Array
+    loss: Array
+    gradient: Array
+    metric: Metric
+    magnitude: Array
+    unit: Array
+    norms: Array
+    size: Array
+    """The length of the parameter vector, with each coordinate taken by itself."""
+    noise: Array
+    """The change in the loss that rounding can explain."""
 
 
 class Objective(eqx.Module):
-    """A loss on flat parameter vectors, with a metric and a connection."""
+    """A loss on flat parameter vectors, with a metric and a connection.
 
+    The methods that touch data are `kernel`s: the only parts of a concrete solve that are compiled.
+    """
+
+    dtype: eqx.AbstractVar[jnp.dtype]
     is_wide: eqx.AbstractVar[bool]
     """Whether to solve in sample space, because parameters outnumber samples."""
 
@@ -52,17 +61,30 @@ class Objective(eqx.Module):
         """The gradient of the loss."""
 
     @abstractmethod
-    def linearize(self, point: Array, *, robust: bool) -> Local:
+    def expand(self, point: Array, *, robust: bool) -> Expansion:
         """The loss, gradient and metric. A robust metric is never formed by squaring."""
 
     @abstractmethod
     def connection(self, point: Array, v: Array) -> Array:
         """Γ(v, v), with its index lowered."""
 
+    def near(self, point: Array, *, robust: bool) -> Local:
+        point = point.astype(self.dtype)
+        expansion, eps = self.expand(point, robust=robust), epsilon(point)
+        norms = expansion.metric.norms()
+        size = norm(norms * point)
+        noise = 4 * eps * (expansion.magnitude + size * (expansion.unit + eps * size))
+        return Local(point, *expansion, norms, size, noise)
+
+    def is_exact(self, local: Local) -> Array:
+        """Whether the loss is known to be as low as any can be."""
+        return namespace(local.point).array(False)
+
     def blur(self, point: Array) -> Array:
         """How far rounding the parameters moves the sharpest prediction, in units of its spread."""
-        return jnp.zeros((), point.dtype)
+        return namespace(point).zeros((), point.dtype)
 
+    @kernel
     def hessian(self, point: Array, frame: Array) -> Array:
         """frameᵀ H frame, for the loss's own Hessian H."""
         columns = jax.lax.map(

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-from dualflat.numerics.linalg import or_one
+from dualflat.numerics.linalg import namespace, norm, or_one
 
 
 class Move(NamedTuple):
@@ -17,7 +16,8 @@ class Move(NamedTuple):
 
 
 def straight(v: Array) -> Move:
-    return Move(v, jnp.ones((), v.dtype), jnp.zeros((), v.dtype))
+    xp = namespace(v)
+    return Move(v, xp.ones((), v.dtype), xp.zeros((), v.dtype))
 
 
 def geodesic(v: Array, acceleration: Array, scale: Array) -> Move:
@@ -27,20 +27,21 @@ def geodesic(v: Array, acceleration: Array, scale: Array) -> Move:
     distance covered is taken as log(1 + c t) / c. That is exact for an exponential link, where the
     parabola would turn back. Lengths are measured in the units `scale`.
     """
-    acceleration = jnp.where(jnp.isfinite(acceleration).all(), acceleration, 0)
-    length = or_one(jnp.linalg.norm(scale * v))
+    xp = namespace(v)
+    acceleration = xp.where(xp.isfinite(acceleration).all(), acceleration, 0)
+    length = or_one(norm(scale * v))
     heading, relative = scale * v / length, scale * acceleration / length
-    braking = -jnp.sum(heading * relative)
-    turning = jnp.linalg.norm(relative + braking * heading)
+    braking = -xp.sum(heading * relative)
+    turning = norm(relative + braking * heading)
 
     # Go no further than one radius of curvature, along or across the direction.
-    time = 1 / jnp.maximum(1, -braking)
+    time = 1 / xp.maximum(1, -braking)
     brakes = braking > 0
-    distance = jnp.where(brakes, jnp.log1p(braking) / braking, time - braking * time**2 / 2)
+    distance = xp.where(brakes, xp.log1p(braking) / braking, time - braking * time**2 / 2)
     too_far = distance * turning > 1
-    distance = jnp.where(too_far, 1 / turning, distance)
-    needed = jnp.where(brakes, jnp.expm1(braking * distance) / braking, distance)
-    time = jnp.where(too_far, jnp.minimum(time, needed), time)
+    distance = xp.where(too_far, 1 / turning, distance)
+    needed = xp.where(brakes, xp.expm1(braking * distance) / braking, distance)
+    time = xp.where(too_far, xp.minimum(time, needed), time)
 
     displacement = distance * v + distance**2 / 2 * (acceleration + braking * v)
-    return Move(displacement, time, jnp.hypot(braking, turning))
+    return Move(displacement, time, xp.hypot(braking, turning))

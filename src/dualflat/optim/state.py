@@ -3,10 +3,11 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
-INITIAL_DAMPING = 1e-5
+from dualflat.numerics.linalg import namespace
+
+INITIAL_DAMPING = 1e-2
 
 
 class Status(IntEnum):
@@ -58,36 +59,39 @@ class State(NamedTuple):
 
 
 def begin(point: Array, max_steps: int) -> State:
-    def scalar(value: float) -> Array:
-        return jnp.array(value, point.dtype)
+    xp = namespace(point)
 
-    zeros = jnp.zeros_like(point)
+    def scalar(value: float) -> Array:
+        return xp.array(value, point.dtype)
+
+    zeros = xp.zeros_like(point)
     return State(
         point=point,
-        status=jnp.int32(RUNNING),
-        steps=jnp.int32(0),
-        history=jnp.full(max_steps, jnp.nan, point.dtype),
-        last=Visit(point, scalar(jnp.inf), zeros, scalar(jnp.inf)),
+        status=xp.int32(RUNNING),
+        steps=xp.int32(0),
+        history=xp.full(max_steps, xp.nan, point.dtype),
+        last=Visit(point, scalar(xp.inf), zeros, scalar(xp.inf)),
         damping=scalar(INITIAL_DAMPING),
         scale=zeros,
-        was_straight=jnp.array(False),
-        idle=jnp.int32(0),
+        was_straight=xp.array(False),
+        idle=xp.int32(0),
         anchor=point,
         first_norms=zeros,
         peak_norms=zeros,
-        restarts=jnp.int32(0),
+        restarts=xp.int32(0),
     )
 
 
 def resume(state: State, point: Array) -> State:
     """Go on from `point` with fresh damping, if any steps are left."""
+    xp = namespace(point)
     fresh = begin(point, len(state.history))
     can_step = state.steps < len(state.history)
     return state._replace(
-        point=jnp.where(can_step, point, state.point),
-        status=jnp.where(can_step, fresh.status, jnp.int32(Status.MAX_STEPS)),
+        point=xp.where(can_step, point, state.point),
+        status=xp.where(can_step, fresh.status, xp.int32(Status.MAX_STEPS)),
         last=state.last._replace(decrement=fresh.last.decrement),
-        damping=jnp.minimum(state.damping, fresh.damping),
+        damping=xp.minimum(state.damping, fresh.damping),
         scale=fresh.scale,
         was_straight=fresh.was_straight,
         idle=fresh.idle,
