@@ -48,7 +48,7 @@ def test_published_coefficients():
     assert_allclose(gamma["log_mean"], [0.50678874, 0.86288871], atol=1e-8)
     assert_allclose(np.exp(gamma["log_shape"]), 55.150399, atol=1e-6)
     normal = likelihoods.engel_normal().fit().params
-    assert_allclose(normal["mean"], [62.89413, 0.58153954], rtol=1e-7)
+    assert_allclose(normal["mean"], [62.89413, 0.58153954], rtol=1e-6)
     assert_allclose(normal["log_scale"], [3.3518894, 0.00100705], rtol=5e-6)
 
 

@@ -8,7 +8,7 @@ from dualflat.numerics.control import map_rows, while_loop
 from dualflat.numerics.linalg import epsilon, namespace, norm, or_one
 from dualflat.optim.objective import Local, Objective
 
-_REACH = 16  # The length of a ray, as a multiple of the length of the parameter vector.
+_REACH = 16  # The length of a ray, as a multiple of the lengths of the point and the start.
 _MAX_BISECTIONS = 60
 
 
@@ -37,11 +37,11 @@ class _Ray(NamedTuple):
     done: Array
 
 
-def survey(objective: Objective, local: Local, directions: Array, scale: Array) -> Survey:
+def survey(objective: Objective, local: Local, directions: Array, scale: Array, start: Array) -> Survey:
     """Look both ways along each direction."""
     xp, count = namespace(local.point), len(directions)
     threshold = 1e3 * local.noise
-    reach = _REACH * or_one(norm(scale * local.point))
+    reach = _REACH * or_one(norm(scale * local.point) + norm(scale * start))
     directions = directions * (reach / or_one(norm(scale * directions)))[:, None]
     directions = xp.concatenate([directions, -directions])
     rays = map_rows(lambda d: _follow(objective, local, d, threshold), directions)

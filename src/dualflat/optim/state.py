@@ -53,6 +53,7 @@ class State(NamedTuple):
     """How many steps in a row gained no more than rounding."""
     anchor: Array
     """Where the last step that gained anything of statistical weight ended."""
+    start: Array
     first_norms: Array
     peak_norms: Array
     restarts: Array
@@ -76,6 +77,7 @@ def begin(point: Array, max_steps: int) -> State:
         was_straight=xp.array(False),
         idle=xp.int32(0),
         anchor=point,
+        start=point,
         first_norms=zeros,
         peak_norms=zeros,
         restarts=xp.int32(0),

@@ -50,7 +50,7 @@ def step(
     stopped = settled | ~(found.accepted | out_of_steps)
     status = xp.where(stopped, xp.where(close, Status.CONVERGED, Status.STALLED), unfinished)
     loss = xp.minimum(local.loss, state.last.loss)  # They differ at most by rounding.
-    weighty = found.gain > xp.maximum(1e-6 * local.unit**2, 1e3 * local.noise)
+    weighty = found.gain > xp.maximum(1e-5 * local.unit**2, 1e3 * local.noise)
     advanced = state._replace(
         point=found.point,
         status=status.astype(xp.int32),

@@ -90,7 +90,7 @@ def judge(objective: Objective, state: State, local: Local) -> tuple[State, Verd
     inverse = inverse._replace(rank=xp.int32(inverse.rank))
     scale = or_one(state.peak_norms)
     weakest, is_minimum = _examine_hessian(objective, local, scale)
-    view = survey(objective, local, _suspect_directions(state, local, weakest), scale)
+    view = survey(objective, local, _suspect_directions(state, local, weakest), scale, state.start)
 
     # A curved valley defeats straight rays. It shows as a parameter that still matters, and grows
     # while its effect per unit fades.
@@ -100,7 +100,9 @@ def judge(objective: Objective, state: State, local: Local) -> tuple[State, Verd
     drifting &= (state.status != Status.CONVERGED) | inverse.unidentified
     sharpened = (local.norms > 1e3 * state.first_norms).any()
     overflowing = is_overflowing(state, local)
-    collapsed = sharpened & (overflowing | (objective.blur(local.point) > 1e-2))
+    # Before rounding blurs a shrinking spread, it can cost the metric a direction.
+    sharp_limit = xp.where(inverse.unidentified.any(), 1e-2 * epsilon(size) ** 0.25, 1e-2)
+    collapsed = sharpened & (overflowing | (objective.blur(local.point) > sharp_limit))
 
     stopped = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
     exact = objective.is_exact(local)

@@ -1,0 +1,1 @@
+"""Workloads, and the benchmarks that run them beside their peers."""

@@ -1,0 +1,27 @@
+"""Run the benchmarks: `python -m benchmarks [name ...]`. The output is Markdown."""
+
+import argparse
+import os
+import platform
+
+import jax
+
+jax.config.update("jax_enable_x64", True)
+
+from benchmarks import fitting  # noqa: E402
+
+BENCHMARKS = {run.__name__: run for run in fitting.BENCHMARKS}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
+parser.add_argument("--seed", type=int, default=2027, help="for the synthetic data")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(BENCHMARKS):
+    parser.error(f"no such benchmark: {', '.join(unknown)}")
+
+print(
+    f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.devices()[0].device_kind}, "
+    f"{os.cpu_count()} cores, seed {arguments.seed}"
+)
+for name in arguments.names or BENCHMARKS:
+    BENCHMARKS[name](arguments.seed)

@@ -1,0 +1,43 @@
+"""Interleaved timing, and the tables that report it."""
+
+import statistics
+import time
+
+import jax
+
+
+def seconds(run):
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def race(title, contenders, rounds=7):
+    """Time each contender in turn, round after round. The first one is the reference."""
+    first = {name: seconds(run) for name, run in contenders.items()}
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(0.2)  # Lets the last contender's idle threads stop spinning.
+            times[name].append(seconds(run))
+    ours = next(iter(times.values()))
+    rows = []
+    for name, theirs in times.items():
+        ratio = statistics.median(t / o for t, o in zip(theirs, ours, strict=True))
+        median = statistics.median(theirs)
+        rows.append([name, f"{first[name]:.3g}", f"{median:.3g}", f"{ratio:.3g}"])
+    table(title, ["", "first call (s)", "warm (s)", "median ratio"], rows)
+
+
+def table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def loosest(solve, tolerances, is_accurate):
+    """A peer at the loosest of its tolerances that still gives the agreed accuracy."""
+    for tolerance in tolerances:
+        if is_accurate(solve(tolerance)):
+            return tolerance
+    raise RuntimeError("The peer reached the agreed accuracy at none of its tolerances.")
