@@ -1,7 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
+# The tests spend most of their time compiling. CI's second run uses the full optimiser.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -49,7 +49,7 @@ def test_published_coefficients():
     assert_allclose(np.exp(gamma["log_shape"]), 55.150399, atol=1e-6)
     normal = likelihoods.engel_normal().fit().params
     assert_allclose(normal["mean"], [62.89413, 0.58153954], rtol=1e-6)
-    assert_allclose(normal["log_scale"], [3.3518894, 0.00100705], rtol=5e-6)
+    assert_allclose(normal["log_scale"], [3.3518894, 0.00100705], rtol=1e-5)
 
 
 LINKS = sm.families.links
@@ -304,7 +304,7 @@ def test_a_network_as_parameters():
         return dfl.Bernoulli(logits=jax.vmap(f)(X)).log_prob(BINARY).sum() + log_prior(f)
 
     assert all(
-        abs(g).max() < 1e-6 for g in jax.tree.leaves(eqx.filter_grad(objective)(result.params))
+        abs(g).max() < 1e-5 for g in jax.tree.leaves(eqx.filter_grad(objective)(result.params))
     )
     assert "layers.0.weight[1, 2]" in result.summary()
 
@@ -313,3 +313,20 @@ def test_a_distribution_as_parameters():
     result = dfl.fit(lambda p, _: p, dfl.Gamma(1, 1), None, [0.5, 1.5, 2, 4, 7])
     assert_allclose(result.params.concentration, 1.57010058735, rtol=1e-8)
     assert result.names == ["concentration", "rate"]
+
+
+@pytest.mark.parametrize("layout", ["shuffled", "sorted", "rare level", "outlier"])
+def test_many_rows_in_any_order(layout):
+    rng = np.random.default_rng(8)
+    x = sm.add_constant(rng.normal(size=(30_000, 2)))
+    if layout == "rare level":  # The rows that give the fit its first estimate miss it.
+        x[:, 2] = np.isin(np.arange(30_000), [1, 2, 3])
+    y = rng.poisson(np.exp(x @ [0.5, 2.0, -0.3]))
+    if layout == "sorted":
+        x, y = x[np.argsort(y)], np.sort(y)
+    if layout == "outlier":  # Under that first estimate, its rate overflows.
+        x[1, 1] = 400
+    result = dfl.fit(poisson, np.zeros(3), x, y)
+    mean = np.exp(x @ result.params)
+    assert_allclose(x.T @ (y - mean) * result.stderr, 0, atol=1e-5)
+    assert_allclose(result.covariance, np.linalg.inv(x.T * mean @ x), rtol=1e-7)

@@ -151,7 +151,7 @@ def test_no_spare_residuals_leave_no_standard_errors():
         (lambda p: p - np.array([1, np.nan]), dfl.DomainError, "Residual 1 is nan"),
         (lambda p: jnp.sqrt(p) - 1, dfl.DomainError, "derivatives are not"),
         (lambda p: p + 1e200, dfl.DomainError, "overflows"),
-        (lambda p: None, ValueError, "at least one real number"),
+        (lambda p: None, ValueError, "real numbers, got 0"),
         (lambda p: p * 1j, ValueError, "real number"),
         (lambda p: dfl.Normal(p, 1), TypeError, "use `fit`"),
         (lambda p: p.astype("float32") - 1, dfl.PrecisionError, "float32"),

@@ -28,9 +28,20 @@ class Distribution(eqx.Module):
     domains: ClassVar[dict[str, Domain]]
     """The domain of each parameter, by field name."""
 
-    support: eqx.AbstractVar[Domain]
-    mean: eqx.AbstractVar[Array]
-    variance: eqx.AbstractVar[Array]
+    @property
+    @abstractmethod
+    def support(self) -> Domain:
+        """The set of possible observations."""
+
+    @property
+    @abstractmethod
+    def mean(self) -> Array:
+        """E[x]."""
+
+    @property
+    @abstractmethod
+    def variance(self) -> Array:
+        """The variance of each entry of x."""
 
     @property
     def parameters(self) -> dict[str, Array]:

@@ -135,11 +135,13 @@ class Binomial(Trials):
 
     def _log_density(self, x: Array) -> Array:
         n = self._count
-        outcomes = zip((x, n - x), self._chances(), self._log_chances(), strict=True)
-        return log_factorial_gap(n) - sum(
+        outcomes = list(zip((x, n - x), self._chances(), self._log_chances(), strict=True))
+        mixed = log_factorial_gap(n) - sum(
             count_gap(k, n * chance, jnp.log(n) + log_chance) + log_factorial_gap(k)
             for k, chance, log_chance in outcomes
         )
+        unanimous = sum(k * jnp.where(k == 0, 0, log_chance) for k, _, log_chance in outcomes)
+        return jnp.where((x == 0) | (x == n), unanimous, mixed)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.binomial(key, self._count, self.probs, shape, self.dtype).astype(int)

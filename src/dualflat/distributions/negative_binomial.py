@@ -13,7 +13,7 @@ from dualflat.numerics.domains import COUNT, POSITIVE
 from dualflat.numerics.special import log_factorial_gap, log_gap, stirling
 
 # A double-exponential rule for ∫ exp(−s) f(s) ds over s > 0.
-_GRID, _SPACING = np.linspace(-2.9, 3.6, 48, retstep=True)
+_GRID, _SPACING = np.linspace(-3.1, 3.6, 96, retstep=True)
 _NODES = np.exp(_GRID - np.exp(-_GRID))
 _WEIGHTS = _SPACING * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
 
@@ -21,14 +21,18 @@ _WEIGHTS = _SPACING * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
 class NegativeBinomial(Distribution):
     """Counts with the given `mean` and the variance mean + mean² / `concentration`."""
 
-    mean: Array
+    _mean: Array
     concentration: Array
 
-    domains: ClassVar = {"mean": POSITIVE, "concentration": POSITIVE}
+    domains: ClassVar = {"_mean": POSITIVE, "concentration": POSITIVE}
     support: ClassVar = COUNT
 
     def __init__(self, mean: Numbers, concentration: Numbers):
-        self._assign(mean=mean, concentration=concentration)
+        self._assign(_mean=mean, concentration=concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self._mean
 
     @property
     def variance(self) -> Array:
@@ -36,7 +40,7 @@ class NegativeBinomial(Distribution):
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         return (
-            tangent.mean / jnp.sqrt(self.variance),
+            tangent._mean / jnp.sqrt(self.variance),
             tangent.concentration * jnp.sqrt(self._information_on_concentration()),
         )
 

@@ -23,13 +23,16 @@ class Data(NamedTuple):
     y: Any
     weights: Any | None
     tables: Labels
-    index: Any | None
+    row_labels: Any | None
     """The pandas index, if there is one."""
 
-    def name_row(self, row: int) -> str:
-        if self.index is None or str(self.index[row]) == str(row):
+    def used_rows(self) -> np.ndarray:
+        return np.ones(len(self.y), bool) if self.weights is None else np.asarray(self.weights) > 0
+
+    def name_row(self, row: Any) -> str:
+        if self.row_labels is None or str(self.row_labels[row]) == str(row):
             return f"row {row}"
-        return f"row {row} (index {self.index[row]})"
+        return f"row {row} (index {self.row_labels[row]})"
 
 
 def read_data(x: PyTree, y: Numbers, weights: Numbers | None) -> Data:
@@ -53,7 +56,7 @@ def read_data(x: PyTree, y: Numbers, weights: Numbers | None) -> Data:
         y=responses,
         weights=arrays.pop("`weights`", None),
         tables=tuple(tuple(map(str, leaf.columns)) for _, leaf in leaves if _has_columns(leaf)),
-        index=_common_index(frames),
+        row_labels=_common_index(frames),
     )
     if data.weights is not None:
         _check_weights(data)
@@ -110,9 +113,7 @@ def _check_weights(data: Data) -> None:
 def _check_missing(data: Data, name: str, array: np.ndarray, original: Any) -> None:
     if not array.size or not np.isnan(array.min()):
         return
-    missing = np.isnan(array).reshape(len(array), -1)
-    if data.weights is not None:
-        missing &= (np.asarray(data.weights) > 0)[:, None]
+    missing = np.isnan(array).reshape(len(array), -1) & data.used_rows()[:, None]
     for row, column in np.argwhere(missing)[:1]:
         label = repr(original.columns[column]) if _has_columns(original) else column
         raise DomainError(

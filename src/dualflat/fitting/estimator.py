@@ -28,10 +28,10 @@ _ERRORS = {Status.NO_OPTIMUM: NoOptimumError}
 class Estimator(Objective):
     """An objective whose minimum is a statistical estimate."""
 
-    observations: eqx.AbstractVar[int]
+    observations: int = eqx.field(static=True)
 
     @abstractmethod
-    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Any]:
         """The log-likelihood, the number of parameters spent, and the covariance's factor."""
 
     @abstractmethod
@@ -63,14 +63,15 @@ def estimate(
     if sandwich and estimator.is_wide:
         raise ValueError("Sandwich errors need at least as many observations as parameters.")
     # Under `jit`, even an operation on concrete arrays gives a traced one.
-    start = jax.device_put(parameters.start)
+    start: Any = jax.device_put(parameters.start)
     traced = not is_concrete((estimator, start))
     if throw and traced:
         raise TypeError(
             "A fit under `jit` or `vmap` cannot raise an error if it fails. "
             "Pass `throw=False`, and check `result.status`."
         )
-    solution = solve(estimator, start if traced else np.asarray(start), **options)
+    start = start if traced else np.asarray(start)
+    solution = solve(estimator, start, **options)
     with np.errstate(all="ignore"):
         fields = _conclude(estimator, solution, parameters.unravel, sandwich)
     for name in ("params", "stderr", "log_likelihood", "aic", "loss", "optional"):

@@ -32,8 +32,8 @@ def explain_stop(solution: Solution, names: list[str]) -> str:
         )
     if state.status == Status.STALLED:
         return (
-            f"No step lowers the loss after {int(state.steps)} steps, yet its gradient is not zero. "
-            "The loss may have a kink or be noisy here, or its optimum may lie on a boundary."
+            f"No step lowers the loss after {int(state.steps)} steps, yet its gradient is not "
+            "zero. The loss may have a kink or be noisy here, or its optimum may lie on a boundary."
         )
     if verdict.cause == Cause.COLLAPSE:
         return (
@@ -79,7 +79,7 @@ def explain_likelihood(
         return message
 
     fitted, log_probs = _predict(likelihood, state.last.point)
-    used = _used_rows(data)
+    used = data.used_rows()
     certain = np.flatnonzero(used & (np.asarray(log_probs) > -1e-9))
     if isinstance(fitted, Bernoulli | Binomial | Categorical) and cause == Cause.RUNAWAY:
         kind = "Complete" if len(certain) == used.sum() else "Quasi-complete"
@@ -118,7 +118,7 @@ def _explain_start(
     start: Array, likelihood: Likelihood, data: Data, model: Callable[[Array, PyTree], Distribution]
 ) -> str:
     predicted, log_probs = _predict(likelihood, start)
-    used, y = _used_rows(data), np.asarray(likelihood.y)
+    used, y = data.used_rows(), np.asarray(likelihood.y)
     supported = np.asarray(predicted.support.contains(likelihood.y)).reshape(len(y), -1).all(axis=1)
     defined = ~np.isnan(np.asarray(log_probs))
     for row in np.flatnonzero(used & ~supported & defined)[:1]:
@@ -144,10 +144,6 @@ def _explain_start(
     if likelihood.log_prior is not None and not np.isfinite(prior := likelihood.log_prior(start)):
         return f"`log_prior` is {prior} at the start. Start where the prior is positive."
     return f"The likelihood {_NO_DERIVATIVE}"
-
-
-def _used_rows(data: Data) -> np.ndarray:
-    return np.ones(len(data.y), bool) if data.weights is None else np.asarray(data.weights) > 0
 
 
 @jax.jit

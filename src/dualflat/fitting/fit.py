@@ -87,6 +87,8 @@ def fit(
         dimension=parameters.start.size,
         chunk_size=chunk_size,
         is_wide=False,
+        dtype=dtype,
+        observations=len(y),
     )
     return estimate(
         likelihood := _choose_space(likelihood, parameters.start),

@@ -1,6 +1,7 @@
 """Nonlinear least squares: the likelihood of normal errors with one unknown variance."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ from jaxtyping import PyTree
 from dualflat.distributions import Distribution
 from dualflat.fitting.estimator import Estimator, check_problem_size, estimate
 from dualflat.fitting.explain import explain_residuals, explain_stop
-from dualflat.fitting.model import with_precision
+from dualflat.fitting.model import stage_checked, with_precision
 from dualflat.fitting.parameters import read_parameters
 from dualflat.fitting.result import Result
 from dualflat.metrics import DenseMetric, Inverse, RootMetric
@@ -32,10 +33,7 @@ class SumOfSquares(Estimator):
     """Half the sum of squared residuals. Its metric is JᵀJ."""
 
     residuals: Staged
-    observations: int = eqx.field(static=True)
     chunk_size: int = eqx.field(static=True)
-    is_wide: bool = eqx.field(static=True)
-    dtype: jnp.dtype = eqx.field(static=True)
 
     @kernel
     def loss(self, point: Array) -> Array:
@@ -67,7 +65,7 @@ class SumOfSquares(Estimator):
         underflowed = local.norms.max() < jnp.finfo(self.dtype).tiny ** 0.4
         return (local.loss <= 1e3 * local.noise) & ~underflowed
 
-    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Any]:
         xp = namespace(point)
         count, spare = self.observations, self.observations - inverse.rank
         log_likelihood = -count / 2 * (xp.log(4 * xp.pi * loss / count) + 1)
@@ -110,16 +108,16 @@ def least_squares(
         flat = ravel_pytree(values)[0]
         if flat.size == 0 or jnp.iscomplexobj(flat):
             raise ValueError(
-                f"`residuals` must return at least one real number, got {flat.size} of {flat.dtype}."
+                f"`residuals` must return real numbers, got {flat.size} of {flat.dtype}."
             )
         count = flat.size
         return with_precision(flat, dtype, "`residuals`")
 
-    staged = Staged(flat_residuals, parameters.start)
+    staged = stage_checked(flat_residuals, parameters.start, "`residuals`")
     check_problem_size(count, dimension, count < dimension, chunk_size)
     check_size(count, dimension, "The Jacobian", "Use `fit`, which takes the rows in chunks.")
     chunk_size = chunk_size or max(1, _CHUNK_ENTRIES // max(count, dimension))
-    estimator = SumOfSquares(staged, count, chunk_size, count < dimension, dtype)
+    estimator = SumOfSquares(dtype, count < dimension, count, staged, chunk_size)
 
     def explain(solution: Solution, names: list[str]) -> str:
         if solution.state.status == Status.BAD_START:

@@ -1,7 +1,8 @@
 """The negative log-likelihood of a model, less its log-prior, as an objective."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -15,11 +16,13 @@ from dualflat.metrics import DenseMetric, Inverse, LowRankMetric, Metric, RootMe
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import generic, matmul
 from dualflat.numerics.tracing import Staged, kernel
-from dualflat.optim.objective import Expansion
+from dualflat.optim.objective import Expansion, Objective
 
 T = TypeVar("T")
 
 _CHUNK_ENTRIES = 2**17  # A chunk of the Jacobian that stays in a processor's cache.
+_STRIDE = 13  # A prime, so as not to fall in step with data that repeat a pattern.
+_ROWS_PER_PARAMETER = 100  # What a thinned objective must keep, to give a useful start.
 
 
 class Rows(NamedTuple):
@@ -39,7 +42,9 @@ class Likelihood(Estimator):
     heaviest_row: Array | None
     dimension: int = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
-    is_wide: bool = eqx.field(static=True)
+    stride: int = 1
+    """Only every so many rows are used, each standing in for those skipped. It is not static, so
+    the thinned objective shares the compiled code of the whole."""
 
     @kernel
     def loss(self, point: Array) -> Array:
@@ -100,7 +105,7 @@ class Likelihood(Estimator):
 
         return self._sum(products)
 
-    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Array]:
+    def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Any]:
         if self.log_prior is None:
             return -loss, inverse.rank, 1.0
         # A prior takes over some of the parameters: what is left is trace(F (F + P)⁻¹).
@@ -112,13 +117,9 @@ class Likelihood(Estimator):
             taken = (inverse.frame * matmul(curvature, inverse.frame)).sum()
         return penalty - loss, inverse.rank - taken, 1.0
 
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.y.dtype
-
-    @property
-    def observations(self) -> int:
-        return len(self.y)
+    def thinned(self) -> Objective | None:
+        plenty = len(self.y) >= _STRIDE * max(_ROWS_PER_PARAMETER * self.dimension, 2000)
+        return replace(self, stride=_STRIDE) if plenty else None
 
     def samples_per_row(self) -> int:
         """The number of rows that one example adds to the metric's square root."""
@@ -196,7 +197,7 @@ class Likelihood(Estimator):
         size = self._rows_per_chunk()
         return jax.lax.fori_loop(
             0,
-            -(-len(self.y) // size),
+            -(-len(self.y) // (size * self.stride)),
             lambda i, total: function(total, self._chunk(i * size, size)),
             initial,
         )
@@ -209,14 +210,14 @@ class Likelihood(Estimator):
         return -(-len(self.y) // chunks)
 
     def _chunk(self, first: Array | int, size: int) -> Rows:
-        """Rows from `first` on. A chunk that would overhang moves back and skips what it repeats."""
-        start = jnp.minimum(first, len(self.y) - size)
+        """Rows from `first` on. Past the end, the last row repeats with weight 0."""
+        indices = (first + jnp.arange(size)) * self.stride
         x, y, weights = jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, start, size), (self.x, self.y, self.weights)
+            lambda a: jnp.take(a, indices, axis=0, mode="clip"), (self.x, self.y, self.weights)
         )
-        is_new = (start + jnp.arange(size) >= first).astype(y.dtype)
+        count = jnp.where(indices < len(self.y), self.stride, 0).astype(y.dtype)
         if weights is None:
-            return Rows(x, y, is_new)
+            return Rows(x, y, count)
 
         # A row of weight 0 may hold anything, NaN included, so another row stands in for it.
         x, y = jax.tree.map(
@@ -226,7 +227,7 @@ class Likelihood(Estimator):
             (x, y),
             (self.x, self.y),
         )
-        return Rows(x, y, is_new * jnp.where(weights >= 0, weights, jnp.nan))
+        return Rows(x, y, count * jnp.where(weights >= 0, weights, jnp.nan))
 
 
 @jax.jit

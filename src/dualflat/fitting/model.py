@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
 from dualflat.fitting.data import Data, to_device
 from dualflat.fitting.parameters import Parameters
-from dualflat.numerics.errors import PrecisionError
+from dualflat.numerics.errors import DomainError, PrecisionError
 from dualflat.numerics.tracing import Staged, is_concrete
 
 
@@ -55,7 +56,23 @@ def stage_model(
             if (better := _attempt(trace, trial)) is not None:
                 staged, dtypes = better, trial
     x = jax.tree.unflatten(structure, list(map(to_device, leaves, dtypes)))
-    return staged, x, to_device(data.y.reshape(-1, *shape), start.dtype)
+    y = to_device(data.y.reshape(-1, *shape), start.dtype)
+    return staged, x, _check_indices(staged, start, x, y, data) if staged.has_lookups else y
+
+
+def _check_indices(model: Staged, start: Array, x: PyTree, y: Array, data: Data) -> Array:
+    """Refuse a row for which JAX would clip an index. Under `jit`, make its response NaN."""
+    clipped = _clipped_rows(model, start, x, y)
+    if not is_concrete((clipped, data.weights)):
+        return jax.vmap(jnp.where, (0, None, 0))(clipped, jnp.nan, y)
+    for row in np.flatnonzero(np.asarray(clipped) & data.used_rows())[:1]:
+        raise DomainError(f"The model uses an index that is out of range, in {data.name_row(row)}.")
+    return y
+
+
+@jax.jit
+def _clipped_rows(model: Staged, start: Array, x: PyTree, y: Array) -> Array:
+    return jax.vmap(lambda row, _: model.indexes_out_of_range(start, row))(x, y)
 
 
 def _attempt(trace: Callable[[list[Any]], Staged], dtypes: list[Any]) -> Staged | None:
@@ -97,7 +114,23 @@ def stage_prior(log_prior: Callable[[PyTree], Array], parameters: Parameters) ->
             )
         return with_precision(value, point.dtype, "`log_prior`")
 
-    return Staged(flat_prior, parameters.start)
+    return stage_checked(flat_prior, parameters.start, "`log_prior`")
+
+
+def stage_checked(function: Callable[[Array], Array], start: Array, name: str) -> Staged:
+    """A function of the parameters alone, which is NaN or refused if JAX would clip an index."""
+    staged = Staged(function, start)
+    if not staged.has_lookups:
+        return staged
+    clipped = _clipped(staged, start)
+    if not is_concrete(clipped):
+        return Staged(lambda point: jnp.where(clipped, jnp.nan, staged(point)), start)
+    if clipped:
+        raise DomainError(f"{name} uses an index that is out of range.")
+    return staged
+
+
+_clipped = jax.jit(Staged.indexes_out_of_range)
 
 
 def with_precision(value: Array, dtype: jnp.dtype, source: str) -> Array:

@@ -28,13 +28,17 @@ def as_array(value: Numbers, name: str) -> Any:
 
 def _to_numpy(value: Numbers) -> np.ndarray:
     if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype == object and hasattr(value, "isna"):
         array = np.where(value.isna(), np.nan, array)
     if array.dtype.kind in "USMm":
         raise TypeError(f"it holds text or dates, such as {array.flat[0]!s:.40}")
-    return array.astype(float) if array.dtype == object else array
+    if array.dtype != object:
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    if text := next((item for item in array.flat if isinstance(item, str | bytes)), None):
+        raise TypeError(f"it holds text, such as {text!r:.40}")
+    return array.astype(float)
 
 
 def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:

@@ -77,7 +77,8 @@ def repeat(
     if not _in_python(state):
         body = jax.jit(body)  # So that it is traced only once.
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(body, state)[1])
-    return while_loop(lambda carry: carry[0], turn, (np.True_, state, blank))[1:]
+    first: tuple[Any, T, Any] = (np.True_, state, blank)
+    return while_loop(lambda carry: carry[0], turn, first)[1:]
 
 
 def _any_in_batch(flag: Array) -> Array:

@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 T = TypeVar("T")
@@ -32,5 +31,5 @@ def _on_basis(linear: Callable[[Array], Array], like: Array, batch_size: int | N
         return linear((indices == i).astype(like.dtype))
 
     if batch_size is None or batch_size >= like.size:
-        return jax.vmap(linear)(np.eye(like.size, dtype=like.dtype))
+        return jax.vmap(linear)(jnp.eye(like.size, dtype=like.dtype))
     return jax.lax.map(image, indices, batch_size=batch_size)

@@ -24,13 +24,14 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
-def inverse_cholesky(matrix: Array) -> Array:
+def inverse_cholesky(matrix: Any) -> Array:
     """The upper triangle U with Uᵀ matrix U = I, or NaN if the matrix is not positive definite."""
     if namespace(matrix) is jnp:
         identity = jnp.eye(len(matrix), dtype=matrix.dtype)
         lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
         return jax.lax.linalg.triangular_solve(lower, identity, lower=True, left_side=True).T
-    factor, invert = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
+    routines: Any = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), [matrix])
+    factor, invert = routines
     upper, failed = factor(matrix)
     return matrix * np.nan if failed else invert(upper)[0]
 

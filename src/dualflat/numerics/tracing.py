@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from inspect import getfullargspec
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import PyTree
@@ -30,16 +31,18 @@ class _Program:
     fingerprint: Hashable
     output_structure: Any
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.fingerprint)
+
+    def __hash__(self) -> int:
+        return self._hash
+
 
 @lru_cache(maxsize=1024)
-def _evaluator(program: _Program) -> Callable[..., PyTree]:
-    """One function object for all equal programs."""
-
-    def evaluate(constants: list[Any], *args: PyTree) -> PyTree:
-        leaves = jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(args))
-        return jax.tree.unflatten(program.output_structure, leaves)
-
-    return evaluate
+def _shared(program: _Program) -> _Program:
+    """One object for all equal programs, so that `jit` compares them by identity."""
+    return program
 
 
 class Staged(eqx.Module):
@@ -50,7 +53,7 @@ class Staged(eqx.Module):
     argument, a staged function does neither.
     """
 
-    evaluate: Callable[..., PyTree] = eqx.field(static=True)
+    program: _Program = eqx.field(static=True)
     constants: list[Any]
 
     def __init__(self, function: Callable[..., PyTree], *example_args: PyTree):
@@ -58,11 +61,55 @@ class Staged(eqx.Module):
         trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
         closed, output = trace(*example_args)
         program = _Program(closed.jaxpr, _describe(closed.jaxpr), jax.tree.structure(output))
-        self.evaluate = _evaluator(program)
+        self.program = _shared(program)
         self.constants = jax.device_put(list(closed.consts))
 
     def __call__(self, *args: PyTree) -> PyTree:
-        return self.evaluate(self.constants, *args)
+        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(self.program.output_structure, leaves)
+
+    @property
+    def has_lookups(self) -> bool:
+        """Whether it indexes an array in a way that JAX would clip without a word."""
+        return bool(_lookups(self.program.jaxpr))
+
+    def indexes_out_of_range(self, *args: PyTree) -> jax.Array:
+        return _any_clipped(self.program.jaxpr, self.constants, jax.tree.leaves(args))
+
+
+def _lookups(jaxpr: Jaxpr) -> list[Any]:
+    """The equations that index with no stated rule for the edges, or that call one which does."""
+    return [
+        equation
+        for equation in jaxpr.eqns
+        if equation.primitive.name == "dynamic_slice"
+        or (
+            equation.primitive.name == "gather"
+            and equation.params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+        )
+        or (equation.primitive.name == "jit" and _lookups(equation.params["jaxpr"].jaxpr))
+    ]
+
+
+def _any_clipped(jaxpr: Jaxpr, constants: list[Any], args: list[Any]) -> jax.Array:
+    equations = _lookups(jaxpr)
+    exposed = jaxpr.replace(outvars=[atom for equation in equations for atom in equation.invars])
+    values, clipped = iter(jax.core.eval_jaxpr(exposed, constants, *args)), jnp.array(False)
+    for equation in equations:
+        inputs, options = [next(values) for _ in equation.invars], equation.params
+        if equation.primitive.name == "jit":
+            clipped |= _any_clipped(options["jaxpr"].jaxpr, options["jaxpr"].consts, inputs)
+        elif equation.primitive.name == "gather":
+            marks = {"mode": jax.lax.GatherScatterMode.FILL_OR_DROP, "fill_value": True}
+            blank = jnp.zeros(inputs[0].shape, bool)
+            clipped |= equation.primitive.bind(blank, inputs[1], **options | marks).any()
+        else:
+            starts, room = (
+                jnp.array(inputs[1:]),
+                np.subtract(inputs[0].shape, options["slice_sizes"]),
+            )
+            clipped |= ((starts < 0) | (starts > room)).any()
+    return clipped
 
 
 def kernel(method: Callable[..., T]) -> Callable[..., T]:

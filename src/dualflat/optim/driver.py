@@ -6,6 +6,7 @@ works on the metric's square root and examines the point where it ends.
 """
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple, NoReturn
 
@@ -17,11 +18,12 @@ from tqdm import tqdm
 from dualflat.numerics.control import repeat, select, when
 from dualflat.numerics.linalg import namespace
 from dualflat.optim.objective import Local, Objective
-from dualflat.optim.state import RUNNING, State, begin, resume
+from dualflat.optim.state import RUNNING, State, Status, begin, resume
 from dualflat.optim.step import step
 from dualflat.optim.verdict import Verdict, is_saddle, judge, screen
 
 _PROGRESS_DELAY = 3  # Seconds before a run counts as long.
+_MAX_WARM_UP_STEPS = 60
 
 
 class Solution(NamedTuple):
@@ -50,13 +52,32 @@ def solve(
             bar.set_postfix_str(f"loss {float(state.last.loss):.10g}", refresh=False)
             bar.update()
 
-        return _solve(objective, start, max_steps, geodesic, report)
+        state = begin(start, max_steps)
+        if (warm := _warm_up(objective, state, geodesic)) is not None:
+            solution = _solve(objective, warm, geodesic, report)
+            if solution.state.status != Status.BAD_START:
+                return solution
+        return _solve(objective, state, geodesic, report)
+
+
+def _warm_up(objective: Objective, state: State, geodesic: bool) -> State | None:
+    """A state at the minimum of the thinned objective, provided that it is a regular one."""
+    thinned = objective.thinned()
+    if thinned is None:
+        return None
+    rough, local = repeat(
+        lambda rough: step(thinned, rough, robust=False, geodesic=geodesic),
+        begin(state.point, _MAX_WARM_UP_STEPS),
+        _is_running,
+    )
+    if rough.status != Status.CONVERGED or screen(thinned, rough.status, local)[1]:
+        return None
+    return state._replace(point=rough.point, damping=rough.damping)
 
 
 def _solve(
     objective: Objective,
-    start: Array,
-    max_steps: int,
+    state: State,
     geodesic: bool,
     report: Callable[[State], None] = lambda _: None,
 ) -> Solution:
@@ -73,19 +94,21 @@ def _solve(
             *repeat(lambda s: judge(objective, *descend(s, robust=True)), state, _is_running)
         )
 
-    state = begin(start, max_steps)
     if objective.is_wide:
         return solve_robustly(state)
     state, local = descend(state, robust=False)
     verdict, doubtful, may_be_saddle = screen(objective, state.status, local)
     frame = verdict.inverse.frame
+    assert frame is not None
     doubtful = when(may_be_saddle, lambda: is_saddle(objective, state.point, frame), doubtful)
     return when(
         doubtful, lambda: solve_robustly(_reopen(state, doubtful)), Solution(state, verdict)
     )
 
 
-_solve_traced = jax.jit(_solve, static_argnums=(2, 3))
+@partial(jax.jit, static_argnums=(2, 3))
+def _solve_traced(objective: Objective, start: Array, max_steps: int, geodesic: bool) -> Solution:
+    return _solve(objective, begin(start, max_steps), geodesic)
 
 
 def _is_running(state: State) -> Array:

@@ -48,8 +48,8 @@ class Objective(eqx.Module):
     The methods that touch data are `kernel`s: the only parts of a concrete solve that are compiled.
     """
 
-    dtype: eqx.AbstractVar[jnp.dtype]
-    is_wide: eqx.AbstractVar[bool]
+    dtype: jnp.dtype = eqx.field(static=True)
+    is_wide: bool = eqx.field(static=True)
     """Whether to solve in sample space, because parameters outnumber samples."""
 
     @abstractmethod
@@ -75,6 +75,10 @@ class Objective(eqx.Module):
         size = norm(norms * point)
         noise = 4 * eps * (expansion.magnitude + size * (expansion.unit + eps * size))
         return Local(point, *expansion, norms, size, noise)
+
+    def thinned(self) -> "Objective | None":
+        """A much cheaper objective whose minimum lies near this one's, if there is one."""
+        return None
 
     def is_exact(self, local: Local) -> Array:
         """Whether the loss is known to be as low as any can be."""

@@ -37,7 +37,9 @@ class _Ray(NamedTuple):
     done: Array
 
 
-def survey(objective: Objective, local: Local, directions: Array, scale: Array, start: Array) -> Survey:
+def survey(
+    objective: Objective, local: Local, directions: Array, scale: Array, start: Array
+) -> Survey:
     """Look both ways along each direction."""
     xp, count = namespace(local.point), len(directions)
     threshold = 1e3 * local.noise

@@ -1,7 +1,7 @@
 """What the driver carries from step to step."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -41,7 +41,7 @@ class State(NamedTuple):
     point: Array
     status: Array
     steps: Array
-    history: Array
+    history: Any
     """The loss at each evaluation of the metric, then NaN."""
     last: Visit
     damping: Array

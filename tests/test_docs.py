@@ -1,0 +1,29 @@
+"""The examples run, and so does the code in the README and the docs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_page(page):
+    scope = {}
+    for block in blocks(page, "python"):
+        exec(block, scope)
+    assert "dfl" in scope
+
+
+def test_the_readme_shows_what_the_demo_prints(capsys):
+    runpy.run_path(ROOT / "examples" / "engel.py")
+    assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")

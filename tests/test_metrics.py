@@ -1,0 +1,107 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import dualflat as dfl
+from dualflat.fisher.pullback import christoffel, fisher_root
+from dualflat.optim import path
+
+rng = np.random.default_rng(0)
+TALL, WIDE, SHIFT, V = (rng.normal(size=shape) for shape in [(9, 5), (3, 5), 5, 5])
+FORMS = {
+    "dense": (dfl.DenseMetric(TALL.T @ TALL), TALL.T @ TALL),
+    "tall root": (dfl.RootMetric(TALL), TALL.T @ TALL),
+    "wide root": (dfl.RootMetric(WIDE), WIDE.T @ WIDE),
+    "low rank": (dfl.LowRankMetric(WIDE, SHIFT**2), WIDE.T @ WIDE + np.diag(SHIFT**2)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["numpy", "jit"])
+def test_every_form_acts_like_its_matrix(form, transform):
+    metric, matrix = FORMS[form]
+    in_range, scale = matrix @ V, 1 + SHIFT**2
+    cases = [
+        (lambda m: m.dense(), matrix),
+        (lambda m: m.diagonal(), np.diag(matrix)),
+        (lambda m: m.mv(V), in_range),
+        (lambda m: m.solve(V, damping=0.3), np.linalg.solve(matrix + 0.3 * np.eye(5), V)),
+        (lambda m: m.mv(m.solve(in_range)), in_range),
+        (
+            lambda m: m.factorize(scale)(0.3)(in_range),
+            np.linalg.solve(matrix + 0.3 * np.diag(scale**2), in_range),
+        ),
+        (lambda m: matrix @ m.invert().frame @ m.invert().frame.T @ matrix, matrix),
+        (lambda m: m.invert().rank, np.linalg.matrix_rank(matrix)),
+    ]
+    for operation, expected in cases:
+        assert_allclose(transform(operation)(metric), expected, rtol=1e-9)
+
+
+def fisher(chart, point):
+    return dfl.RootMetric(fisher_root(chart, jnp.array(point)))
+
+
+def test_pitfall_3_the_metric_is_a_sum():
+    def fitted(x, **options):
+        return dfl.fit(lambda w, x: dfl.Normal(w * x, 1), 0.0, x, 2 * np.array(x), **options)
+
+    assert_allclose(1 / fitted([1, 2, 3]).covariance, 14)
+    assert_allclose(1 / fitted([1, 2, 3], weights=[1 / 3] * 3).covariance, 14 / 3)
+    assert_allclose(1 / fitted([1, 2, 3] * 2).covariance, 28)
+    first_steps = [
+        fitted(x, chunk_size=size, max_steps=2, throw=False).params
+        for x, size in [([1, 2, 3], None), ([1, 2, 3] * 2, None), ([1, 2, 3], 2)]
+    ]
+    assert_allclose(first_steps, first_steps[0], rtol=1e-13)
+
+
+def test_pitfall_4_the_metric_is_not_a_squared_gradient():
+    metric = fisher(lambda m: dfl.Normal(m[0], 1), [0.0])
+    gradient = jax.grad(lambda m: -dfl.Normal(m, 1).log_prob([3, 5]).mean())(jnp.zeros(1))
+    assert_allclose(metric.dense(), 1)
+    assert_allclose(-metric.solve(gradient), 4)
+    assert_allclose(dfl.fit(lambda m, _: dfl.Normal(m, 1), 0.0, None, [-3, 11]).covariance, 1 / 2)
+
+
+def test_pitfall_6_singular_and_slightly_indefinite_metrics():
+    softmax = fisher(lambda logits: dfl.Categorical(logits=logits), [0.0, 0.0])
+    for metric in (softmax, dfl.DenseMetric(softmax.dense())):
+        assert_allclose(metric.solve(jnp.array([0.5, -0.5])), [1, -1])
+    assert_allclose(fisher(lambda t: dfl.Bernoulli(logits=t), [40.0]).dense(), np.exp(-40), 1e-14)
+    indefinite = dfl.DenseMetric(jnp.diag(jnp.array([1, -1e-17])))
+    assert_allclose(indefinite.solve(jnp.ones(2)), [1, 0])
+    assert indefinite.invert().unidentified.tolist() == [False, True]
+
+
+def test_pitfall_7_both_spaces_give_the_same_step():
+    jacobian = jnp.array([[1.0, 2.0, 2.0]])
+    for metric in (dfl.RootMetric(jacobian), dfl.DenseMetric(jacobian.T @ jacobian)):
+        assert_allclose(metric.solve(5 * jacobian[0], damping=1), [0.5, 1, 1])
+
+
+def test_a_dense_matrix_too_large_is_refused():
+    with pytest.raises(dfl.SizeError, match="`mv` and `solve`"):
+        dfl.RootMetric(np.ones((2, 100_000))).dense()
+
+
+def test_the_path_follows_the_mixture_geodesic_to_second_order():
+    def chart(t):
+        return dfl.Normal(t[0] * t[1], jnp.exp(t[1]))
+
+    def moments(t):
+        return jnp.array([chart(t).mean, chart(t).mean ** 2 + chart(t).variance])
+
+    point, direction = jnp.array([0.7, 0.4]), jnp.array([1.0, -0.6])
+
+    def miss(size, move):
+        v = size * direction
+        lowered = jax.grad(lambda w: christoffel(chart, point, v, w))(v)
+        step = move(v, -fisher(chart, point).solve(lowered)).displacement
+        return jnp.linalg.norm(moments(point + step) - sum(jax.jvp(moments, (point,), (v,))))
+
+    moves = {2: lambda v, _: path.straight(v), 3: lambda v, a: path.geodesic(v, a, jnp.ones(2))}
+    for order, move in moves.items():
+        assert_allclose(np.log10(miss(1e-2, move) / miss(1e-3, move)), order, atol=0.05)

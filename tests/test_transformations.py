@@ -1,0 +1,118 @@
+"""Fits under `jit` and `vmap`, in float32, and what gets compiled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import dualflat as dfl
+from benchmarks import likelihoods
+from benchmarks.likelihoods import logistic, poisson
+
+pytestmark = pytest.mark.jax_version
+
+T = np.linspace(0, 4, 12)
+X = np.column_stack([np.ones(12), T])
+
+
+def decay(y, **options):
+    return dfl.least_squares(lambda p: p[0] * jnp.exp(-p[1] * T) - y, [1.0, 1.0], **options)
+
+
+def test_a_batch_of_curve_fits_equals_a_loop():
+    rng = np.random.default_rng(0)
+    ys = rng.uniform(1, 9, (6, 1)) * np.exp(-rng.uniform(0.2, 3, (6, 1)) * T)
+    ys += rng.normal(0, 0.05, ys.shape)
+    batch = jax.jit(jax.vmap(lambda y: decay(y, throw=False, sandwich=True)))(ys)
+    assert batch.converged.all()
+    with pytest.raises(ValueError, match="batch of fits"):
+        batch.summary()
+    for i, y in enumerate(ys):
+        one, member = decay(y, sandwich=True), jax.tree.map(lambda leaf, i=i: leaf[i], batch)
+        assert member.steps == one.steps
+        assert_allclose(member.sandwich_stderr, one.sandwich_stderr, rtol=1e-8)
+        assert_allclose(member.history[: one.steps], one.history, rtol=1e-8)
+        assert np.isnan(member.history[one.steps :]).all()
+        assert member.summary() == one.summary()
+
+
+def test_each_member_of_a_batch_has_its_own_status(compilations):
+    mixed, separated = np.arange(12) % 2, T > 2
+    ys = np.array([mixed, separated, mixed, 2 * mixed, mixed * np.nan, mixed, mixed], float)
+    xs = np.array([X] * 7)
+    xs[2, :, 1] = 3
+    weights = np.ones((7, 12))
+    weights[5, 0], weights[6, :2], ys[6, :2] = -1, 0, np.nan
+    run = jax.vmap(lambda x, y, w: dfl.fit(logistic, np.zeros(2), x, y, weights=w, throw=False))
+    batch = run(xs, ys, weights)
+    ok, none, bad = dfl.Status.CONVERGED, dfl.Status.NO_OPTIMUM, dfl.Status.BAD_START
+    assert batch.status.tolist() == [ok, none, ok, bad, bad, bad, ok]
+    assert batch.rank[2] == 1
+    assert np.isnan(batch.stderr[1:6]).all()
+    assert_allclose(batch.stderr[0], dfl.fit(logistic, np.zeros(2), X, mixed).stderr)
+    assert_allclose(batch.stderr[6], dfl.fit(logistic, np.zeros(2), X[2:], mixed[2:]).stderr)
+    compilations.clear()
+    run(xs[::-1], ys[::-1], weights)
+    assert compilations == []
+
+
+def test_a_traced_prior_and_a_step_limit():
+    def run(precision, **options):
+        log_prior = lambda w: -precision * (w @ w)  # noqa: E731
+        return dfl.fit(logistic, np.zeros(2), X, T > 2, log_prior=log_prior, max_steps=8, **options)
+
+    traced = jax.jit(lambda precision: run(precision, throw=False))
+    assert_allclose(traced(2.0).aic, run(2.0).aic, rtol=1e-10)
+    assert traced(1e-9).status == dfl.Status.MAX_STEPS
+
+
+def test_a_traced_fit_that_could_fail_unseen_is_refused():
+    with pytest.raises(TypeError, match="throw=False"):
+        jax.jit(decay)(T)
+    with pytest.raises(TypeError, match="throw=False"):
+        jax.jit(lambda: decay(T))()
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda y: decay(y, throw=False).params[0])(T)
+
+
+def test_new_data_and_a_new_lambda_compile_nothing(compilations):
+    def run(seed):
+        y = np.random.default_rng(seed).poisson(20 * np.exp(-T / 2))
+        decay(y)
+        dfl.fit(lambda w, x: dfl.Poisson(jax.nn.softplus(x @ w)), np.ones(2), X, y).summary()
+
+    jax.clear_caches()
+    run(0)
+    assert compilations
+    compilations.clear()
+    run(1)
+    assert compilations == []
+
+
+def test_a_function_sees_the_current_value_of_what_it_closes_over():
+    def residuals(p):
+        return p - offset - jax.jit(lambda: jnp.asarray(inner))() - y
+
+    y = np.array([1.0, 3.0])
+    for offset, inner in [(0.0, np.zeros(2)), (1.0, np.zeros(2)), (1.0, np.ones(2))]:
+        y += 1
+        assert_allclose(dfl.least_squares(residuals, 0.0).params, (offset + inner + y).mean())
+
+
+@pytest.mark.parametrize("load", [likelihoods.rand_poisson, likelihoods.engel_normal])
+def test_float32(load):
+    exact, rough = load().fit(), load().fit(dtype=jnp.float32)
+    assert {leaf.dtype for leaf in jax.tree.leaves((rough.params, rough.stderr))} == {
+        np.dtype("f4")
+    }
+    flat = lambda tree: np.hstack(jax.tree.leaves(tree))  # noqa: E731
+    assert_allclose((flat(rough.params) - flat(exact.params)) / flat(exact.stderr), 0, atol=1e-2)
+    assert_allclose(flat(rough.stderr), flat(exact.stderr), rtol=1e-3)
+
+
+def test_float32_under_jit():
+    y = np.random.default_rng(0).poisson(20 * np.exp(-T / 2))
+    rough = jax.jit(lambda y: dfl.fit(poisson, np.zeros(2), X, y, dtype="float32", throw=False))(y)
+    assert rough.converged
+    assert_allclose(rough.params, dfl.fit(poisson, np.zeros(2), X, y).params, rtol=1e-3)
