@@ -8,9 +8,9 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import fitting  # noqa: E402
+from benchmarks import families, fitting  # noqa: E402
 
-BENCHMARKS = {run.__name__: run for run in fitting.BENCHMARKS}
+BENCHMARKS = {run.__name__: run for run in fitting.BENCHMARKS + families.BENCHMARKS}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")

@@ -6,10 +6,13 @@ import time
 import jax
 
 
-def seconds(run):
-    start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
+def seconds(run, at_least=0.0):
+    """The time of one call. A quick one is repeated, to fill `at_least` seconds."""
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < at_least:
+        jax.block_until_ready(run())
+        calls += 1
+    return (time.perf_counter() - start) / calls
 
 
 def race(title, contenders, rounds=7):
@@ -19,7 +22,7 @@ def race(title, contenders, rounds=7):
     for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(0.2)  # Lets the last contender's idle threads stop spinning.
-            times[name].append(seconds(run))
+            times[name].append(seconds(run, at_least=0.1))
     ours = next(iter(times.values()))
     rows = []
     for name, theirs in times.items():

@@ -61,7 +61,7 @@ def test_integers_and_booleans_serve_as_numbers_indices_and_masks():
     assert_allclose(np.hstack(jax.tree.leaves(result.params)), np.linalg.lstsq(design, Y)[0], 1e-7)
 
 
-@pytest.mark.parametrize("index", [-3, 2])
+@pytest.mark.parametrize("index", [-1, 2])
 def test_an_index_out_of_range_is_not_clipped(index):
     group = replaced(np.arange(30) % 2, 4, index).astype(int)
     with pytest.raises(dfl.DomainError, match=r"index.* row 4"):
@@ -104,6 +104,16 @@ def test_names_come_from_keys_and_columns():
     row = next(line for line in result.summary().splitlines() if line.startswith("mean[dose]"))
     shown = [tree["mean"][1] for tree in (result.params, result.stderr, result.sandwich_stderr)]
     assert_allclose([float(cell) for cell in row.split()[1:4]], shown, rtol=1e-3)
+
+
+@pytest.mark.jax_version
+def test_only_coefficients_take_column_names():
+    def model(p, x):
+        return dfl.Bernoulli(logits=jnp.sum(p["w"] * x[0]) + p["group"][x[1]])
+
+    start = {"w": [0, 0], "group": [0, 0]}
+    result = dfl.fit(model, start, (FRAME[["dose", "treated"]], np.arange(30) % 2), SERIES)
+    assert result.names == ["group[0]", "group[1]", "w[dose]", "w[treated]"]
 
 
 def test_dependent_columns_are_named_by_their_labels():
@@ -174,6 +184,8 @@ NORMAL = lambda w, x: dfl.Normal(x @ w, w[0])  # noqa: E731
             "float32",
         ),
         ({"params": [0, np.nan, 0]}, dfl.DomainError, "start `params` must be finite.* index 1"),
+        ({"params": pd.Series(0, FRAME.columns[::-1]), "x": FRAME}, ValueError, "same order"),
+        ({"model": lambda w, x: dfl.Categorical(logits=w), "y": X}, ValueError, "one-hot"),
         ({"params": {}}, ValueError, "no numbers"),
         ({"log_prior": lambda w: -(w**2)}, ValueError, "must return a scalar"),
         ({"log_prior": lambda w: jnp.log(w[0])}, dfl.DomainError, "`log_prior` is -inf"),

@@ -219,3 +219,23 @@ def test_the_error_survives_a_trip_between_processes():
     copy = pickle.loads(pickle.dumps(error))
     assert str(copy) == str(error)
     assert copy.result.status == dfl.Status.NO_OPTIMUM
+
+
+def test_a_parameter_is_not_flung_onto_a_plateau():
+    def model(w, x):
+        return dfl.StudentT(jnp.exp(w[3]), w[0] + w[1] * x, jnp.exp(w[2]))
+
+    for seed in (19, 67):  # From zeros, one early step would take df to 1e130.
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=60)
+        y = 1e6 + 1e5 * (5 * x + rng.standard_t(5, 60))
+        informed = dfl.fit(model, [1e6, 5e5, 11.5, 1.5], x, y)
+        assert dfl.fit(model, np.zeros(4), x, y).loss == pytest.approx(informed.loss, abs=1e-8)
+
+
+def test_derivatives_that_fail_on_the_way_are_named():
+    dose = np.array([1, 0, 0.3, 3, 10, 100])
+    response = 10 / (1 + (dose / 3) ** 0.8)
+    with pytest.raises(dfl.ConvergenceError, match=r"derivatives are not.* residual 1") as caught:
+        dfl.least_squares(lambda p: p[0] / (1 + (dose / p[1]) ** p[2]) - response, [8, 2, 1])
+    assert caught.value.result.status == dfl.Status.NO_DERIVATIVE

@@ -1,24 +1,55 @@
 """Families of probability distributions."""
 
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.beta import Beta
-from dualflat.distributions.binary import Bernoulli, Binomial
-from dualflat.distributions.categorical import Categorical
-from dualflat.distributions.gamma import Gamma
+from dualflat.distributions.binary import Bernoulli, Binomial, Geometric
+from dualflat.distributions.categorical import Categorical, Multinomial
+from dualflat.distributions.derived import exponential_family
+from dualflat.distributions.dirichlet import Beta, Dirichlet
+from dualflat.distributions.flat import ExponentialFamily
+from dualflat.distributions.gamma import Exponential, Gamma, InverseGamma
+from dualflat.distributions.inverse_gaussian import InverseGaussian
+from dualflat.distributions.kullback_leibler import kl
+from dualflat.distributions.location_scale import Cauchy, Logistic, StudentT
+from dualflat.distributions.mixture import Mixture, MixtureFamily
+from dualflat.distributions.multivariate_normal import MultivariateNormal
 from dualflat.distributions.negative_binomial import NegativeBinomial
-from dualflat.distributions.normal import Normal
+from dualflat.distributions.normal import LogNormal, Normal
+from dualflat.distributions.paths import e_geodesic, m_geodesic, mixture_path
 from dualflat.distributions.poisson import Poisson
-from dualflat.distributions.student_t import StudentT
+from dualflat.distributions.von_mises import VonMises
+from dualflat.distributions.weibull import Weibull
+from dualflat.distributions.wishart import Wishart
 
 __all__ = [
     "Bernoulli",
     "Beta",
     "Binomial",
     "Categorical",
+    "Cauchy",
+    "Dirichlet",
     "Distribution",
+    "Exponential",
+    "ExponentialFamily",
     "Gamma",
+    "Geometric",
+    "InverseGamma",
+    "InverseGaussian",
+    "LogNormal",
+    "Logistic",
+    "Mixture",
+    "MixtureFamily",
+    "Multinomial",
+    "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
     "Poisson",
     "StudentT",
+    "VonMises",
+    "Weibull",
+    "Wishart",
+    "e_geodesic",
+    "exponential_family",
+    "kl",
+    "m_geodesic",
+    "mixture_path",
 ]

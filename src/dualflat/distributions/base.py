@@ -1,15 +1,19 @@
 """What every distribution offers."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dualflat.numerics.arrays import Numbers, as_floats
-from dualflat.numerics.domains import Domain
+from dualflat.numerics.domains import Domain, poison
+from dualflat.numerics.errors import ConvergenceError
+from dualflat.numerics.quadrature import Landmarks, find_landmarks, on_line
 from dualflat.numerics.tracing import is_concrete
 
 Shape = tuple[int, ...]
@@ -67,6 +71,10 @@ class Distribution(eqx.Module):
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         return _sample(self, key, shape + self.batch_shape)
 
+    def entropy(self) -> Array:
+        """−E[log p(x)], in nats."""
+        return computed(_entropy(self), "The entropy", self)
+
     @abstractmethod
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         """A tangent's components in a frame that is orthonormal in the Fisher metric."""
@@ -80,11 +88,9 @@ class Distribution(eqx.Module):
     def connection(self, v: Self, w: Self) -> Array:
         """Γ(v, v; w), for the connection whose geodesics a fit follows.
 
-        Exponential families use the mixture connection. The others use Levi-Civita's, below.
+        Exponential families use the mixture connection. The others use Levi-Civita's.
         """
-        along_v = jax.jvp(lambda p: p.inner(v, w), (self,), (v,))[1]
-        along_w = jax.jvp(lambda p: p.inner(v, v), (self,), (w,))[1]
-        return along_v - along_w / 2
+        return levi_civita(type(self).inner, self, v, w)
 
     def broadcast_to(self, batch_shape: Shape) -> Self:
         rank = len(self.batch_shape)
@@ -106,23 +112,46 @@ class Distribution(eqx.Module):
     def _draw(self, key: Array, shape: Shape) -> Array:
         """Draws for a shape that ends with the batch shape."""
 
+    @abstractmethod
+    def _entropy(self) -> Array: ...
+
+    @abstractmethod
+    def _kl(self, other: Self) -> Array:
+        """KL(self ‖ other) for the same batch shape, with no cancellation for close members."""
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **fixed: Any) -> Self:
+        """A member that fits data with weights of sum 1: the best one, or a start."""
+        raise NotImplementedError(f"{cls.__name__} cannot be fitted without a start. Use `fit`.")
+
+    def _landmarks(self) -> Landmarks:
+        """Where the mass of one univariate member lies, as a count or after `on_line`."""
+        bounds = self.support.bounds
+        assert bounds is not None
+        if not self.support.is_discrete:
+            return find_landmarks(on_line(self._log_density, bounds), self.dtype)
+        mean, variance = self.mean, self.variance
+        widths = jnp.stack([jnp.sqrt(variance), variance / (mean + 1)])
+        return Landmarks(jnp.stack([mean, 0]), jnp.maximum(widths, 1))
+
     def _fields(self) -> dict[str, Array]:
         fields = {name: getattr(self, name) for name in self.domains}
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _assign(self, **given: Numbers | None) -> None:
+    def _assign(self, narrower: dict[str, Domain] | None = None, /, **given: Numbers) -> None:
         """Convert, check, broadcast and store the constructor's arguments."""
+        domains = self.domains | (narrower or {})
         names = [name for name, value in given.items() if value is not None]
         labels = [f"{type(self).__name__}'s `{name.lstrip('_')}`" for name in names]
         values = as_floats({label: given[name] for name, label in zip(names, labels, strict=True)})
         batches, valid = [], []
         for name, label, value in zip(names, labels, values, strict=True):
-            domain = self.domains[name]
+            domain = domains[name]
             batches.append(domain.batch_shape(value, label))
             if is_concrete(value):
                 domain.check(value, label)
             else:
-                valid.append(domain.contains(value))
+                valid.append(domain.contains(jax.lax.stop_gradient(value)))
         try:
             batch = jnp.broadcast_shapes(*batches)
         except ValueError:
@@ -133,9 +162,8 @@ class Distribution(eqx.Module):
         for name, value, own in zip(names, values, batches, strict=True):
             event = value.shape[len(own) :]
             stored[name] = jnp.broadcast_to(jnp.asarray(value), batch + event)
-            for inside in valid:  # A factor, unlike a `where`, reaches the gradient too.
-                poison = jnp.where(inside, 1.0, jnp.nan)
-                stored[name] *= poison.reshape(poison.shape + (1,) * len(event))
+            for inside in valid:
+                stored[name] = poison(stored[name], jnp.broadcast_to(inside, batch))
         for name, value in stored.items():
             setattr(self, name, value)
 
@@ -149,10 +177,17 @@ class Distribution(eqx.Module):
         return x
 
 
+def levi_civita(inner: Callable[[Any, Any, Any], Array], point: Any, v: Any, w: Any) -> Array:
+    """Γ(v, v; w) for the metric `inner(point, v, w)`."""
+    along_v = jax.jvp(lambda p: inner(p, v, w), (point,), (v,))[1]
+    along_w = jax.jvp(lambda p: inner(p, v, v), (point,), (w,))[1]
+    return along_v - along_w / 2
+
+
 @jax.jit
 def _log_prob(p: Distribution, x: Array) -> Array:
     value = p._log_density(x)
-    undefined = jnp.isnan(x).any(range(-len(p.event_shape), 0)) | _is_poisoned(p)
+    undefined = jnp.isnan(x).any(range(-len(p.event_shape), 0)) | is_poisoned(p)
     return jnp.where(p.support.contains(x) | undefined, value, -jnp.inf) * jnp.where(
         undefined, jnp.nan, 1.0
     )
@@ -161,10 +196,29 @@ def _log_prob(p: Distribution, x: Array) -> Array:
 @eqx.filter_jit
 def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
     draws = p._draw(key, shape)
-    poisoned = _is_poisoned(p).reshape(p.batch_shape + (1,) * len(p.event_shape))
+    poisoned = is_poisoned(p).reshape(p.batch_shape + (1,) * len(p.event_shape))
     return jnp.where(poisoned, jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1, draws)
 
 
-def _is_poisoned(p: Distribution) -> Array:
-    leaf = jax.tree.leaves(p)[0]
-    return jnp.isnan(leaf).any(range(len(p.batch_shape), leaf.ndim))
+@jax.jit
+def _entropy(p: Distribution) -> Array:
+    return poison(p._entropy(), ~is_poisoned(p))
+
+
+@jax.jit
+def is_poisoned(p: Distribution) -> Array:
+    """Which members of a batch were built, under `jit`, from parameters outside their domain."""
+    rank = len(p.batch_shape)
+    flags = [jnp.isnan(leaf).any(range(rank, leaf.ndim)) for leaf in jax.tree.leaves(p)]
+    return jnp.stack(flags).any(0)
+
+
+def computed(value: Array, what: str, *inputs: Distribution) -> Array:
+    """Raise an error for a concrete NaN that came from valid distributions."""
+    failed = is_concrete(value) and np.isnan(value).any()
+    if failed and not any(is_poisoned(p).any() for p in inputs):
+        raise ConvergenceError(
+            f"{what} could not be computed: its integral does not converge in floating point. "
+            "It may be infinite."
+        )
+    return value

@@ -1,12 +1,14 @@
 """Families built on trials that succeed or fail."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Distribution, Shape
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily, coordinates
+from dualflat.distributions.integrals import integrate_entropy
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import (
     BINARY,
@@ -17,7 +19,15 @@ from dualflat.numerics.domains import (
     counts_up_to,
 )
 from dualflat.numerics.linalg import at_least_tiny, epsilon
-from dualflat.numerics.special import count_gap, log_factorial_gap, safe_log, safe_log1p
+from dualflat.numerics.special import (
+    count_gap,
+    entropy_gap,
+    log_factorial_gap,
+    log_ratio,
+    safe_log,
+    safe_log1p,
+    softmax_log_ratio,
+)
 
 
 def check_one_of(probs: Numbers | None, logits: Numbers | None) -> None:
@@ -25,13 +35,22 @@ def check_one_of(probs: Numbers | None, logits: Numbers | None) -> None:
         raise TypeError("Give exactly one of `probs` and `logits`.")
 
 
-class Trials(Distribution):
-    """A chance of success. It is kept in the form given, as either conversion loses digits."""
+def log_multinomial(counts: Array, total: Array, probs: Array, log_probs: Array) -> Array:
+    """The log-probability of counts along the last axis, accurate also for a huge total."""
+    n = total[..., None]
+    terms = count_gap(counts, n * probs, jnp.log(n) + log_probs) + log_factorial_gap(counts)
+    unanimous = jnp.sum(counts * jnp.where(counts == 0, 0, log_probs), axis=-1)
+    return jnp.where((counts == n).any(-1), unanimous, log_factorial_gap(total) - terms.sum(-1))
+
+
+class Trials(ExponentialFamily):
+    """A chance of success, kept in the form given, as either conversion loses digits. F = x."""
 
     _probs: Array | None
     _logits: Array | None
 
     domains: ClassVar[dict[str, Domain]] = {"_probs": PROBABILITY, "_logits": EXTENDED_REAL}
+    dimension: ClassVar = 1
 
     @property
     def probs(self) -> Array:
@@ -40,6 +59,10 @@ class Trials(Distribution):
     @property
     def logits(self) -> Array:
         return jnp.subtract(*self._log_chances()) if self._logits is None else self._logits
+
+    @property
+    def expectation(self) -> Array:
+        return self.mean[..., None]
 
     def _chances(self) -> tuple[Array, Array]:
         """Of success and of failure."""
@@ -59,14 +82,77 @@ class Trials(Distribution):
         # A link function that has rounded to 0 or 1 is not really at the boundary.
         return tangent.probs / jnp.sqrt(at_least_tiny(p * jnp.maximum(q, epsilon(q) / 4)))
 
-    def _trial_connection(self, v: Self, w: Self) -> Array:
+    def _trial_entropy(self) -> Array:
+        pairs = zip(self._chances(), self._log_chances(), strict=True)
+        return -jnp.add(*(p * jnp.where(p > 0, log_p, 0) for p, log_p in pairs))
+
+    def _trial_kl(self, other: Self) -> Array:
+        logs = [coordinates(*trial._log_chances()) for trial in (self, other)]
+        # The sigmoid's own derivative is 0 once it has rounded to 1.
+        p, q = jnp.exp(logs[0]), jnp.exp(logs[1])
+        if self._probs is not None and other._probs is not None:
+            p, q = coordinates(*self._chances()), coordinates(*other._chances())
+            gain = other._probs - self._probs
+            change = log_ratio(q, p, coordinates(gain, -gain))
+        else:
+            gain = other.logits - self.logits
+            change = softmax_log_ratio(logs[0], logs[1], coordinates(gain, jnp.zeros_like(gain)))
+        return entropy_gap(p, q, change).sum(-1)
+
+    def _statistics(self, x: Array) -> Array:
+        return x[..., None]
+
+
+class Successes(Trials):
+    """The number of successes in a fixed number of trials. θ is the logit."""
+
+    feasible: ClassVar = "a mean from 0 to the number of trials"
+
+    @property
+    def mean(self) -> Array:
+        return self._trials * self.probs
+
+    @property
+    def variance(self) -> Array:
+        return self._trials * jnp.multiply(*self._chances())
+
+    @property
+    def natural(self) -> Array:
+        return self.logits[..., None]
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return (self._trials**0.5 * self._whiten_trial(tangent),)
+
+    def connection(self, v: Self, w: Self) -> Array:
         p, q = self._chances()
         if self._probs is None:
-            return p * q * (q - p) * v.logits**2 * w.logits
+            return self._trials * p * q * (q - p) * v.logits**2 * w.logits
         return jnp.zeros_like(p)
 
+    @property
+    def _trials(self) -> Any:
+        return jax.lax.stop_gradient(self._fixed["total_count"]) if self._fixed else 1
 
-class Bernoulli(Trials):
+    def _kl(self, other: Self) -> Array:
+        return self._trials * jnp.where(self._trials == 0, 0, self._trial_kl(other))
+
+    @classmethod
+    def _log_partition(cls, theta: Array, total_count: Any = 1, **_: Any) -> Array:
+        # Unlike softplus, this keeps its second derivative for a large θ.
+        top = theta[..., 0] > 0
+        shifted = jnp.where(top, -theta[..., 0], theta[..., 0])
+        return total_count * (jnp.where(top, theta[..., 0], 0) + jnp.log1p(jnp.exp(shifted)))
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **fixed: Any) -> Self:
+        return cls(**fixed | {"logits": theta[..., 0]})
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **fixed: Any) -> Self:
+        return cls(**fixed | {"probs": eta[..., 0] / fixed.get("total_count", 1)})
+
+
+class Bernoulli(Successes):
     """One trial, which gives 1 with probability `probs` = sigmoid(`logits`), and otherwise 0."""
 
     support: ClassVar = BINARY
@@ -74,20 +160,6 @@ class Bernoulli(Trials):
     def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
         check_one_of(probs, logits)
         self._assign(_probs=probs, _logits=logits)
-
-    @property
-    def mean(self) -> Array:
-        return self.probs
-
-    @property
-    def variance(self) -> Array:
-        return jnp.multiply(*self._chances())
-
-    def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        return (self._whiten_trial(tangent),)
-
-    def connection(self, v: Self, w: Self) -> Array:
-        return self._trial_connection(v, w)
 
     def _log_density(self, x: Array) -> Array:
         if self._probs is None:
@@ -97,8 +169,11 @@ class Bernoulli(Trials):
     def _draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.bernoulli(key, self.probs, shape).astype(int)
 
+    def _entropy(self) -> Array:
+        return self._trial_entropy()
 
-class Binomial(Trials):
+
+class Binomial(Successes):
     """The number of successes in `total_count` trials."""
 
     total_count: Array
@@ -116,32 +191,81 @@ class Binomial(Trials):
         return counts_up_to(self.total_count, "an integer from 0 to `total_count`")
 
     @property
+    def _fixed(self) -> dict[str, Array]:
+        return {"total_count": self.total_count}
+
+    def _log_density(self, x: Array) -> Array:
+        n = self._trials
+        chances, log_chances = coordinates(*self._chances()), coordinates(*self._log_chances())
+        return log_multinomial(coordinates(x, n - x), n, chances, log_chances)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return jax.random.binomial(key, self._trials, self.probs, shape, self.dtype).astype(int)
+
+    def _entropy(self) -> Array:
+        return integrate_entropy(self)
+
+    def _carrier(self, x: Array) -> Array:
+        n = self._trials
+        return jax.lax.lgamma(n + 1) - jax.lax.lgamma(x + 1) - jax.lax.lgamma(n - x + 1)
+
+
+class Geometric(Trials):
+    """The number of failures before the first success. θ = log(1 − `probs`)."""
+
+    domains: ClassVar = {
+        "_probs": Domain("positive and at most 1", lambda p: (p > 0) & (p <= 1)),
+        "_logits": Domain("greater than -inf", lambda logits: logits > -jnp.inf),
+    }
+    support: ClassVar = COUNT
+    feasible: ClassVar = "a nonnegative mean"
+
+    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
+        check_one_of(probs, logits)
+        self._assign(_probs=probs, _logits=logits)
+
+    @property
     def mean(self) -> Array:
-        return self.total_count * self.probs
+        return self._chances()[1] / self.probs
 
     @property
     def variance(self) -> Array:
-        return self.total_count * jnp.multiply(*self._chances())
-
-    def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        return (jnp.sqrt(self._count) * self._whiten_trial(tangent),)
-
-    def connection(self, v: Self, w: Self) -> Array:
-        return self._count * self._trial_connection(v, w)
+        return self.mean / self.probs
 
     @property
-    def _count(self) -> Array:
-        return jax.lax.stop_gradient(self.total_count)
+    def natural(self) -> Array:
+        return self._log_chances()[1][..., None]
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return (self._whiten_trial(tangent) / jnp.sqrt(self.probs),)
 
     def _log_density(self, x: Array) -> Array:
-        n = self._count
-        outcomes = list(zip((x, n - x), self._chances(), self._log_chances(), strict=True))
-        mixed = log_factorial_gap(n) - sum(
-            count_gap(k, n * chance, jnp.log(n) + log_chance) + log_factorial_gap(k)
-            for k, chance, log_chance in outcomes
-        )
-        unanimous = sum(k * jnp.where(k == 0, 0, log_chance) for k, _, log_chance in outcomes)
-        return jnp.where((x == 0) | (x == n), unanimous, mixed)
+        success, failure = self._log_chances()
+        return success + x * jnp.where(x == 0, 0, failure)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return jax.random.binomial(key, self._count, self.probs, shape, self.dtype).astype(int)
+        waiting = jax.random.exponential(key, shape, self.dtype) / -self._log_chances()[1]
+        return jnp.floor(waiting).astype(int)
+
+    def _entropy(self) -> Array:
+        return self._trial_entropy() / self.probs
+
+    def _kl(self, other: Self) -> Array:
+        return self._trial_kl(other) / self.probs
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        return -_log_complement(theta[..., 0])
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(logits=_log_complement(theta[..., 0]) - theta[..., 0])
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls(1 / (1 + eta[..., 0]))
+
+
+def _log_complement(x: Array) -> Array:
+    """log(1 − exp x)."""
+    return jnp.where(x > -1, jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(jnp.minimum(x, -0.5))))

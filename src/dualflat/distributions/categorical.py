@@ -1,38 +1,130 @@
 """Families built on trials with several outcomes."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Distribution, Shape
-from dualflat.distributions.binary import check_one_of
-from dualflat.numerics.arrays import Numbers
-from dualflat.numerics.domains import LOGITS, SIMPLEX, Domain, counts_up_to
-from dualflat.numerics.linalg import at_least_tiny
-from dualflat.numerics.special import log_softmax, safe_log
+from dualflat.distributions.base import Shape
+from dualflat.distributions.binary import Binomial, check_one_of, log_multinomial
+from dualflat.distributions.flat import ExponentialFamily
+from dualflat.distributions.integrals import expect
+from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.domains import COUNT, LOGITS, SIMPLEX, Domain, counts_up_to
+from dualflat.numerics.linalg import at_least_tiny, epsilon, or_one
+from dualflat.numerics.special import (
+    count_gap,
+    entropy_gap,
+    log_factorial_gap,
+    log_ratio,
+    log_softmax,
+    safe_log,
+    softmax_log_ratio,
+)
 
 
-class Categorical(Distribution):
-    """An index 0, ..., K − 1, drawn with `probs` = softmax(`logits`) along the last axis."""
+class Outcomes(ExponentialFamily):
+    """Chances `probs` = softmax(`logits`) along the last axis, kept in the form given.
+
+    F counts the outcomes 1, ..., K − 1, and θ holds their log-odds against outcome 0.
+    """
 
     _probs: Array | None
     _logits: Array | None
 
-    domains: ClassVar = {"_probs": SIMPLEX, "_logits": LOGITS}
-
-    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
-        check_one_of(probs, logits)
-        self._assign(_probs=probs, _logits=logits)
+    domains: ClassVar[dict[str, Domain]] = {"_probs": SIMPLEX, "_logits": LOGITS}
+    feasible: ClassVar = "nonnegative expected counts, whose sum is at most the number of trials"
 
     @property
     def probs(self) -> Array:
-        return jax.nn.softmax(self.logits) if self._probs is None else self._probs
+        return jnp.exp(self._log_probs) if self._probs is None else self._probs
 
     @property
     def logits(self) -> Array:
         return safe_log(self.probs) if self._logits is None else self._logits
+
+    @property
+    def natural(self) -> Array:
+        return self.logits[..., 1:] - self.logits[..., :1]
+
+    @property
+    def expectation(self) -> Array:
+        return self._trials[..., None] * self.probs[..., 1:]
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        root = jnp.sqrt(self._trials)[..., None]
+        if self._probs is None:
+            return (root * jnp.exp(self._log_probs / 2) * self._centred(tangent),)
+        return (root * tangent.probs / jnp.sqrt(at_least_tiny(self.probs)),)
+
+    def connection(self, v: Self, w: Self) -> Array:
+        if self._probs is None:
+            return self._trials * jnp.sum(self.probs * self._centred(v) ** 2 * self._centred(w), -1)
+        return jnp.zeros(self.batch_shape, self.dtype)
+
+    @property
+    def _trials(self) -> Array:
+        return jax.lax.stop_gradient(jnp.asarray(self._fixed.get("total_count", 1), self.dtype))
+
+    @property
+    def _log_probs(self) -> Array:
+        return self.logits if self._logits is None else log_softmax(self._logits)
+
+    def _centred(self, tangent: Self) -> Array:
+        return tangent.logits - jnp.sum(self.probs * tangent.logits, axis=-1, keepdims=True)
+
+    def _kl(self, other: Self) -> Array:
+        if self.logits.shape != other.logits.shape:
+            sizes = self.logits.shape[-1], other.logits.shape[-1]
+            raise ValueError(f"The numbers of outcomes differ: {sizes[0]} and {sizes[1]}.")
+        if self._logits is None and other._logits is None:
+            change = log_ratio(other.probs, self.probs)
+        else:
+            change = softmax_log_ratio(
+                self._log_probs, other._log_probs, other.logits - self.logits
+            )
+        each = entropy_gap(self.probs, other.probs, change).sum(-1)
+        return self._trials * jnp.where(self._trials == 0, 0, each)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, total_count: Any = 1, **_: Any) -> Array:
+        return -total_count * log_softmax(_with_first(0, theta))[..., 0]
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **fixed: Any) -> Self:
+        return cls(**fixed | {"logits": _with_first(0, theta)})
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **fixed: Any) -> Self:
+        probs = eta / jnp.asarray(fixed.get("total_count", 1), eta.dtype)[..., None]
+        rest = 1 - probs.sum(-1)
+        rest = jnp.where((rest < 0) & (rest > -8 * epsilon(rest)), 0, rest)
+        return cls._from_moments(_with_first(rest, probs), None, **fixed)
+
+    def _moments(self) -> tuple[Array, None]:
+        return self.probs, None
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **fixed: Any) -> Self:
+        return cls(**fixed | {"probs": centre})
+
+    def _e_average(self, weights: Array) -> Self:
+        # Unlike θ, the logits stay defined where outcome 0 is impossible.
+        return type(self)(**self._shared_fixed() | {"logits": average(self.logits, weights)})
+
+
+def _with_first(first: Any, rest: Array) -> Array:
+    first = jnp.broadcast_to(jnp.asarray(first, rest.dtype), rest.shape[:-1])
+    return jnp.concatenate([first[..., None], rest], axis=-1)
+
+
+class Categorical(Outcomes):
+    """An index 0, ..., K − 1, drawn with `probs` = softmax(`logits`) along the last axis."""
+
+    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
+        check_one_of(probs, logits)
+        self._assign(_probs=probs, _logits=logits)
 
     @property
     def support(self) -> Domain:
@@ -47,26 +139,88 @@ class Categorical(Distribution):
     def variance(self) -> Array:
         return jnp.sum(self.probs * (self._outcomes - self.mean[..., None]) ** 2, axis=-1)
 
-    def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        if self._probs is None:
-            return (jnp.sqrt(self.probs) * self._centred(tangent),)
-        return (tangent.probs / jnp.sqrt(at_least_tiny(self.probs)),)
-
-    def connection(self, v: Self, w: Self) -> Array:
-        if self._probs is None:
-            return jnp.sum(self.probs * self._centred(v) ** 2 * self._centred(w), axis=-1)
-        return jnp.zeros(self.batch_shape, self.dtype)
-
     @property
     def _outcomes(self) -> Array:
         return jnp.arange(jax.tree.leaves(self)[0].shape[-1], dtype=self.dtype)
 
-    def _centred(self, tangent: Self) -> Array:
-        return tangent.logits - jnp.sum(self.probs * tangent.logits, axis=-1, keepdims=True)
-
     def _log_density(self, x: Array) -> Array:
-        log_probs = log_softmax(self.logits) if self._probs is None else self.logits
-        return jnp.sum(jnp.where(x[..., None] == self._outcomes, log_probs, 0), axis=-1)
+        return jnp.sum(jnp.where(x[..., None] == self._outcomes, self._log_probs, 0), axis=-1)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.categorical(key, self.logits, shape=shape)
+
+    def _entropy(self) -> Array:
+        return -jnp.sum(self.probs * jnp.where(self.probs > 0, self._log_probs, 0), axis=-1)
+
+    def _statistics(self, x: Array) -> Array:
+        return (x[..., None] == self._outcomes[1:]).astype(x.dtype)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, *, categories: int = 0, **_: Any) -> Self:
+        totals = jnp.zeros((categories, *weights.shape[1:]), weights.dtype)
+        return cls(jnp.moveaxis(totals.at[x.ravel().astype(int)].add(weights), 0, -1))
+
+
+class Multinomial(Outcomes):
+    """How often each outcome occurs in `total_count` trials."""
+
+    total_count: Array
+
+    domains: ClassVar = {"total_count": COUNT, **Outcomes.domains}
+
+    def __init__(
+        self, total_count: Numbers, probs: Numbers | None = None, *, logits: Numbers | None = None
+    ):
+        check_one_of(probs, logits)
+        self._assign(total_count=total_count, _probs=probs, _logits=logits)
+
+    @property
+    def event_shape(self) -> Shape:
+        return jax.tree.leaves(self)[0].shape[-1:]
+
+    @property
+    def support(self) -> Domain:
+        return Domain(
+            "nonnegative integers with sum `total_count`",
+            lambda x: COUNT.contains(x).all(-1) & (x.sum(-1) == self.total_count),
+            ndim=1,
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self.total_count[..., None] * self.probs
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * -jnp.expm1(self._log_probs)
+
+    @property
+    def _fixed(self) -> dict[str, Array]:
+        return {"total_count": self.total_count}
+
+    def _log_density(self, x: Array) -> Array:
+        return log_multinomial(x, self._trials, self.probs, self._log_probs)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        shape += self.event_shape
+        return jax.random.multinomial(
+            key, self._trials, self.probs, shape=shape, dtype=self.dtype
+        ).astype(int)
+
+    def _entropy(self) -> Array:
+        # The log-probability is a sum over outcomes, and each outcome's count is binomial.
+        def term(p: Any, k: Array) -> Array:
+            return count_gap(k, p.mean, safe_log(p.mean)) + log_factorial_gap(k)
+
+        marginals = Binomial(self._trials[..., None], jnp.minimum(self.probs, 1))
+        return expect(marginals, term).sum(-1) - log_factorial_gap(self._trials)
+
+    def _statistics(self, x: Array) -> Array:
+        return x[..., 1:]
+
+    def _carrier(self, x: Array) -> Array:
+        return jax.lax.lgamma(self._trials + 1) - jax.lax.lgamma(x + 1).sum(-1)
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x / or_one(x.sum(-1, keepdims=True))

@@ -1,36 +1,52 @@
-"""The gamma family."""
+"""The gamma family, its inverse, and the exponential."""
 
-from typing import ClassVar, Self
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from scipy.special import digamma
 
-from dualflat.distributions.base import Distribution, Shape
-from dualflat.numerics.arrays import Numbers
-from dualflat.numerics.domains import POSITIVE
-from dualflat.numerics.special import burg, log_gamma_gap, tetragamma_gap, trigamma_gap
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily, coordinates, split
+from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.domains import NONNEGATIVE, POSITIVE
+from dualflat.numerics.newton import InverseTable, invert_power_law
+from dualflat.numerics.special import (
+    burg,
+    digamma_gap,
+    log_gamma_gap,
+    log_gamma_gap_bregman,
+    log_gap,
+    tetragamma_gap,
+    trigamma_gap,
+)
+
+_GUESS_SHAPE = InverseTable(lambda shape: np.log(shape) - digamma(shape))
 
 
-class Gamma(Distribution):
-    """The density ∝ x^(`concentration` − 1) exp(−`rate` x) on x > 0."""
+class GammaShaped(ExponentialFamily):
+    """z = x or 1/x has a gamma distribution. F = (log z, z), and θ = (concentration, −rate)."""
 
     concentration: Array
-    rate: Array
 
-    domains: ClassVar = {"concentration": POSITIVE, "rate": POSITIVE}
     support: ClassVar = POSITIVE
-
-    def __init__(self, concentration: Numbers, rate: Numbers):
-        self._assign(concentration=concentration, rate=rate)
+    dimension: ClassVar = 2
 
     @property
-    def mean(self) -> Array:
-        return self.concentration / self.rate
+    @abstractmethod
+    def _rate(self) -> Array: ...
 
     @property
-    def variance(self) -> Array:
-        return self.mean / self.rate
+    def natural(self) -> Array:
+        return coordinates(self.concentration, -self._rate)
+
+    @property
+    def expectation(self) -> Array:
+        mean, spread = self._moments()
+        return coordinates(jnp.log(mean) - spread, mean)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         # The mean and the concentration are orthogonal.
@@ -44,14 +60,182 @@ class Gamma(Distribution):
         shape = self.concentration
         mean_v, mean_w = self._change_of_log_mean(v), self._change_of_log_mean(w)
         along_shape = tetragamma_gap(shape) * v.concentration**2 - mean_v**2
-        return along_shape * w.concentration - 2 * shape * v.rate / self.rate * mean_v * mean_w
+        return along_shape * w.concentration - 2 * shape * v._rate / self._rate * mean_v * mean_w
 
     def _change_of_log_mean(self, tangent: Self) -> Array:
-        return tangent.concentration / self.concentration - tangent.rate / self.rate
+        return tangent.concentration / self.concentration - tangent._rate / self._rate
 
     def _log_density(self, x: Array) -> Array:
         shape = self.concentration
-        return -shape * burg(x, self.mean) - jnp.log(x) - log_gamma_gap(shape)
+        return (
+            -shape * burg(self._centre_of(x), shape / self._rate)
+            - jnp.log(x)
+            - log_gamma_gap(shape)
+        )
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return jax.random.gamma(key, self.concentration, shape, self.dtype) / self.rate
+        return self._centre_of(
+            jax.random.gamma(key, self.concentration, shape, self.dtype) / self._rate
+        )
+
+    def _entropy_of_logarithm(self) -> Array:
+        shape = self.concentration
+        return log_gamma_gap(shape) - shape * digamma_gap(shape)
+
+    def _kl(self, other: Self) -> Array:
+        a, b, c, d = self.concentration, self._rate, other.concentration, other._rate
+        ratio = (a / c) * (d / b)  # Of the means.
+        growth = jnp.where(d < 2 * b, (a - c) / c * (d / b) + (d - b) / b, ratio - 1)
+        return c * log_gap(growth, jnp.log(ratio)) + log_gamma_gap_bregman(c, a)
+
+    def _statistics(self, x: Array) -> Array:
+        return coordinates(jnp.log(self._centre_of(x)), self._centre_of(x))
+
+    def _carrier(self, x: Array) -> Array:
+        return -jnp.log(x)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        return jax.lax.lgamma(theta[..., 0]) - theta[..., 0] * jnp.log(-theta[..., 1])
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(*split(theta * jnp.array([1, -1], theta.dtype)))
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls._from_moments(eta[..., 1], jnp.log(eta[..., 1]) - eta[..., 0])
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.concentration / self._rate, -digamma_gap(self.concentration)
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        return average(burg(centres, centre), weights)
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        shape = invert_power_law(lambda shape: -digamma_gap(shape), spread, _GUESS_SHAPE(spread))
+        return cls._from_natural(coordinates(shape, -shape / centre))
+
+
+class Gamma(GammaShaped):
+    """The density ∝ x^(`concentration` − 1) exp(−`rate` x) on x > 0."""
+
+    rate: Array
+
+    domains: ClassVar = {"concentration": POSITIVE, "rate": POSITIVE}
+    feasible: ClassVar = "E[log x] < log E[x]"
+
+    def __init__(self, concentration: Numbers, rate: Numbers):
+        self._assign(concentration=concentration, rate=rate)
+
+    @property
+    def mean(self) -> Array:
+        return self.concentration / self.rate
+
+    @property
+    def variance(self) -> Array:
+        return self.mean / self.rate
+
+    @property
+    def _rate(self) -> Array:
+        return self.rate
+
+    def _entropy(self) -> Array:
+        return self._entropy_of_logarithm() + self.expectation[..., 0]
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x
+
+
+class InverseGamma(GammaShaped):
+    """The density ∝ x^(−`concentration` − 1) exp(−`scale` / x) on x > 0."""
+
+    scale: Array
+
+    domains: ClassVar = {"concentration": POSITIVE, "scale": POSITIVE}
+    feasible: ClassVar = "E[log(1/x)] < log E[1/x]"
+
+    def __init__(self, concentration: Numbers, scale: Numbers):
+        self._assign(concentration=concentration, scale=scale)
+
+    @property
+    def mean(self) -> Array:
+        return self.scale / jnp.maximum(self.concentration - 1, 0)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2 / jnp.maximum(self.concentration - 2, 0)
+
+    @property
+    def _rate(self) -> Array:
+        return self.scale
+
+    def _entropy(self) -> Array:
+        return self._entropy_of_logarithm() - self.expectation[..., 0]
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return 1 / x
+
+
+class Exponential(ExponentialFamily):
+    """The density `rate` exp(−`rate` x) on x ≥ 0. F = x, and θ = −rate."""
+
+    rate: Array
+
+    domains: ClassVar = {"rate": POSITIVE}
+    support: ClassVar = NONNEGATIVE
+    dimension: ClassVar = 1
+    feasible: ClassVar = "a positive mean"
+
+    def __init__(self, rate: Numbers):
+        self._assign(rate=rate)
+
+    @property
+    def mean(self) -> Array:
+        return 1 / self.rate
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2
+
+    @property
+    def natural(self) -> Array:
+        return -self.rate[..., None]
+
+    @property
+    def expectation(self) -> Array:
+        return self.mean[..., None]
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return (tangent.rate / self.rate,)
+
+    def _log_density(self, x: Array) -> Array:
+        return jnp.log(self.rate) - self.rate * x
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return jax.random.exponential(key, shape, self.dtype) / self.rate
+
+    def _entropy(self) -> Array:
+        return 1 - jnp.log(self.rate)
+
+    def _kl(self, other: Self) -> Array:
+        return burg(other.rate, self.rate)
+
+    def _statistics(self, x: Array) -> Array:
+        return x[..., None]
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        return -jnp.log(-theta[..., 0])
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(-theta[..., 0])
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls(1 / eta[..., 0])

@@ -1,21 +1,18 @@
 """The negative binomial family."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from dualflat.distributions.base import Distribution, Shape
-from dualflat.numerics.arrays import Numbers
+from dualflat.distributions.base import Distribution, Shape, levi_civita
+from dualflat.distributions.integrals import integrate_entropy, integrate_kl
+from dualflat.distributions.poisson import draw_poisson
+from dualflat.numerics.arrays import Numbers, average
 from dualflat.numerics.domains import COUNT, POSITIVE
+from dualflat.numerics.quadrature import EXPONENTIAL_RULE
 from dualflat.numerics.special import log_factorial_gap, log_gap, stirling
-
-# A double-exponential rule for ∫ exp(−s) f(s) ds over s > 0.
-_GRID, _SPACING = np.linspace(-3.1, 3.6, 96, retstep=True)
-_NODES = np.exp(_GRID - np.exp(-_GRID))
-_WEIGHTS = _SPACING * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
 
 
 class NegativeBinomial(Distribution):
@@ -44,6 +41,16 @@ class NegativeBinomial(Distribution):
             tangent.concentration * jnp.sqrt(self._information_on_concentration()),
         )
 
+    def connection(self, v: Self, w: Self) -> Array:
+        # It only bends a fit's steps, so a closed form that is close to the metric will do.
+        def inner(p: Self, v: Self, w: Self) -> Array:
+            r = p.concentration
+            u = p.mean / (p.mean + r) / (1 + r)
+            information = log_gap(-u, jnp.log1p(-u)) * (1 + r) / r
+            return v.mean * w.mean / p.variance + information * v.concentration * w.concentration
+
+        return levi_civita(inner, self, v, w)
+
     def _information_on_concentration(self) -> Array:
         """Σₖ qᵏ B(k, r) / k over k ≥ 2, where q = mean / (mean + r) and B is the beta function.
 
@@ -51,10 +58,11 @@ class NegativeBinomial(Distribution):
         integrand, so the quadrature stays accurate as the family nears the Poisson.
         """
         mean, r = self.mean[..., None], self.concentration[..., None]
-        t = _NODES.astype(self.dtype) / r
+        nodes, weights = (a.astype(self.dtype) for a in EXPONENTIAL_RULE)
+        t = nodes / r
         x = -jnp.expm1(-t)
         series = log_gap(-x * mean / (mean + r), jnp.log((r + mean * jnp.exp(-t)) / (mean + r)))
-        return jnp.sum(_WEIGHTS.astype(self.dtype) * series / (x * r), axis=-1)
+        return jnp.sum(weights * series / (x * r), axis=-1)
 
     def _log_density(self, x: Array) -> Array:
         # Stirling's formula leaves two deviances, which stay small in the Poisson limit.
@@ -74,4 +82,16 @@ class NegativeBinomial(Distribution):
     def _draw(self, key: Array, shape: Shape) -> Array:
         mixing, counting = jax.random.split(key)
         factor = jax.random.gamma(mixing, self.concentration, shape, self.dtype)
-        return jax.random.poisson(counting, factor * self.mean / self.concentration)
+        return draw_poisson(counting, factor * self.mean / self.concentration, shape)
+
+    def _entropy(self) -> Array:
+        return integrate_entropy(self)
+
+    def _kl(self, other: Self) -> Array:
+        return integrate_kl(self, other)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        mean = average(x, weights)
+        excess = average((x - mean) ** 2, weights) - mean
+        return cls(mean, mean**2 / jnp.maximum(excess, mean / 10))

@@ -1,25 +1,40 @@
 """The Poisson family."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Distribution, Shape
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily
+from dualflat.distributions.integrals import integrate_entropy
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import COUNT, NONNEGATIVE
 from dualflat.numerics.linalg import at_least_tiny
-from dualflat.numerics.special import count_gap, log_factorial_gap, safe_log
+from dualflat.numerics.special import count_gap, entropy_gap, log_factorial_gap, log_ratio, safe_log
+
+_LARGE_RATE = 1e4
 
 
-class Poisson(Distribution):
-    """Counts with mean `rate`."""
+def draw_poisson(key: Array, rate: Array, shape: Shape) -> Array:
+    """JAX's sampler works in float32, which distorts large counts. So those come from the normal
+    approximation with two corrections, whose error falls like rate^(−3/2)."""
+    z, deviation = jax.random.normal(key, shape, rate.dtype), jnp.sqrt(rate)
+    large = rate + deviation * z + (z**2 - 1) / 6 - z * (z**2 + 2) / (72 * deviation)
+    small = jax.random.poisson(key, jnp.where(rate < _LARGE_RATE, rate, 0), shape)
+    return jnp.where(rate < _LARGE_RATE, small, jnp.round(large).astype(int))
+
+
+class Poisson(ExponentialFamily):
+    """Counts with mean `rate`. F = x, and θ = log rate."""
 
     rate: Array
 
     domains: ClassVar = {"rate": NONNEGATIVE}
     support: ClassVar = COUNT
+    dimension: ClassVar = 1
+    feasible: ClassVar = "a nonnegative mean"
 
     def __init__(self, rate: Numbers):
         self._assign(rate=rate)
@@ -32,6 +47,14 @@ class Poisson(Distribution):
     def variance(self) -> Array:
         return self.rate
 
+    @property
+    def natural(self) -> Array:
+        return jnp.log(self.rate)[..., None]
+
+    @property
+    def expectation(self) -> Array:
+        return self.rate[..., None]
+
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         return (tangent.rate / jnp.sqrt(at_least_tiny(self.rate)),)
 
@@ -42,4 +65,28 @@ class Poisson(Distribution):
         return -count_gap(x, self.rate, safe_log(self.rate)) - log_factorial_gap(x)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return jax.random.poisson(key, self.rate, shape)
+        return draw_poisson(key, self.rate, shape)
+
+    def _entropy(self) -> Array:
+        return integrate_entropy(self)
+
+    def _kl(self, other: Self) -> Array:
+        return entropy_gap(self.rate, other.rate, log_ratio(other.rate, self.rate))
+
+    def _statistics(self, x: Array) -> Array:
+        return x[..., None]
+
+    def _carrier(self, x: Array) -> Array:
+        return -jax.lax.lgamma(x + 1)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        return jnp.exp(theta[..., 0])
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(jnp.exp(theta[..., 0]))
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls(eta[..., 0])

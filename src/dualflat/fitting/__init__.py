@@ -1,7 +1,8 @@
 """Fitting models to data."""
 
+from dualflat.fitting.distribution import fit_distribution
 from dualflat.fitting.fit import fit
 from dualflat.fitting.least_squares import least_squares
 from dualflat.fitting.result import Result
 
-__all__ = ["Result", "fit", "least_squares"]
+__all__ = ["Result", "fit", "fit_distribution", "least_squares"]

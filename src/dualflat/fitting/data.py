@@ -35,27 +35,27 @@ class Data(NamedTuple):
         return f"row {row} (index {self.row_labels[row]})"
 
 
-def read_data(x: PyTree, y: Numbers, weights: Numbers | None) -> Data:
-    responses = as_array(y, "`y`")
+def read_data(x: PyTree, y: Numbers, weights: Numbers | None, y_name: str = "`y`") -> Data:
+    responses = as_array(y, y_name)
     if responses.ndim == 0 or responses.size == 0:
-        raise ValueError(f"`y` must have a row for each example, got shape {responses.shape}.")
+        raise ValueError(f"{y_name} must have a row for each example, got shape {responses.shape}.")
     rows = len(responses)
 
     leaves, structure = jax.tree.flatten_with_path(x, is_leaf=lambda node: _is_table(node, rows))
     given = {f"`x{jax.tree_util.keystr(path)}`": leaf for path, leaf in leaves}
-    given |= {"`y`": y} | ({} if weights is None else {"`weights`": weights})
-    arrays = {n: responses if n == "`y`" else as_array(value, n) for n, value in given.items()}
+    given |= {y_name: y} | ({} if weights is None else {"`weights`": weights})
+    arrays = {n: responses if n == y_name else as_array(value, n) for n, value in given.items()}
     for name, array in arrays.items():
         if array.shape[:1] != (rows,):
             found = f"{len(array)} rows" if array.ndim else "no rows (it is a scalar)"
-            raise ValueError(f"Lengths differ: {name} has {found}, but `y` has {rows}.")
+            raise ValueError(f"Lengths differ: {name} has {found}, but {y_name} has {rows}.")
 
     frames = {name: value for name, value in given.items() if hasattr(value, "iloc")}
     data = Data(
         x=jax.tree.unflatten(structure, list(arrays.values())[: len(leaves)]),
         y=responses,
         weights=arrays.pop("`weights`", None),
-        tables=tuple(tuple(map(str, leaf.columns)) for _, leaf in leaves if _has_columns(leaf)),
+        tables=tuple(tuple(map(str, a.columns)) if _has_columns(a) else None for _, a in leaves),
         row_labels=_common_index(frames),
     )
     if data.weights is not None:

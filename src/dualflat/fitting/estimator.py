@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.fitting.parameters import Labels, Parameters
+from dualflat.fitting.parameters import Parameters
 from dualflat.fitting.result import Result
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.errors import ConvergenceError, DomainError, NoOptimumError, check_size
@@ -54,7 +54,6 @@ def estimate(
     parameters: Parameters,
     explain: Callable[[Solution, list[str]], str],
     *,
-    tables: Labels = (),
     sandwich: bool,
     throw: bool,
     **options: Any,
@@ -79,20 +78,20 @@ def estimate(
             jax.tree.map(lambda a: a.astype(estimator.dtype), fields[name])
         )
     fields["params"] = eqx.combine(fields["params"], parameters.fixed)
-    make = partial(
-        Result, observations=estimator.observations, labels=parameters.labels, tables=tables
-    )
-    if traced:
-        return make(**fields)
+    result = Result(**fields, observations=estimator.observations, labels=parameters.labels)
+    if not traced and result.status != Status.CONVERGED:
+        result = replace(result, message=explain(solution, result.names))
+    return deliver(result, throw)
 
-    status, steps = Status(int(fields["status"])), int(fields["steps"])
-    fields |= {"status": status, "steps": steps, "rank": int(fields["rank"])}
-    fields["history"] = np.asarray(fields["history"])[:steps]
-    result = make(**fields)
-    if status == Status.CONVERGED:
+
+def deliver(result: Result, throw: bool) -> Result:
+    """Give a concrete result plain Python counts, and raise its failure if asked to."""
+    if not is_concrete(result):
         return result
-    result = make(**fields, message=explain(solution, result.names))
-    if not throw:
+    status, steps = Status(int(result.status)), int(result.steps)
+    history = np.asarray(result.history)[:steps]
+    result = replace(result, status=status, steps=steps, rank=int(result.rank), history=history)
+    if status == Status.CONVERGED or not throw:
         return result
     if status == Status.BAD_START:
         raise DomainError(result.message)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import PyTree
@@ -11,14 +12,15 @@ from dualflat.distributions import Bernoulli, Binomial, Categorical, Distributio
 from dualflat.fitting.data import Data
 from dualflat.fitting.likelihood import Likelihood
 from dualflat.fitting.summary import listing
+from dualflat.numerics.derivatives import directional
 from dualflat.numerics.errors import DomainError
 from dualflat.optim.driver import Solution
 from dualflat.optim.state import Status
 from dualflat.optim.verdict import Cause
 
 _NO_DERIVATIVE = (
-    "is finite at the start, but its derivatives are not. Look for a square root, a power or a "
-    "norm at 0, or a `where` with NaN in its other branch, or start elsewhere."
+    "but its derivatives are not. Look for a square root, a power or a norm at 0, an `exp` that "
+    "overflows, or a `where` with NaN in its other branch."
 )
 
 
@@ -30,6 +32,8 @@ def explain_stop(solution: Solution, names: list[str]) -> str:
             f"The limit of {int(state.steps)} steps was reached without convergence. Raise "
             "`max_steps`, or start again from the `params` of the partial result."
         )
+    if state.status == Status.NO_DERIVATIVE:
+        return f"The way down leads to points where the loss is finite, {_NO_DERIVATIVE}"
     if state.status == Status.STALLED:
         return (
             f"No step lowers the loss after {int(state.steps)} steps, yet its gradient is not "
@@ -61,7 +65,7 @@ def explain_residuals(residuals: Array) -> str:
         )
     if np.abs(values).max() > np.finfo(values.dtype).max ** 0.49:
         return "The sum of squared residuals overflows at the start. Start closer to the data."
-    return f"The sum of squared residuals {_NO_DERIVATIVE}"
+    return f"The sum of squared residuals is finite at the start, {_NO_DERIVATIVE}"
 
 
 def explain_likelihood(
@@ -75,6 +79,8 @@ def explain_likelihood(
     if state.status == Status.BAD_START:
         return _explain_start(state.last.point, likelihood, data, model)
     message = explain_stop(solution, names)
+    if state.status == Status.NO_DERIVATIVE:
+        return message + _name_rough_row(likelihood, state.wall, data)
     if state.status != Status.NO_OPTIMUM:
         return message
 
@@ -87,6 +93,11 @@ def explain_likelihood(
             f"{kind} separation: the covariates rule out some outcomes for certain, and predict "
             f"{len(certain)} of {used.sum()} rows perfectly. {message} Add a `log_prior`, or drop "
             "the covariates that separate."
+        )
+    if fitted.support.is_discrete and cause == Cause.COLLAPSE:
+        return (
+            "No interior optimum exists: the fit keeps improving as the probability of some "
+            "outcome goes to zero. Look for an outcome or a level that never occurs in the data."
         )
     return message + _describe_limit(_predict(likelihood, state.anchor)[0], fitted, used, data)
 
@@ -143,7 +154,21 @@ def _explain_start(
         )
     if likelihood.log_prior is not None and not np.isfinite(prior := likelihood.log_prior(start)):
         return f"`log_prior` is {prior} at the start. Start where the prior is positive."
-    return f"The likelihood {_NO_DERIVATIVE}"
+    rough = _name_rough_row(likelihood, start, data)
+    return f"The likelihood is finite at the start, {_NO_DERIVATIVE}{rough}"
+
+
+def name_rough_residual(residuals: Callable[[Array], Array], point: Array) -> str:
+    slopes = directional(residuals, jnp.ones_like(point))(jnp.asarray(point))
+    return "".join(f" See residual {i}." for i in np.flatnonzero(~np.isfinite(slopes))[:1])
+
+
+def _name_rough_row(likelihood: Likelihood, point: Array, data: Data) -> str:
+    slopes = directional(lambda t: _predict(likelihood, t)[1], jnp.ones_like(point))(
+        jnp.asarray(point)
+    )
+    rough = np.flatnonzero(~np.isfinite(slopes) & data.used_rows())
+    return "".join(f" See {data.name_row(row)}." for row in rough[:1])
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from dualflat.fitting.estimator import check_problem_size, estimate
 from dualflat.fitting.explain import explain_likelihood
 from dualflat.fitting.likelihood import Likelihood
 from dualflat.fitting.model import stage_model, stage_prior
-from dualflat.fitting.parameters import read_parameters
+from dualflat.fitting.parameters import label_by_columns, read_parameters
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.errors import solver_dtype
@@ -77,6 +77,8 @@ def fit(
         return model(parameters.unflatten(point), row)
 
     staged, x, y = stage_model(flat_model, parameters.start, data)
+    if any(data.tables):
+        parameters = label_by_columns(parameters, model, x, data.tables)
     likelihood = Likelihood(
         model=staged,
         log_prior=None if log_prior is None else stage_prior(log_prior, parameters),
@@ -94,7 +96,6 @@ def fit(
         likelihood := _choose_space(likelihood, parameters.start),
         parameters,
         partial(explain_likelihood, likelihood=likelihood, data=data, model=flat_model),
-        tables=data.tables,
         sandwich=sandwich,
         throw=throw,
         max_steps=max_steps,

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
 from dualflat.fitting.estimator import Estimator, check_problem_size, estimate
-from dualflat.fitting.explain import explain_residuals, explain_stop
+from dualflat.fitting.explain import explain_residuals, explain_stop, name_rough_residual
 from dualflat.fitting.model import stage_checked, with_precision
 from dualflat.fitting.parameters import read_parameters
 from dualflat.fitting.result import Result
@@ -122,6 +122,8 @@ def least_squares(
     def explain(solution: Solution, names: list[str]) -> str:
         if solution.state.status == Status.BAD_START:
             return explain_residuals(staged(parameters.start))
+        if solution.state.status == Status.NO_DERIVATIVE:
+            return explain_stop(solution, names) + name_rough_residual(staged, solution.state.wall)
         return explain_stop(solution, names)
 
     return estimate(

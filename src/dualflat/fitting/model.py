@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.distributions import Distribution
+from dualflat.distributions import Categorical, Distribution
 from dualflat.fitting.data import Data, to_device
 from dualflat.fitting.parameters import Parameters
 from dualflat.numerics.errors import DomainError, PrecisionError
@@ -50,14 +50,37 @@ def stage_model(
     if staged is None:
         for i in discrete:
             dtypes[i] = jnp.result_type(bool if leaves[i].dtype == bool else int)
-        staged = trace(dtypes)
+        try:
+            staged = trace(dtypes)
+        except TypeError as error:
+            if any(data.tables):
+                error.add_note(
+                    "A frame's row is one vector. To index with a column, pass `dict(frame)`."
+                )
+            raise
         for i in discrete:
             trial = [*dtypes[:i], start.dtype, *dtypes[i + 1 :]]
             if (better := _attempt(trace, trial)) is not None:
                 staged, dtypes = better, trial
+    for i in discrete:
+        if (
+            staged.has_lookups
+            and dtypes[i] != start.dtype
+            and is_concrete((leaves[i], data.weights))
+        ):
+            _check_negative(np.asarray(leaves[i]), data)
     x = jax.tree.unflatten(structure, list(map(to_device, leaves, dtypes)))
     y = to_device(data.y.reshape(-1, *shape), start.dtype)
     return staged, x, _check_indices(staged, start, x, y, data) if staged.has_lookups else y
+
+
+def _check_negative(indices: np.ndarray, data: Data) -> None:
+    negative = (indices < 0).reshape(len(indices), -1).any(axis=1)
+    for row in np.flatnonzero(negative & data.used_rows())[:1]:
+        raise DomainError(
+            f"`x` holds the negative index {indices[row]} in {data.name_row(row)}, which would "
+            "count from the end. pandas codes a missing category as -1."
+        )
 
 
 def _check_indices(model: Staged, start: Array, x: PyTree, y: Array, data: Data) -> Array:
@@ -87,6 +110,11 @@ def _match_response(
 ) -> tuple[Distribution, tuple[int, ...]]:
     """A distribution with one member for each entry of a response, and the shape of both."""
     own = p.batch_shape + p.event_shape
+    if isinstance(p, Categorical) and shape == p.logits.shape != (1,):
+        raise ValueError(
+            f"A row of `y` has shape {shape}, like a one-hot code, but an observation of a "
+            "Categorical is an index. Pass `y.argmax(-1)`, or use `Multinomial`."
+        )
     try:
         common = jnp.broadcast_shapes(own, shape)
     except ValueError:

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 from dualflat.distributions import Distribution
 from dualflat.numerics.arrays import as_array
 from dualflat.numerics.domains import REAL
-from dualflat.numerics.tracing import is_concrete
+from dualflat.numerics.tracing import is_concrete, paired_inputs
 
 Labels = tuple[tuple[str, ...] | None, ...]
 """For each leaf, the pandas labels of its entries, if it has any."""
@@ -30,9 +30,12 @@ class Parameters(NamedTuple):
 
     def unflatten(self, point: Array) -> PyTree:
         """The pytree that the user's function receives."""
+        return self.complete(self.unravel(point))
+
+    def complete(self, numbers: PyTree) -> PyTree:
         return jax.tree.map(
             lambda node: node.checked() if isinstance(node, Distribution) else node,
-            eqx.combine(self.unravel(point), self.fixed),
+            eqx.combine(numbers, self.fixed),
             is_leaf=lambda node: isinstance(node, Distribution),
         )
 
@@ -70,24 +73,38 @@ def _is_list_of_numbers(node: Any) -> bool:
     return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
 
 
-def parameter_names(shapes: PyTree, labels: Labels, tables: Labels) -> list[str]:
-    """A name for each entry of the flat vector.
+def label_by_columns(
+    parameters: Parameters, model: Callable[[PyTree, PyTree], Any], x: PyTree, tables: Labels
+) -> Parameters:
+    """Give each leaf the column names of the table whose rows the model multiplies it with."""
+    numbers = jax.eval_shape(parameters.unravel, parameters.start)
+    row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), x)
+    pairs = paired_inputs(lambda p, row: model(parameters.complete(p), row), numbers, row)
+    labels = list(parameters.labels)
+    for i, own in enumerate(parameters.labels):
+        met = {
+            columns for j, columns in enumerate(tables, len(labels)) if columns and (i, j) in pairs
+        }
+        for columns in met:
+            if own and own != columns and set(own) == set(columns):
+                raise ValueError(
+                    f"The start is labelled {list(own)}, but the columns of `x` are in the order "
+                    f"{list(columns)}. They are paired by position, so put them in the same order."
+                )
+        if own is None and len(met) == 1:
+            labels[i] = met.pop()
+    return parameters._replace(labels=tuple(labels))
 
-    An axis takes the column names of a table if it is the only axis, in the only table, that could
-    match them by length.
-    """
+
+def parameter_names(shapes: PyTree, labels: Labels) -> list[str]:
+    """A name for each entry of the flat vector. Labels go to the only axis of their length."""
     names = []
     for (path, leaf), own in zip(jax.tree.leaves_with_path(shapes), labels, strict=True):
-        key = jax.tree_util.keystr(path, simple=True, separator=".")
+        key = jax.tree_util.keystr(path, simple=True, separator=".").lstrip("_")
         axes: list[Any] = [range(length) for length in leaf.shape]
-        matches = [
-            (axis, columns)
-            for axis, length in enumerate(leaf.shape)
-            for columns in ([own] if own else set(tables))
-            if columns and len(columns) == length
-        ]
+        matches = [axis for axis, length in enumerate(leaf.shape) if own and len(own) == length]
         if len(matches) == 1:
-            axes[matches[0][0]] = matches[0][1]
+            axes[matches[0]] = own
         for index in np.ndindex(leaf.shape):
             entry = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
             if not index:

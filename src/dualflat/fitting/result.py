@@ -43,7 +43,6 @@ class Result(eqx.Module):
     optional: dict[str, PyTree]
     observations: int = eqx.field(static=True)
     labels: Labels = eqx.field(static=True)
-    tables: Labels = eqx.field(static=True)
     message: str = eqx.field(static=True, default="")
     """Why the fit failed. It is empty on success, and under `jit` and `vmap`."""
 
@@ -57,7 +56,7 @@ class Result(eqx.Module):
         if "covariance" not in self.optional:
             raise SizeError(
                 f"No covariance matrix is formed for more than {MAX_FRAME_DIMENSION:,} parameters "
-                "that outnumber the observations. `stderr` has its diagonal."
+                "here. `stderr` has its diagonal."
             )
         return self.optional["covariance"]
 
@@ -75,7 +74,7 @@ class Result(eqx.Module):
     def names(self) -> list[str]:
         """A name for each scalar parameter, from pytree keys and pandas labels."""
         self._check_single()
-        return parameter_names(self.stderr, self.labels, self.tables)
+        return parameter_names(self.stderr, self.labels)
 
     @property
     def unidentified(self) -> list[str]:

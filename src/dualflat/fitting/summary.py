@@ -36,7 +36,7 @@ def summarize(result: "Result") -> Text:
         errors = _flat(result.sandwich_stderr)
         columns["sandwich"] = (errors, ".4g")
     with np.errstate(all="ignore"):
-        z = estimates / errors
+        z = np.where(errors == 0, np.nan, estimates / errors)
     columns["z"] = (z, ".2f" if not (np.abs(z) > 1e6).any() else ".3g")
     columns["P(>|z|)"] = (np.array([math.erfc(abs(value) / 2**0.5) for value in z]), ".3g")
 

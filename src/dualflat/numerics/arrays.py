@@ -1,11 +1,14 @@
-"""From numbers as users hold them to arrays."""
+"""From numbers as users hold them to arrays, and work along their batch axes."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualflat.numerics.domains import NONNEGATIVE, POSITIVE
 from dualflat.numerics.tracing import is_concrete
 
 Numbers = Any
@@ -52,3 +55,44 @@ def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:
     ]
     dtype = jnp.result_type(like, *typed)
     return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
+
+
+def as_weights(weights: Numbers | None, count: int, like: Any) -> jax.Array:
+    """`count` weights with sum 1, which are equal by default."""
+    (weights,) = as_floats({"`weights`": [1] * count if weights is None else weights}, like=like)
+    if weights.shape != (count,):
+        raise ValueError(f"`weights` must have shape ({count},), got {weights.shape}.")
+    weights = NONNEGATIVE.guard(weights, "`weights`")
+    return jnp.asarray(weights / POSITIVE.guard(weights.sum(), "The sum of `weights`"))
+
+
+def average(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Along the first axis, for weights with sum 1. Equal values give exactly that value."""
+    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    values = jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
+    rough = jnp.sum(weights * values, axis=0)
+    correction = jax.lax.stop_gradient(jnp.sum(weights * (values - rough), axis=0))
+    return rough + jnp.where(jnp.isfinite(rough), correction, 0)
+
+
+def weighted_median(values: jax.Array, weights: jax.Array) -> jax.Array:
+    values, weights = jax.lax.sort_key_val(values, weights)
+    return values[jnp.argmax(jnp.cumsum(weights) >= 0.5)]
+
+
+def map_batch(function: Callable[..., Any], batch: tuple[int, ...], *args: Any) -> Any:
+    """Apply a function to each member of pytrees whose leaves all begin with the axes `batch`."""
+    if not batch:
+        return function(*args)
+    size, chunk = math.prod(batch), 1024  # Chunks bound the memory of the function's own work.
+    flat = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), args)
+    if size <= chunk:
+        results = jax.vmap(function)(*flat)
+    else:  # Equal chunks, so that the function is compiled once.
+        chunks = -(-size // chunk)
+        indices = jnp.minimum(jnp.arange(chunks * -(-size // chunks)), size - 1).reshape(chunks, -1)
+        results = jax.lax.map(
+            lambda i: jax.vmap(function)(*jax.tree.map(lambda a: a[i], flat)), indices
+        )
+        results = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)

@@ -29,7 +29,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def when(needed: Array, update: Callable[[], T], otherwise: T) -> T:
+def when(needed: Any, update: Callable[[], T], otherwise: T) -> T:
     """`update() if needed else otherwise`."""
     if _in_python(needed):
         return update() if needed else otherwise

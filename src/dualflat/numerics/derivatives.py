@@ -8,11 +8,40 @@ import jax.numpy as jnp
 from jax import Array
 
 T = TypeVar("T")
+X = TypeVar("X")
 
 
-def directional(function: Callable[[Array], T], v: Array) -> Callable[[Array], T]:
+def directional(function: Callable[[X], T], v: X) -> Callable[[X], T]:
     """The derivative of a function along `v`, as a function."""
     return lambda x: jax.jvp(function, (x,), (v,))[1]
+
+
+def slope(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The derivative of an elementwise function."""
+    return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+def batched_value_and_gradient(
+    function: Callable[[Array], Array],
+) -> Callable[[Array], tuple[Array, Array]]:
+    """For a function that gives one value for each point of a batch."""
+
+    def both(x: Array) -> tuple[Array, Array]:
+        values, pull = jax.vjp(function, x)
+        return values, pull(jnp.ones_like(values))[0]
+
+    return both
+
+
+def differentiated_as(smooth: Callable[..., Array]) -> Callable[[Callable], Callable[..., Array]]:
+    """Decorate a function to take its derivatives from another formula for the same value."""
+
+    def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
+        wrapped = jax.custom_jvp(function)
+        wrapped.defjvp(lambda x, dx: (wrapped(*x), jax.jvp(smooth, x, dx)[1]))
+        return wrapped
+
+    return decorate
 
 
 def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | None = None) -> Array:

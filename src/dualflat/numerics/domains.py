@@ -1,13 +1,15 @@
 """Sets of allowed values, for parameters and for observations."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dualflat.numerics.errors import DomainError
+from dualflat.numerics.tracing import is_concrete
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,9 @@ class Domain:
     description: str
     contains: Callable[[Any], Any]
     ndim: int = 0
+    bounds: tuple[Any, Any] | None = None
+    """For a set of scalars that can be summed or integrated over, its ends."""
+    is_discrete: bool = False
 
     def batch_shape(self, value: Any, name: str) -> tuple[int, ...]:
         """The axes of `value` that come before those of one element."""
@@ -31,38 +36,99 @@ class Domain:
             )
         return batch
 
+    def guard(self, value: Any, name: str) -> Any:
+        """The value, if it is inside. Otherwise an error, or NaN if the value is traced."""
+        self.batch_shape(value, name)
+        if not is_concrete(value):
+            return poison(value, self.contains(jax.lax.stop_gradient(value)))
+        self.check(value, name)
+        return value
+
     def check(self, value: Any, name: str) -> None:
         """Raise `DomainError` for the first entry of a concrete batch that lies outside."""
         value = np.asarray(value)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             inside = np.asarray(self.contains(value))
         if not inside.all():
-            index = tuple(int(i) for i in np.argwhere(~inside)[0])
-            place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
-            raise DomainError(f"{name} must be {self.description}, got {value[index]}{place}.")
+            raise DomainError(f"{name} must be {self.description}, got {culprit(value, ~inside)}.")
+
+
+def first_index(flags: Any) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
+
+
+def culprit(value: Any, is_bad: Any) -> str:
+    """The first bad member of a batch, and its place, for a message."""
+    index = first_index(is_bad)
+    place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+    with np.printoptions(threshold=20):
+        return f"{np.asarray(value)[index]}{place}"
+
+
+def poison(value: Any, valid: Any) -> Any:
+    """NaN for the members of a batch that are not valid. A factor reaches the gradient too."""
+    factor = jnp.where(valid, 1.0, jnp.nan)
+    return value * factor.reshape(factor.shape + (1,) * (value.ndim - factor.ndim))
 
 
 def _is_count(x: Any) -> Any:
     return (x >= 0) & (x < np.inf) & (x == x.round())
 
 
+def slack(x: Any) -> float:
+    """How closely an equation between entries must hold: as if they had passed through float32."""
+    return max(1e-6, 8 * float(jnp.finfo(x.dtype).eps))
+
+
 def _on_simplex(x: Any) -> Any:
-    # Loose enough for probabilities that passed through float32.
-    tolerance = max(1e-6, 8 * float(jnp.finfo(x.dtype).eps))
-    return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= tolerance)
+    return (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= slack(x))
 
 
-REAL = Domain("finite", lambda x: abs(x) < np.inf)
-EXTENDED_REAL = Domain("a number", lambda x: x == x)
-POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
-NONNEGATIVE = Domain("nonnegative and finite", lambda x: (x >= 0) & (x < np.inf))
-PROBABILITY = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-OPEN_UNIT_INTERVAL = Domain("strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
-BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1))
-COUNT = Domain("a nonnegative integer", _is_count)
-SIMPLEX = Domain("nonnegative with sum 1", _on_simplex, ndim=1)
-LOGITS = Domain("finite or -inf, and not all -inf", lambda x: abs(x.max(-1)) < np.inf, ndim=1)
+def _is_symmetric(x: Any) -> Any:
+    scale = abs(x.diagonal(0, -2, -1)) ** 0.5
+    allowed = 16 * slack(x) * (abs(x) + scale[..., None] * scale[..., None, :])
+    return (abs(x - x.mT) <= allowed).all((-2, -1))
+
+
+def _is_definite(x: Any) -> Any:
+    return _is_symmetric(x) & (jnp.linalg.cholesky(x).diagonal(0, -2, -1) > 0).all(-1)
+
+
+def _is_semidefinite(x: Any) -> Any:
+    values = jnp.linalg.eigvalsh(jnp.where(jnp.isfinite(x), x, 0))
+    rounding = 8 * x.shape[-1] * jnp.finfo(x.dtype).eps * values[..., -1]
+    return _is_symmetric(x) & (values[..., 0] >= -rounding)
+
+
+def between(lower: float, upper: float, description: str) -> Domain:
+    return Domain(description, lambda x: (x > lower) & (x < upper), bounds=(lower, upper))
 
 
 def counts_up_to(limit: Any, description: str) -> Domain:
-    return Domain(description, lambda x: _is_count(x) & (x <= limit))
+    return Domain(description, lambda x: _is_count(x) & (x <= limit), 0, (0, limit), True)
+
+
+def vectors(entries: Domain) -> Domain:
+    return Domain(entries.description, lambda x: entries.contains(x).all(-1), ndim=1)
+
+
+REAL = between(-np.inf, np.inf, "finite")
+EXTENDED_REAL = Domain("a number", lambda x: x == x)
+POSITIVE = between(0, np.inf, "positive and finite")
+NONNEGATIVE = replace(
+    POSITIVE, description="nonnegative and finite", contains=lambda x: (x >= 0) & (x < np.inf)
+)
+PROBABILITY = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+OPEN_UNIT_INTERVAL = between(0, 1, "strictly between 0 and 1")
+ANGLE = replace(REAL, bounds=(-np.pi, np.pi))
+BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1), 0, (0, 1), True)
+COUNT = counts_up_to(np.inf, "a nonnegative integer")
+
+VECTOR = vectors(REAL)
+SIMPLEX = Domain("nonnegative with sum 1", _on_simplex, ndim=1)
+OPEN_SIMPLEX = Domain("positive with sum 1", lambda x: _on_simplex(x) & (x > 0).all(-1), ndim=1)
+LOGITS = Domain("finite or -inf, and not all -inf", lambda x: abs(x.max(-1)) < np.inf, ndim=1)
+
+SYMMETRIC = Domain("symmetric and finite", _is_symmetric, ndim=2)
+POSITIVE_DEFINITE = Domain("symmetric and positive definite", _is_definite, ndim=2)
+POSITIVE_SEMIDEFINITE = Domain("symmetric and positive semidefinite", _is_semidefinite, ndim=2)

@@ -34,6 +34,14 @@ class NoOptimumError(ConvergenceError):
     """There is no optimum to reach. The message says why."""
 
 
+class CheckError(AssertionError):
+    """An object breaks an identity that it should obey. `report` holds every check."""
+
+    def __init__(self, report: Any):
+        super().__init__(str(report))
+        self.report = report
+
+
 def solver_dtype(dtype: DTypeLike | None) -> jnp.dtype:
     """The dtype that a solver works in: float64, unless its caller asked for float32."""
     dtype = jnp.dtype(jnp.float64 if dtype is None else dtype)

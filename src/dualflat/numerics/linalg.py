@@ -41,7 +41,7 @@ def norm(v: Array) -> Array:
     return namespace(v).sqrt((v**2).sum(-1))
 
 
-def epsilon(x: Array) -> float:
+def epsilon(x: Any) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 

@@ -4,12 +4,16 @@ Each is accurate relative to its own, often tiny, value and has exact derivative
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.quadrature import EXPONENTIAL_RULE, gauss_legendre
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -38,18 +42,58 @@ def _log_gap_series(u: Array) -> Array:
 _log_gap_series.defjvps(lambda tangent, _, u: tangent * (u / (1 + u)))
 
 
-def log_gap(u: Array, log_ratio: Array) -> Array:
-    """u − log(1 + u), given both u and `log_ratio` = log(1 + u).
+def log_gap(u: Array, logarithm: Array) -> Array:
+    """u − log(1 + u), given both u and `logarithm` = log(1 + u).
 
     Neither determines the other in floating point: u is needed near 0, the logarithm near −1.
     """
     near = jnp.abs(u) < _SERIES_RADIUS
-    return jnp.where(near, _log_gap_series(jnp.where(near, u, 0)), u - log_ratio)
+    return jnp.where(near, _log_gap_series(jnp.where(near, u, 0)), u - logarithm)
 
 
 def burg(a: Array, b: Array) -> Array:
     """a/b − 1 − log(a/b), the Bregman divergence of −log."""
     return log_gap((a - b) / b, jnp.log(a / b))
+
+
+def exp_gap(x: Array) -> Array:
+    """exp(x) − 1 − x."""
+    return log_gap(jnp.expm1(x), x)
+
+
+def log_ratio(a: Array, b: Array, difference: Array | None = None) -> Array:
+    """log(a/b) for a, b ≥ 0. Give `difference` = a − b if it is known better than they are."""
+    difference = a - b if difference is None else difference
+    near = jnp.abs(difference) < b / 2
+    close = jnp.log1p(jnp.where(near, difference, 0) / jnp.where(near, b, 1))
+    return jnp.where(near, close, safe_log(a) - safe_log(b))
+
+
+def entropy_gap(p: Array, q: Array, log_q_over_p: Array) -> Array:
+    """p log(p/q) − p + q: a term of a relative entropy, in a form that is never negative."""
+    near = jnp.abs(log_q_over_p) < 1
+    close = p * exp_gap(jnp.where(near, log_q_over_p, 0))
+    far = q - p - p * jnp.where(jnp.isfinite(log_q_over_p), log_q_over_p, 0)
+    return jnp.where(near, close, jnp.where(log_q_over_p == -jnp.inf, jnp.inf, far))
+
+
+def scalar_bregman(
+    f: Callable[[Array], Array], x: Array, y: Array, difference: Array | None = None
+) -> Array:
+    """f(x) − f(y) − f′(y)(x − y), for an elementwise f that is analytic where Re x > 0."""
+    x, y = jnp.broadcast_arrays(x, y)
+    difference = x - y if difference is None else difference
+    near = jnp.abs(difference) <= jnp.minimum(x, y)
+    stride = jnp.where(near, difference, 0)
+    t, weights = gauss_legendre(12, x.dtype)
+    curvatures = jax.vmap(lambda t: slope(slope(f))(y + t * stride), out_axes=-1)(t)
+    close = stride**2 * jnp.sum(weights * (1 - t) * curvatures, axis=-1)
+    return jnp.where(near, close, f(x) - f(y) - slope(f)(y) * difference)
+
+
+def as_divergence(value: Array, equal: Array) -> Array:
+    """Exactly 0 where the points are `equal` or rounding went below 0, with derivatives intact."""
+    return value - jax.lax.stop_gradient(jnp.where(equal | (value < 0), value, 0))
 
 
 def count_gap(a: Array, b: Array, log_b: Array) -> Array:
@@ -87,6 +131,23 @@ def log_softmax(logits: Array) -> Array:
     return shifted - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(shifted)), -1, keepdims=True))
 
 
+def log_shares(x: Array) -> Array:
+    """log(x / Σx) along the last axis, accurate also for a share that is nearly 1."""
+    is_top = jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
+    top, rest = (jnp.sum(jnp.where(part, x, 0), -1, keepdims=True) for part in (is_top, ~is_top))
+    return jnp.where(is_top, 0, safe_log(x / top)) - jnp.log1p(rest / top)
+
+
+def softmax_log_ratio(log_p: Array, log_q: Array, change: Array) -> Array:
+    """log q − log p, where `change` is the difference of their logits."""
+    change = jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), 0, change)
+    change -= jnp.take_along_axis(change, jnp.argmax(log_p, axis=-1, keepdims=True), axis=-1)
+    near = jnp.all(jnp.abs(change) < 1, axis=-1, keepdims=True)
+    change = jnp.where(near, change, 0)
+    close = change - jnp.log1p(jnp.sum(jnp.exp(log_p) * jnp.expm1(change), -1, keepdims=True))
+    return jnp.where(near, close, log_q - log_p)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 @partial(jax.jit, static_argnums=1)
 def stirling(x: Array, order: int = 0) -> Array:
@@ -102,7 +163,7 @@ def stirling(x: Array, order: int = 0) -> Array:
         direct = jax.lax.lgamma(x) - (x - 0.5) * jnp.log(x) + x - LOG_2PI / 2
         return jnp.where(large, series, direct)
     # Γ(x + 1) = x Γ(x) carries the series down to small arguments.
-    poles = sum((x + k) ** -order for k in range(_ASYMPTOTIC_FROM))
+    poles = jnp.sum((x[..., None] + jnp.arange(_ASYMPTOTIC_FROM, dtype=x.dtype)) ** -order, -1)
     recurrence = (-1) ** order * math.factorial(order - 1) * poles
     leading = _leading_terms(shifted, order) - _leading_terms(x, order)
     return series + jnp.where(large, 0, recurrence + leading)
@@ -125,10 +186,20 @@ def log_gamma_gap(x: Array) -> Array:
     return stirling(x) + (LOG_2PI - jnp.log(x)) / 2
 
 
+def log_gamma_gap_bregman(x: Array, y: Array, difference: Array | None = None) -> Array:
+    """The Bregman divergence of `log_gamma_gap`."""
+    return scalar_bregman(log_gamma_gap, x, y, difference)
+
+
 def log_factorial_gap(k: Array) -> Array:
     """log k! − k log k + k, for k ≥ 0."""
     positive = jnp.where(k == 0, 1, k)
     return jnp.where(k == 0, 0, stirling(positive) + (LOG_2PI + jnp.log(positive)) / 2)
+
+
+def digamma_gap(x: Array) -> Array:
+    """ψ(x) − log x."""
+    return stirling(x, 1) - 0.5 / x
 
 
 def trigamma_gap(x: Array) -> Array:
@@ -139,3 +210,33 @@ def trigamma_gap(x: Array) -> Array:
 def tetragamma_gap(x: Array) -> Array:
     """ψ″(x) + 1/x²."""
     return stirling(x, 3) - x**-3
+
+
+def log_bessel_series(square: Array) -> Array:
+    """log I₀(√`square`), for a square up to 1."""
+    coefficients = [1 / (4**k * math.factorial(k) ** 2) for k in range(1, 12)]
+    return jnp.log1p(square * polynomial(coefficients, square))
+
+
+def log_bessel(x: Array, tilt: Array | float = 0.0) -> Array:
+    """log I₀(x) − `tilt` x. JAX's own Bessel functions have wrong derivatives at 0 and far out."""
+    small, sharp = x < 1, x > 25
+    # The midpoint rule for ∫ exp(−2x sin² a) da. A sharp peak is integrated in sin a instead, as
+    # far as exp(−50).
+    t, reach2 = (np.arange(32) + 0.5) / 32, 25 / jnp.where(sharp, x, 25)
+    sines2, bell, t2 = np.array([np.sin(t * np.pi / 2) ** 2, np.exp(-50 * t**2), t**2], x.dtype)
+    wide = jnp.exp(-2 * jnp.where(sharp, 25, x)[..., None] * sines2).mean(-1)
+    narrow = jnp.mean(bell * jax.lax.rsqrt(1 - reach2[..., None] * t2), axis=-1) * (2 / math.pi)
+    large = jnp.log(jnp.where(sharp, narrow, wide)) + jnp.log(reach2) / 2 + (1 - tilt) * x
+    return jnp.where(small, log_bessel_series(jnp.where(small, x, 0) ** 2) - tilt * x, large)
+
+
+def scaled_exponential_integral(x: Array) -> Array:
+    """exp(x) E₁(x)."""
+    nodes, weights = (a.astype(x.dtype) for a in EXPONENTIAL_RULE)
+    small = jnp.minimum(x, 1)
+    series = small * polynomial(
+        [(-1) ** k / (k + 1) / math.factorial(k + 1) for k in range(18)], small
+    )
+    close = jnp.exp(small) * (series - jnp.log(small) - jnp.euler_gamma)
+    return jnp.where(x < 1, close, jnp.sum(weights / (x[..., None] + nodes), axis=-1))

@@ -17,10 +17,19 @@ from dualflat.numerics.linalg import namespace
 
 T = TypeVar("T")
 
+_REARRANGING = (
+    "concatenate", "dot_general", "dynamic", "gather", "pad", "reduce", "rev", "scatter", "slice",
+    "sort", "split", "unstack",
+)  # fmt: skip
+
 
 def is_concrete(tree: PyTree) -> bool:
     """Whether the values can be read now, as they cannot under `jit`, `vmap` or `grad`."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def same_structure(a: PyTree, b: PyTree) -> bool:
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,14 @@ class Staged(eqx.Module):
     def __init__(self, function: Callable[..., PyTree], *example_args: PyTree):
         # The new lambda gets past JAX's cache of traces.
         trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
-        closed, output = trace(*example_args)
+        try:
+            closed, output = trace(*example_args)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                "Your function must compute with `jax.numpy`. Convert any pandas object that it "
+                "reads with `.to_numpy()` first."
+            )
+            raise
         program = _Program(closed.jaxpr, _describe(closed.jaxpr), jax.tree.structure(output))
         self.program = _shared(program)
         self.constants = jax.device_put(list(closed.consts))
@@ -112,13 +128,19 @@ def _any_clipped(jaxpr: Jaxpr, constants: list[Any], args: list[Any]) -> jax.Arr
     return clipped
 
 
+@eqx.filter_jit
+def compiled(owner: Any, method: str, *args: Any, **options: Any) -> Any:
+    """Call a method under `jit`, where a value outside its domain gives NaN and not an error."""
+    return getattr(owner, method)(*args, **options)
+
+
 def kernel(method: Callable[..., T]) -> Callable[..., T]:
     """Compile a method of a module with a `dtype`. Given NumPy arrays, it returns NumPy arrays."""
-    compiled = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
+    jitted = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
 
     @wraps(method)
     def call(self: Any, *arrays: Any, **static: Hashable) -> T:
-        result = compiled(self, *(array.astype(self.dtype) for array in arrays), **static)
+        result = jitted(self, *(array.astype(self.dtype) for array in arrays), **static)
         return jax.tree.map(np.asarray, result) if namespace(*arrays) is np else result
 
     return call
@@ -170,3 +192,31 @@ def outputs_that_vary(function: Callable[[jax.Array], PyTree], x: jax.Array) -> 
         if any(map(is_reached, equation.invars)):
             reached.update(equation.outvars)
     return [is_reached(atom) for atom in jaxpr.outvars]
+
+
+def paired_inputs(function: Callable[..., PyTree], *args: PyTree) -> set[tuple[int, int]]:
+    """The pairs of leaves of `args` that are multiplied with their entries still in order."""
+    pairs: set[tuple[int, int]] = set()
+
+    def follow(jaxpr: Jaxpr, inputs: list[set[int]]) -> list[set[int]]:
+        sources = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def origins(atoms: list[Any]) -> list[set[int]]:
+            return [
+                set() if isinstance(atom, Literal) else sources.get(atom, set()) for atom in atoms
+            ]
+
+        for equation in jaxpr.eqns:
+            name, found = equation.primitive.name, origins(equation.invars)
+            if name in ("dot_general", "mul"):
+                pairs.update(pair for a in found[0] for b in found[1] for pair in [(a, b), (b, a)])
+            if name == "jit":
+                results = follow(equation.params["jaxpr"].jaxpr, found)
+                sources.update(zip(equation.outvars, results, strict=True))
+            elif not name.startswith(_REARRANGING):
+                sources.update(dict.fromkeys(equation.outvars, set().union(*found)))
+        return origins(jaxpr.outvars)
+
+    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
+    follow(jaxpr, [{i} for i in range(len(jaxpr.invars))])
+    return pairs

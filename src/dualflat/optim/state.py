@@ -22,6 +22,8 @@ class Status(IntEnum):
     """The loss keeps falling towards infinity or towards the edge of its domain."""
     BAD_START = 4
     """The loss or its derivatives are not finite at the start."""
+    NO_DERIVATIVE = 5
+    """The way down leads to points where the loss is finite, but its derivatives are not."""
 
 
 RUNNING = -1
@@ -35,6 +37,7 @@ class Visit(NamedTuple):
     gradient: Array
     decrement: Array
     """The length of the natural gradient."""
+    norms: Array
 
 
 class State(NamedTuple):
@@ -57,6 +60,10 @@ class State(NamedTuple):
     first_norms: Array
     peak_norms: Array
     restarts: Array
+    retreats: Array
+    """How many steps were taken back."""
+    wall: Array
+    """Where the last of them had led."""
 
 
 def begin(point: Array, max_steps: int) -> State:
@@ -71,7 +78,7 @@ def begin(point: Array, max_steps: int) -> State:
         status=xp.int32(RUNNING),
         steps=xp.int32(0),
         history=xp.full(max_steps, xp.nan, point.dtype),
-        last=Visit(point, scalar(xp.inf), zeros, scalar(xp.inf)),
+        last=Visit(point, scalar(xp.inf), zeros, scalar(xp.inf), zeros),
         damping=scalar(INITIAL_DAMPING),
         scale=zeros,
         was_straight=xp.array(False),
@@ -81,6 +88,8 @@ def begin(point: Array, max_steps: int) -> State:
         first_norms=zeros,
         peak_norms=zeros,
         restarts=xp.int32(0),
+        retreats=xp.int32(0),
+        wall=point,
     )
 
 
@@ -92,7 +101,7 @@ def resume(state: State, point: Array) -> State:
     return state._replace(
         point=xp.where(can_step, point, state.point),
         status=xp.where(can_step, fresh.status, xp.int32(Status.MAX_STEPS)),
-        last=state.last._replace(decrement=fresh.last.decrement),
+        last=state.last._replace(decrement=fresh.last.decrement, norms=fresh.last.norms),
         damping=xp.minimum(state.damping, fresh.damping),
         scale=fresh.scale,
         was_straight=fresh.was_straight,

@@ -11,6 +11,8 @@ from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import RUNNING, State, Status, Visit
 
 _MAX_IDLE_STEPS = 8
+_MAX_RETREATS = 40
+_MAX_PLATEAU_RETREATS = 6
 
 
 def step(
@@ -23,6 +25,9 @@ def step(
     finite = xp.isfinite(local.loss + xp.sum(local.gradient) + xp.sum(norms))
     running, first, steps = state.status == RUNNING, state.steps == 0, state.steps + 1
     out_of_steps = steps >= len(state.history)
+    # A parameter that loses all effect in one step was flung onto a plateau, with no way back.
+    flung = (norms < epsilon(norms) ** 0.5 * state.last.norms).any()
+    sound = finite & ~(flung & (state.retreats < _MAX_PLATEAU_RETREATS))
 
     scale = damping_scale(state, local)
     solver = local.metric.factorize(or_one(scale))
@@ -42,7 +47,7 @@ def step(
         local,
         solver,
         decrement,
-        wanted=running & finite & ~settled & ~out_of_steps,
+        wanted=running & sound & ~settled & ~out_of_steps,
         geodesic=geodesic,
     )
     close = (decrement <= 1e-4 * local.unit) | (decrement**2 <= 100 * local.noise)
@@ -56,7 +61,7 @@ def step(
         status=status.astype(xp.int32),
         steps=steps,
         history=None,
-        last=Visit(state.point, loss, local.gradient, decrement),
+        last=Visit(state.point, loss, local.gradient, decrement, norms),
         damping=found.damping,
         scale=scale,
         was_straight=found.bending < 0.1,
@@ -66,8 +71,12 @@ def step(
         peak_norms=xp.maximum(norms, state.peak_norms),
     )
 
-    # Where the derivatives overflow, go back and take a shorter step.
-    failure = xp.where(first, Status.BAD_START, xp.where(out_of_steps, Status.MAX_STEPS, RUNNING))
+    # Otherwise go back, and take a shorter step.
+    failure = xp.select(
+        [first, state.retreats == _MAX_RETREATS, out_of_steps],
+        [Status.BAD_START, Status.NO_DERIVATIVE, Status.MAX_STEPS],
+        RUNNING,
+    )
     retreated = state._replace(
         point=state.last.point,
         status=failure.astype(xp.int32),
@@ -77,8 +86,10 @@ def step(
         damping=xp.maximum(100 * state.damping, 1),
         was_straight=xp.array(False),
         idle=state.idle + 1,
+        retreats=state.retreats + 1,
+        wall=state.point,
     )
-    new = select(running, select(finite, advanced, retreated), state._replace(history=None))
+    new = select(running, select(sound, advanced, retreated), state._replace(history=None))
     return new._replace(history=with_entry(state.history, new.steps - 1, new.last.loss)), local
 
 

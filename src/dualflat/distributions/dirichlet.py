@@ -1,0 +1,237 @@
+"""The Dirichlet family, and the beta family as its case of two parts."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily, coordinates, split
+from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.domains import OPEN_SIMPLEX, OPEN_UNIT_INTERVAL, POSITIVE, poison, vectors
+from dualflat.numerics.linalg import epsilon
+from dualflat.numerics.newton import invert_by
+from dualflat.numerics.special import (
+    burg,
+    digamma_gap,
+    entropy_gap,
+    log_gamma_gap,
+    log_gamma_gap_bregman,
+    log_ratio,
+    log_shares,
+    tetragamma_gap,
+    trigamma_gap,
+)
+
+
+def _total(x: Array) -> Array:
+    return x.sum(-1, keepdims=True)
+
+
+class Proportions(ExponentialFamily):
+    """Parts of a whole. F is the logarithm of each part, and θ its concentration."""
+
+    feasible: ClassVar = "Σ exp(E[log part]) < 1"
+
+    @property
+    def expectation(self) -> Array:
+        return _mean_logs(self.natural)
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        # The metric is diag ψ′(α) − ψ′(Σα) 11ᵀ, which shrinks one direction of the diagonal part.
+        alpha, v = self.natural, tangent.natural
+        trigamma, deficit = _trigamma_and_deficit(alpha)
+        trigamma_of_total, deficit_of_total = _trigamma_and_deficit(_total(alpha))
+        shrink = jnp.sqrt(trigamma_of_total * (_total(deficit) - deficit_of_total))
+        along = _total(v) / _total(1 / trigamma) / trigamma
+        return (jnp.sqrt(trigamma) * (v - along + shrink * along),)
+
+    def connection(self, v: Self, w: Self) -> Array:
+        # The third derivative of the log-partition function, with its leading terms combined.
+        alpha, dv, dw = self.natural, v.natural, w.natural
+        growth = _total(dv) / _total(alpha)
+        tilt_v, tilt_w = dv / alpha - growth, dw / alpha - _total(dw) / _total(alpha)
+        leading = tilt_v**2 * dw + 2 * alpha * growth * tilt_v * tilt_w
+        of_total = tetragamma_gap(_total(alpha)) * _total(dv) ** 2 * _total(dw)
+        return jnp.sum(tetragamma_gap(alpha) * dv**2 * dw - leading, axis=-1) - of_total[..., 0]
+
+    @classmethod
+    @abstractmethod
+    def _parts(cls, x: Array) -> Array: ...
+
+    def _log_density(self, x: Array) -> Array:
+        alpha, parts = self.natural, self._parts(x)
+        terms = alpha * burg(parts, alpha / _total(alpha)) + jnp.log(parts) + log_gamma_gap(alpha)
+        return log_gamma_gap(alpha.sum(-1)) - terms.sum(-1)
+
+    def _entropy(self) -> Array:
+        alpha = _with_total(self.natural)
+        return _less_total(
+            log_gamma_gap(alpha) - alpha * digamma_gap(alpha)
+        ) + self.expectation.sum(-1)
+
+    def _kl(self, other: Self) -> Array:
+        a, c = _with_total(self.natural), _with_total(other.natural)
+        difference = _with_total(other.natural - self.natural)
+        growth = log_ratio(a, c, -difference)
+        scaled = self.natural * (c / a)[..., -1:]
+        of_means = entropy_gap(other.natural, scaled, growth[..., :-1] - growth[..., -1:]).sum(-1)
+        return of_means + _less_total(log_gamma_gap_bregman(c, a, difference))
+
+    def _statistics(self, x: Array) -> Array:
+        return self._centre_of(x)
+
+    def _carrier(self, x: Array) -> Array:
+        return -self._centre_of(x).sum(-1)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        return jnp.sum(theta * log_shares(theta), -1) + _less_total(
+            log_gamma_gap(_with_total(theta))
+        )
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        def step(alpha: Array, eta: Array) -> tuple[Array, Array]:
+            error = _mean_logs(alpha) - eta
+            change = _solve_metric(alpha, error) / alpha
+            rough = jnp.abs(error) > 8 * epsilon(eta) * (1 - eta)
+            moving = rough.any(-1) & (jnp.abs(change).max(-1) > 0.1 * epsilon(eta) ** 0.5)
+            # Newton's step in 1/α, in which the equations are nearly linear at both extremes.
+            return alpha / jnp.clip(1 + change, 0.2, 5), moving
+
+        return cls._from_natural(invert_by(step, eta, _guess(eta), _solve_metric))
+
+
+class Dirichlet(Proportions):
+    """The density ∝ Π xᵢ^(`concentration`ᵢ − 1) on the simplex, over all but the last part."""
+
+    concentration: Array
+
+    domains: ClassVar = {"concentration": vectors(POSITIVE)}
+    support: ClassVar = OPEN_SIMPLEX
+
+    def __init__(self, concentration: Numbers):
+        self._assign(concentration=concentration)
+        if self.event_shape == (1,):
+            raise ValueError("A Dirichlet's `concentration` needs at least two entries.")
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.concentration.shape[-1:]
+
+    @property
+    def natural(self) -> Array:
+        return self.concentration
+
+    @property
+    def mean(self) -> Array:
+        return self.concentration / _total(self.concentration)
+
+    @property
+    def variance(self) -> Array:
+        rest = -jnp.expm1(log_shares(self.concentration))
+        return self.mean * rest / (_total(self.concentration) + 1)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return jax.random.dirichlet(key, self.concentration, shape, self.dtype)
+
+    @classmethod
+    def _parts(cls, x: Array) -> Array:
+        return x / _total(x)
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return log_shares(x)
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(theta)
+
+
+class Beta(Proportions):
+    """The density ∝ x^(`a` − 1) (1 − x)^(`b` − 1) on 0 < x < 1."""
+
+    a: Array
+    b: Array
+
+    domains: ClassVar = {"a": POSITIVE, "b": POSITIVE}
+    support: ClassVar = OPEN_UNIT_INTERVAL
+    dimension: ClassVar = 2
+
+    def __init__(self, a: Numbers, b: Numbers):
+        self._assign(a=a, b=b)
+
+    @property
+    def natural(self) -> Array:
+        return coordinates(self.a, self.b)
+
+    @property
+    def mean(self) -> Array:
+        return self.a / (self.a + self.b)
+
+    @property
+    def variance(self) -> Array:
+        total = self.a + self.b
+        return self.mean * self.b / total / (total + 1)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return jax.random.beta(key, self.a, self.b, shape, self.dtype)
+
+    @classmethod
+    def _parts(cls, x: Array) -> Array:
+        return coordinates(x, 1 - x)
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return coordinates(jnp.log(x), jnp.log1p(-x))
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(*split(theta))
+
+
+def _with_total(x: Array) -> Array:
+    return jnp.concatenate([x, _total(x)], axis=-1)
+
+
+def _less_total(x: Array) -> Array:
+    return x[..., :-1].sum(-1) - x[..., -1]
+
+
+def _mean_logs(alpha: Array) -> Array:
+    return log_shares(alpha) + digamma_gap(alpha) - digamma_gap(_total(alpha))
+
+
+def _trigamma_and_deficit(x: Array) -> tuple[Array, Array]:
+    """ψ′(x), and x − 1/ψ′(x)."""
+    gap = trigamma_gap(x)
+    return gap + 1 / x, x * gap / (gap + 1 / x)
+
+
+def _solve_metric(alpha: Array, v: Array) -> Array:
+    """By the Sherman-Morrison formula."""
+    trigamma, deficit = _trigamma_and_deficit(alpha)
+    room = _total(deficit) - _trigamma_and_deficit(_total(alpha))[1]
+    return (v + _total(v / trigamma) / room) / trigamma
+
+
+def _guess(eta: Array) -> Array:
+    """The solution for the approximation exp ψ(α) ≈ 1 / expm1(1/α), or NaN if there is none."""
+    shares = jnp.exp(eta)
+    room = -jnp.expm1(eta.max(-1)) - (shares.sum(-1) - shares.max(-1))
+    feasible = room > -4 * epsilon(eta) * jnp.expm1(eta.max(-1))
+
+    def parts(total: Array) -> Array:
+        inverse = 1 / total[..., None]
+        return 1 / jax.nn.softplus(inverse + jnp.log(-jnp.expm1(-inverse)) - eta)
+
+    def halve(_: int, ends: Array) -> Array:
+        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
+        short = parts(middle).sum(-1) > middle
+        return jnp.where(short, ends.at[0].set(middle), ends.at[1].set(middle))
+
+    ends = jnp.stack([-0.5 / eta.min(-1), eta.shape[-1] / room])
+    return poison(parts(jax.lax.fori_loop(0, 8, halve, ends)[0]), feasible)

@@ -1,0 +1,236 @@
+"""What all exponential families share."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.distributions.base import Distribution, is_poisoned
+from dualflat.numerics.arrays import Numbers, as_floats, average
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import culprit, poison
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.tracing import compiled, is_concrete
+from dualflat.potentials import Potential
+
+
+class ExponentialFamily(Distribution):
+    """log p(x) = ⟨θ, F(x)⟩ − ψ(θ) + carrier(x).
+
+    The natural parameters θ, the expectation parameters η = E[F(x)] and the statistics F all lie
+    along one last axis, also where that has a single entry. Parameters that are not coordinates,
+    such as `total_count`, are passed to `from_natural` and `from_expectation` by name.
+    """
+
+    dimension: ClassVar[int | None] = None
+    """The number of coordinates, if all members have the same."""
+    feasible: ClassVar[str]
+    """The condition on expectation parameters, in words."""
+
+    @property
+    @abstractmethod
+    def natural(self) -> Array:
+        """θ, in which e-geodesics are straight."""
+
+    @property
+    @abstractmethod
+    def expectation(self) -> Array:
+        """η = E[F(x)] = ∇ψ(θ), in which m-geodesics are straight."""
+
+    @property
+    def potential(self) -> Potential:
+        """The log-partition function ψ, as a function of θ."""
+        return LogPartition(type(self), self._fixed)
+
+    @property
+    def dual_potential(self) -> Potential:
+        """Its conjugate φ, as a function of η. It is −entropy − E[carrier(x)]."""
+        return self.potential.conjugate
+
+    def statistics(self, x: Numbers) -> Array:
+        """The sufficient statistics F(x)."""
+        x = jnp.asarray(self._observation(x))
+        return poison(self._statistics(x), self.support.contains(x))
+
+    def carrier(self, x: Numbers) -> Array:
+        """The part of the log-density that does not depend on θ. It is −∞ outside the support."""
+        x = jnp.asarray(self._observation(x))
+        return jnp.where(self.support.contains(x), self._carrier(x), -jnp.inf)
+
+    @classmethod
+    def from_natural(cls, theta: Numbers, **fixed: Numbers) -> Self:
+        """The member with natural parameters θ."""
+        theta, fixed = cls._read(theta, "The natural parameters", fixed)
+        p = compiled(cls, "_from_natural", theta, **fixed)
+        return valid(p, theta, f"The natural parameters lie outside the domain of {cls.__name__}")
+
+    @classmethod
+    def from_expectation(cls, eta: Numbers, **fixed: Numbers) -> Self:
+        """The member with expectation parameters η."""
+        eta, fixed = cls._read(eta, "The expectation parameters", fixed)
+        p = compiled(cls, "_from_expectation", eta, **fixed)
+        problem = f"The expectation parameters are infeasible: a {cls.__name__} has {cls.feasible}"
+        return valid(p, eta, problem)
+
+    def connection(self, v: Self, w: Self) -> Array:
+        bend = directional(directional(lambda p: p.expectation, v), v)(self)
+        return jnp.sum(bend * directional(lambda p: p.natural, w)(self), axis=-1)
+
+    @abstractmethod
+    def _statistics(self, x: Array) -> Array: ...
+
+    def _carrier(self, x: Array) -> Array | float:
+        return 0.0
+
+    @classmethod
+    @abstractmethod
+    def _log_partition(cls, theta: Array, **fixed: Any) -> Array: ...
+
+    @classmethod
+    @abstractmethod
+    def _from_natural(cls, theta: Array, **fixed: Any) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def _from_expectation(cls, eta: Array, **fixed: Any) -> Self: ...
+
+    @property
+    def _fixed(self) -> dict[str, Array]:
+        return {}
+
+    # Averaging η itself can cancel, as a variance does in raw moments. So a family may split η into
+    # a centre and a spread. An observation is then a centre with no spread.
+
+    def _moments(self) -> tuple[Array, Array | None]:
+        return self.expectation, None
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x[..., None]
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array | None:
+        """The spread that weighted centres have about their average."""
+        return None
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **fixed: Any) -> Self:
+        return cls._from_expectation(centre, **fixed)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **fixed: Any) -> Self:
+        centres = cls._centre_of(x)
+        centre = average(centres, weights)
+        return cls._from_moments(centre, cls._scatter(centres, centre, weights), **fixed)
+
+    def _m_average(self, weights: Array) -> Self:
+        """The member whose η is the average of those along the first batch axis."""
+        centres, spreads = self._moments()
+        centre = average(centres, weights)
+        spread = self._scatter(centres, centre, weights)
+        if spreads is not None and spread is not None:
+            spread += average(spreads, weights)
+        return self._from_moments(centre, spread, **self._shared_fixed())
+
+    def _e_average(self, weights: Array) -> Self:
+        """The member whose θ is the average of those along the first batch axis."""
+        fixed = self._shared_fixed()
+        return self._from_natural(average(self.natural, weights), **fixed)
+
+    def _shared_fixed(self) -> dict[str, Array]:
+        return {name: poison(a[0], (a == a[0]).all(0)) for name, a in self._fixed.items()}
+
+    @classmethod
+    def _read(
+        cls, values: Numbers, name: str, fixed: dict[str, Any]
+    ) -> tuple[Array, dict[str, Any]]:
+        values, *others = as_floats({name: values} | {f"`{key}`": a for key, a in fixed.items()})
+        values = values[None] if values.ndim == 0 else values
+        cls._check_dimension(values, name)
+        if unknown := set(fixed) - set(cls.domains):
+            raise TypeError(f"{cls.__name__} has no parameter `{unknown.pop()}`.")
+        fixed = {
+            key: cls.domains[key].guard(a, f"`{key}`") for key, a in zip(fixed, others, strict=True)
+        }
+        return values, fixed
+
+    @classmethod
+    def _check_dimension(cls, values: Array, name: str) -> None:
+        if cls.dimension not in (None, values.shape[-1]):
+            raise ValueError(
+                f"{name} of {cls.__name__} lie along a last axis of length {cls.dimension}, but "
+                f"the shape is {values.shape}."
+            )
+
+
+F = TypeVar("F", bound=ExponentialFamily)
+
+
+def valid(p: F, source: Any, problem: str) -> F:
+    """Raise `DomainError` for a concrete member that is NaN, showing what it came from."""
+    if is_concrete(p) and (bad := np.asarray(is_poisoned(p))).any():
+        source = np.broadcast_to(source, bad.shape + np.shape(source)[-1:])
+        raise DomainError(f"{problem}. Got {culprit(source, bad)}.")
+    return p
+
+
+def check_same_family(p: Any, q: Any) -> Any:
+    """`q`, if it lies in the same exponential family as `p`. Otherwise an error, or NaN."""
+    if not isinstance(p, ExponentialFamily) or type(q) is not type(p):
+        raise TypeError(
+            f"Expected two members of one exponential family, got {type(p).__name__} and "
+            f"{type(q).__name__}."
+        )
+    for name, value in p._fixed.items():
+        same = value == q._fixed[name]
+        if not is_concrete(same):
+            q = jax.tree.map(lambda a, same=same: poison(a, same), q.broadcast_to(same.shape))
+        elif not same.all():
+            raise DomainError(
+                f"`{name}` must be the same in both, got {value} and {q._fixed[name]}."
+            )
+    return q
+
+
+class LogPartition(Potential):
+    """A family's ψ. Its conjugate and its divergences come from the family's closed forms."""
+
+    family: type[ExponentialFamily] = eqx.field(static=True)
+    fixed: dict[str, Array]
+
+    def _value(self, x: Array) -> Array:
+        inside = ~is_poisoned(self._at_natural(jax.lax.stop_gradient(x)))
+        return poison(self.family._log_partition(x, **self.fixed), inside)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return self._at_expectation(y).natural
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return _poisoned_kl(self._at_natural(y), self._at_natural(x))
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return _poisoned_kl(self._at_expectation(x), self._at_expectation(y))
+
+    def _at_natural(self, theta: Array) -> ExponentialFamily:
+        self.family._check_dimension(theta, "The natural parameters")
+        return self.family._from_natural(theta, **self.fixed)
+
+    def _at_expectation(self, eta: Array) -> ExponentialFamily:
+        self.family._check_dimension(eta, "The expectation parameters")
+        return self.family._from_expectation(eta, **self.fixed)
+
+
+def _poisoned_kl(p: Distribution, q: Distribution) -> Array:
+    return poison(p._kl(q), ~(is_poisoned(p) | is_poisoned(q)))
+
+
+def coordinates(*entries: Array) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*entries), axis=-1)
+
+
+def split(values: Array) -> tuple[Array, ...]:
+    return jnp.unstack(values, axis=-1)

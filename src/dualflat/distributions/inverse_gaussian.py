@@ -1,0 +1,112 @@
+"""The inverse Gaussian family."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily, coordinates, split
+from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.domains import POSITIVE
+from dualflat.numerics.special import LOG_2PI, burg, scaled_exponential_integral
+
+
+def _deviance(x: Array, mean: Array) -> Array:
+    return ((x - mean) / mean) ** 2 / x
+
+
+class InverseGaussian(ExponentialFamily):
+    """Positive, with the given `mean` and the variance mean³ / `concentration`.
+
+    F = (x, 1/x), and θ = −½ concentration (1/mean², 1).
+    """
+
+    _mean: Array
+    concentration: Array
+
+    domains: ClassVar = {"_mean": POSITIVE, "concentration": POSITIVE}
+    support: ClassVar = POSITIVE
+    dimension: ClassVar = 2
+    feasible: ClassVar = "E[1/x] > 1/E[x] > 0"
+
+    def __init__(self, mean: Numbers, concentration: Numbers):
+        self._assign(_mean=mean, concentration=concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self._mean
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**3 / self.concentration
+
+    @property
+    def natural(self) -> Array:
+        return -coordinates(self.concentration / self.mean**2, self.concentration) / 2
+
+    @property
+    def expectation(self) -> Array:
+        return coordinates(self.mean, 1 / self.mean + 1 / self.concentration)
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return (
+            tangent.mean / self.mean * jnp.sqrt(self.concentration / self.mean),
+            tangent.concentration / self.concentration / 2**0.5,
+        )
+
+    def _log_density(self, x: Array) -> Array:
+        shape = self.concentration
+        return self._carrier(x) + (jnp.log(shape) - shape * _deviance(x, self.mean)) / 2
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        # The deviance is χ². Of the two x that share its value, one is chosen at the right odds.
+        size, side = jax.random.split(key)
+        y = jax.random.normal(size, shape, self.dtype) ** 2 * self.mean / self.concentration / 2
+        ratio = 1 + y + jnp.sqrt(y * (2 + y))
+        return self.mean * jnp.where(jax.random.bernoulli(side, 1 / (1 + ratio)), ratio, 1 / ratio)
+
+    def _entropy(self) -> Array:
+        shape = self.concentration
+        mean_log = jnp.log(self.mean) - scaled_exponential_integral(2 * shape / self.mean)
+        return (1 + LOG_2PI - jnp.log(shape) + 3 * mean_log) / 2
+
+    def _kl(self, other: Self) -> Array:
+        of_means = other.concentration * _deviance(self.mean, other.mean)
+        return (burg(other.concentration, self.concentration) + of_means) / 2
+
+    def _statistics(self, x: Array) -> Array:
+        return coordinates(x, 1 / x)
+
+    def _carrier(self, x: Array) -> Array:
+        return -(LOG_2PI + 3 * jnp.log(x)) / 2
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        a, b = split(-2 * theta)
+        return -jnp.sqrt(a * b) - jnp.log(b) / 2
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        a, b = split(-2 * theta)
+        return cls(jnp.sqrt(b / a), b)
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls._from_moments(eta[..., 0], eta[..., 1] - 1 / eta[..., 0])
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.mean, 1 / self.concentration
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        return average(_deviance(centres, centre), weights)
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        return cls(centre, 1 / spread)

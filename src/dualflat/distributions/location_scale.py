@@ -1,0 +1,163 @@
+"""Symmetric families with a location and a scale: Student's t, Cauchy and logistic."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Distribution, Shape
+from dualflat.distributions.integrals import integrate_kl
+from dualflat.numerics.arrays import Numbers, average, weighted_median
+from dualflat.numerics.domains import POSITIVE, REAL, Domain
+from dualflat.numerics.linalg import epsilon
+from dualflat.numerics.quadrature import Landmarks
+from dualflat.numerics.special import LOG_2PI, digamma_gap, log_gap, stirling
+
+
+class LocationScale(Distribution):
+    """`loc` + `scale` z, for a symmetric z."""
+
+    loc: Array
+    scale: Array
+
+    domains: ClassVar[dict[str, Domain]] = {"loc": REAL, "scale": POSITIVE}
+    support: ClassVar = REAL
+
+    def __init__(self, loc: Numbers, scale: Numbers):
+        self._assign(loc=loc, scale=scale)
+
+    def _kl(self, other: Self) -> Array:
+        origin = jax.lax.stop_gradient(self.loc)  # Nodes far from 0 would lose their last digits.
+        return integrate_kl(
+            *(eqx.tree_at(lambda p: p.loc, p, p.loc - origin) for p in (self, other))
+        )
+
+    def _landmarks(self) -> Landmarks:
+        return Landmarks(self.loc, self.scale)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        return cls(*_median_and_deviation(x, weights))
+
+
+def _median_and_deviation(x: Array, weights: Array) -> tuple[Array, Array]:
+    median = weighted_median(x, weights)
+    distances = jnp.abs(x - median)
+    deviation = weighted_median(distances, weights)
+    return median, jnp.where(deviation > 0, deviation, average(distances, weights))
+
+
+class Cauchy(LocationScale):
+    """The density ∝ 1 / (1 + z²), where z = (x − `loc`) / `scale`."""
+
+    @property
+    def mean(self) -> Array:
+        return jnp.full_like(self.loc, jnp.nan)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return tangent.loc / self.scale / 2**0.5, tangent.scale / self.scale / 2**0.5
+
+    def _log_density(self, x: Array) -> Array:
+        return -jnp.log1p(((x - self.loc) / self.scale) ** 2) - jnp.log(math.pi * self.scale)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self.scale * jax.random.cauchy(key, shape, self.dtype)
+
+    def _entropy(self) -> Array:
+        return jnp.log(4 * math.pi * self.scale)
+
+    def _kl(self, other: Self) -> Array:
+        gaps = self.loc - other.loc, self.scale - other.scale
+        return jnp.log1p(sum((gap / self.scale) * (gap / other.scale) for gap in gaps) / 4)
+
+
+class Logistic(LocationScale):
+    """The distribution function sigmoid((x − `loc`) / `scale`)."""
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    @property
+    def variance(self) -> Array:
+        return (math.pi * self.scale) ** 2 / 3
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        stretch = (math.pi**2 + 3) ** 0.5 / 3
+        return tangent.loc / self.scale / 3**0.5, stretch * tangent.scale / self.scale
+
+    def _log_density(self, x: Array) -> Array:
+        z = (x - self.loc) / self.scale
+        return jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z) - jnp.log(self.scale)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self.scale * jax.random.logistic(key, shape, self.dtype)
+
+    def _entropy(self) -> Array:
+        return jnp.log(self.scale) + 2
+
+
+class StudentT(LocationScale):
+    """`loc` + `scale` t, where t has Student's distribution with `df` degrees of freedom."""
+
+    df: Array
+
+    domains: ClassVar = {"df": POSITIVE, **LocationScale.domains}
+
+    def __init__(self, df: Numbers, loc: Numbers, scale: Numbers):
+        self._assign(df=df, loc=loc, scale=scale)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.where(self.df > 1, self.loc, jnp.nan)
+
+    @property
+    def variance(self) -> Array:
+        heavy = jnp.where(self.df > 1, jnp.inf, jnp.nan)
+        return jnp.where(self.df > 2, self.scale**2 * self.df / (self.df - 2), heavy)
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        df = self.df
+        # What is left of the information on df once the scale has taken its share.
+        drop = jnp.where(
+            df < epsilon(df) ** (-1 / 3),
+            stirling(df / 2, 2) - stirling(df / 2 + 0.5, 2),
+            -stirling(df / 2 + 0.25, 3) / 2,
+        )
+        left = drop / 4 + (1 / df / (df + 1)) ** 2 / 2
+        widening = tangent.scale / self.scale - tangent.df / df / (df + 1)
+        return (
+            jnp.sqrt((df + 1) / (df + 3)) * tangent.loc / self.scale,
+            jnp.sqrt(2 * df / (df + 3)) * widening,
+            jnp.sqrt(left) * tangent.df,
+        )
+
+    def _log_density(self, x: Array) -> Array:
+        half = self.df / 2
+        gap = log_gap(1 / self.df, jnp.log1p(1 / self.df))
+        constant = stirling(half + 0.5) - stirling(half) - half * gap - LOG_2PI / 2
+        z2 = ((x - self.loc) / self.scale) ** 2
+        u = z2 / self.df
+        log1p = jnp.log1p(u)
+        # Near the normal limit, the second form keeps the derivative in df accurate.
+        kernel = jnp.where(u > 1, half * log1p, z2 / 2 - half * log_gap(u, log1p)) + log1p / 2
+        return constant - kernel - jnp.log(self.scale)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self.scale * jax.random.t(key, self.df, shape, self.dtype)
+
+    def _entropy(self) -> Array:
+        half = self.df / 2
+        rise = jnp.log1p(1 / self.df) + digamma_gap(half + 0.5) - digamma_gap(half)
+        return (half + 0.5) * rise - self._log_density(self.loc)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        return cls(4, *_median_and_deviation(x, weights))

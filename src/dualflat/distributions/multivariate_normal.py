@@ -1,0 +1,150 @@
+"""The multivariate normal family."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily
+from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.domains import POSITIVE_DEFINITE, VECTOR, poison
+from dualflat.numerics.linalg import epsilon
+from dualflat.numerics.matrices import (
+    apply,
+    diagonal,
+    inverse,
+    log_det,
+    log_det_gap,
+    outer,
+    pack,
+    symmetric,
+    unpack,
+    whiten_matrix,
+    whiten_vector,
+)
+from dualflat.numerics.special import LOG_2PI
+
+
+class MultivariateNormal(ExponentialFamily):
+    """The normal distribution with mean `loc` and the given `covariance`.
+
+    F is x, followed by the lower triangle of x xᵀ, row by row. With P the inverse covariance, θ is
+    P loc, followed by the lower triangle of −P with its diagonal halved.
+    """
+
+    loc: Array
+    covariance: Array
+
+    domains: ClassVar = {"loc": VECTOR, "covariance": POSITIVE_DEFINITE}
+    support: ClassVar = VECTOR
+    feasible: ClassVar = "a positive definite covariance, E[x xᵀ] − E[x] E[x]ᵀ"
+
+    def __init__(self, loc: Numbers, covariance: Numbers):
+        self._assign(loc=loc, covariance=covariance)
+        if self.loc.shape[-1] != self.covariance.shape[-1]:
+            raise ValueError(
+                f"`loc` has {self.loc.shape[-1]} entries, but `covariance` has "
+                f"{self.covariance.shape[-1]} rows."
+            )
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.loc.shape[-1:]
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    @property
+    def variance(self) -> Array:
+        return diagonal(self.covariance)
+
+    @property
+    def natural(self) -> Array:
+        precision = inverse(self.covariance)
+        return jnp.concatenate([apply(precision, self.loc), pack(-precision / 2, dual=True)], -1)
+
+    @property
+    def expectation(self) -> Array:
+        return jnp.concatenate([self.loc, pack(self.covariance + outer(self.loc))], axis=-1)
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        root = self._root
+        return whiten_vector(root, tangent.loc), whiten_matrix(root, tangent.covariance) / 2**0.5
+
+    def connection(self, v: Self, w: Self) -> Array:
+        shift, stretch = whiten_vector(self._root, v.loc), whiten_matrix(self._root, w.covariance)
+        return jnp.sum(shift * apply(stretch, shift), axis=-1)
+
+    @property
+    def _root(self) -> Array:
+        return jnp.linalg.cholesky(self.covariance)
+
+    def _distance2(self, x: Array) -> Array:
+        return jnp.sum(whiten_vector(self._root, x - self.loc) ** 2, axis=-1)
+
+    def _log_density(self, x: Array) -> Array:
+        return -(self._distance2(x) + log_det(self.covariance) + x.shape[-1] * LOG_2PI) / 2
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + apply(
+            self._root, jax.random.normal(key, shape + self.event_shape, self.dtype)
+        )
+
+    def _entropy(self) -> Array:
+        return (log_det(self.covariance) + self.loc.shape[-1] * (1 + LOG_2PI)) / 2
+
+    def _kl(self, other: Self) -> Array:
+        return (log_det_gap(self.covariance, other.covariance) + other._distance2(self.loc)) / 2
+
+    def _statistics(self, x: Array) -> Array:
+        return jnp.concatenate([x, pack(outer(x))], axis=-1)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        linear, square = _vector_and_matrix(theta, dual=True)
+        quadratic = jnp.sum(whiten_vector(jnp.linalg.cholesky(-2 * square), linear) ** 2, axis=-1)
+        return (quadratic - log_det(-2 * square) + linear.shape[-1] * LOG_2PI) / 2
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        linear, square = _vector_and_matrix(theta, dual=True)
+        covariance = inverse(-2 * square)
+        return cls(apply(covariance, linear), covariance)
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        mean, square = _vector_and_matrix(eta, dual=False)
+        return cls._from_moments(mean, square - outer(mean))
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.loc, self.covariance
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        offsets = centres - centre
+        weights = weights.reshape(weights.shape + (1,) * (offsets.ndim - weights.ndim))
+        return symmetric(
+            jnp.einsum("n...i,n...j->...ij", weights * offsets, offsets, precision="highest")
+        )
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        # Rounding can make a singular matrix look definite.
+        inflation = jax.lax.stop_gradient(diagonal(inverse(spread)) * diagonal(spread)).max(-1)
+        return cls(centre, poison(spread, 16 * centre.shape[-1] * epsilon(spread) * inflation < 1))
+
+
+def _vector_and_matrix(entries: Array, *, dual: bool) -> tuple[Array, Array]:
+    count = entries.shape[-1]
+    size = (math.isqrt(8 * count + 9) - 3) // 2
+    if size == 0 or size * (size + 3) != 2 * count:
+        raise ValueError(f"A normal in d dimensions has d (d + 3) / 2 coordinates, got {count}.")
+    return entries[..., :size], unpack(entries[..., size:], dual=dual)

@@ -1,0 +1,64 @@
+"""The three ways to go straight from one distribution to another."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Distribution
+from dualflat.distributions.flat import F, check_same_family, valid
+from dualflat.distributions.kullback_leibler import broadcast_pair, check_pair
+from dualflat.distributions.mixture import Mixture
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import PROBABILITY, REAL, Domain
+from dualflat.numerics.tracing import same_structure
+
+
+def e_geodesic(p: F, q: F, t: Numbers) -> F:
+    """The member ∝ p¹⁻ᵗ qᵗ: a straight line in θ. `t` broadcasts with the batch."""
+    return _geodesic(p, q, t, "_e_average")
+
+
+def m_geodesic(p: F, q: F, t: Numbers) -> F:
+    """A straight line in expectation parameters: the member with the moments of `mixture_path`."""
+    return _geodesic(p, q, t, "_m_average")
+
+
+def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
+    """The density (1 − t) p + t q. It leaves the family, unless that is closed under mixing."""
+    check_pair(p, q)
+    if type(p) is not type(q):
+        raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
+    t = _time(t, p, PROBABILITY)
+    pair = _stacked(p, q, t)
+    rank = len(pair.batch_shape) - 1
+    return Mixture(
+        jnp.stack([1 - t, t], axis=-1), jax.tree.map(lambda a: jnp.moveaxis(a, 0, rank), pair)
+    )
+
+
+def _time(t: Numbers, p: Distribution, domain: Domain) -> Array:
+    return domain.guard(as_floats({"`t`": t}, like=jnp.zeros((), p.dtype))[0], "`t`")
+
+
+def _geodesic(p: F, q: F, t: Numbers, average: str) -> F:
+    q = check_same_family(p, q)
+    check_pair(p, q)
+    t = _time(t, p, REAL)
+    problem = f"The geodesic does not lie in the domain of {type(p).__name__} at this `t`"
+    return valid(between(p, q, t, average), t[..., None], problem)
+
+
+@jax.jit(static_argnums=3)
+def between(p: F, q: F, t: Array, average: str) -> F:
+    pair = _stacked(p, q, t)
+    t = jnp.broadcast_to(t, pair.batch_shape[1:])
+    return getattr(pair, average)(jnp.stack([1 - t, t]))
+
+
+def _stacked(p: Any, q: Any, t: Array) -> Any:
+    if not same_structure(p, q):  # One has `probs`, and the other `logits`.
+        p, q = (type(r)(**r._fixed, logits=r.logits) for r in (p, q))
+    p, q = broadcast_pair(p.broadcast_to(jnp.broadcast_shapes(p.batch_shape, t.shape)), q)
+    return jax.tree.map(lambda a, b: jnp.stack([a, b]), p, q)

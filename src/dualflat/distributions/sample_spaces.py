@@ -1,0 +1,142 @@
+"""The sets that a user's own family can be summed or integrated over."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.distributions.base import Shape
+from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.domains import REAL, Domain, poison
+from dualflat.numerics.errors import check_size
+from dualflat.numerics.linalg import generic
+from dualflat.numerics.quadrature import (
+    Panels,
+    Rule,
+    bisect,
+    find_landmarks,
+    interval_rule,
+    ladder,
+    on_line,
+    onto,
+    refine,
+    tolerance,
+)
+
+LogKernel = Callable[[Array], Array]
+"""An unnormalised log-density, for a batch of observations."""
+
+
+class SampleSpace(ABC):
+    event_shape: Shape
+    domain: Domain
+
+    @abstractmethod
+    def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Rule:
+        """A rule for integrals against this density. Its weights are NaN if it is not accurate."""
+
+    @abstractmethod
+    def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array: ...
+
+
+class Points(SampleSpace):
+    """A finite set."""
+
+    def __init__(self, points: Numbers):
+        self.points = np.asarray(as_floats({"`points`": points})[0])
+        if self.points.ndim == 0 or len(self.points) < 2:
+            raise ValueError(f"`points` must list two or more observations, got {self.points}.")
+        REAL.check(self.points, "`points`")
+        self.event_shape = self.points.shape[1:]
+        rows = self.points.reshape(len(self.points), -1)
+        check_size(*rows.shape, "The support", "Give a `log_partition` instead.")
+        if len(np.unique(rows, axis=0)) < len(rows):
+            raise ValueError("`points` lists an observation twice. Use `carrier` to weight them.")
+        self.domain = Domain("one of the family's `points`", self._contains, len(self.event_shape))
+
+    def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Rule:
+        count = len(self.points)
+        rule = Rule(
+            jnp.asarray(self.points, dtype), jnp.zeros(count, dtype), jnp.zeros(count, bool)
+        )
+        return rule.keep(log_kernel(rule.nodes) != -jnp.inf)
+
+    def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+        points = jnp.asarray(self.points, dtype)
+        return jax.random.choice(key, points, shape, p=jax.nn.softmax(log_kernel(points)))
+
+    def _contains(self, x: Array) -> Array:
+        # Sorted by a projection, the points nearest to that of x are the only candidates.
+        rows = self.points.reshape(len(self.points), -1).astype(x.dtype)
+        direction = generic(rows.shape[1:], x.dtype)
+        rows = rows[np.argsort(rows @ direction)]
+        x = x.reshape(*x.shape[: x.ndim - len(self.event_shape)], -1)
+        place = jnp.searchsorted(rows @ direction, jnp.sum(x * direction, axis=-1))
+        nearby = jnp.take(rows, place[..., None] + jnp.arange(-8, 8), axis=0, mode="clip")
+        return (nearby == x[..., None, :]).all(-1).any(-1)
+
+
+class Interval(SampleSpace):
+    """An interval of the real line."""
+
+    event_shape = ()
+
+    def __init__(self, lower: float, upper: float):
+        self.bounds = lower, upper = float(lower), float(upper)
+        if not lower < upper:
+            raise ValueError(f"An interval must have lower < upper, got {self.bounds}.")
+        self.domain = Domain(
+            f"finite and from {lower:g} to {upper:g}",
+            lambda x: (x >= lower) & (x <= upper) & (abs(x) < math.inf),
+            bounds=self.bounds,
+        )
+
+    def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Rule:
+        panels, accurate = self._panels(log_kernel, dtype)
+        rule = interval_rule(panels, self.bounds)
+        log_masses = jax.lax.stop_gradient(log_kernel(rule.nodes)) + rule.log_weights
+        rule = rule.keep(log_masses > jnp.nanmax(log_masses) + math.log(jnp.finfo(dtype).tiny))
+        return rule._replace(log_weights=poison(rule.log_weights, accurate))
+
+    def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+        # Choose a panel by its mass, and invert the distribution function within it.
+        panels, integrand = self._panels(log_kernel, dtype)[0], on_line(log_kernel, self.bounds)
+        log_masses, (outer, inner) = panels.log_masses(integrand), jax.random.split(key)
+        chosen = jax.random.choice(outer, len(log_masses), shape, p=jax.nn.softmax(log_masses))
+        targets = log_masses[chosen] - jax.random.exponential(inner, shape, dtype)
+
+        def invert(panel: Panels, target: Array) -> Array:
+            def is_below(fraction: Array) -> Array:
+                return panel.part(0, fraction).log_masses(integrand) < target
+
+            return panel.position(bisect(is_below, jnp.zeros((), dtype), jnp.ones((), dtype)))
+
+        on_the_line = map_batch(invert, shape, jax.tree.map(lambda a: a[chosen], panels), targets)
+        return onto(self.bounds, on_the_line)[0]
+
+    def _panels(self, log_kernel: LogKernel, dtype: jnp.dtype) -> tuple[Panels, Array]:
+        integrand, constants = jax.closure_convert(lambda x: log_kernel(x), jnp.zeros((), dtype))
+        constants = jax.lax.stop_gradient(constants)
+        fixed = on_line(jnp.vectorize(lambda x: integrand(x, *constants)), self.bounds)
+        panels, error = refine(ladder(find_landmarks(fixed, dtype)), fixed)
+        return panels, error < tolerance(error)
+
+
+class Unspecified(SampleSpace):
+    """A set of which only the shape of an element is known."""
+
+    def __init__(self, event_shape: Shape):
+        self.event_shape = event_shape
+        axes = tuple(range(-len(event_shape), 0))
+        self.domain = Domain("finite", lambda x: REAL.contains(x).all(axes), len(event_shape))
+
+    def rule(self, *_: object) -> NoReturn:
+        raise TypeError("This needs the family's support. Give it `points` or an `interval`.")
+
+    def draw(self, *_: object) -> NoReturn:
+        self.rule()

@@ -1,0 +1,147 @@
+"""The von Mises family."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from scipy.special import i0e, i1e
+
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily, coordinates, split
+from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.domains import ANGLE, NONNEGATIVE, REAL, poison
+from dualflat.numerics.linalg import epsilon, or_one
+from dualflat.numerics.newton import InverseTable, invert_power_law
+from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_series, scalar_bregman
+
+_GUESS_CONCENTRATION = InverseTable(lambda k: i1e(k) / (i0e(k) - i1e(k)))
+
+
+class VonMises(ExponentialFamily):
+    """The density ∝ exp(`concentration` cos(x − `loc`)) of an angle in radians.
+
+    F = (cos x, sin x), and θ = concentration (cos loc, sin loc). `mean` and `variance` are
+    circular.
+    """
+
+    loc: Array
+    concentration: Array
+
+    domains: ClassVar = {"loc": REAL, "concentration": NONNEGATIVE}
+    support: ClassVar = ANGLE
+    dimension: ClassVar = 2
+    feasible: ClassVar = "E[cos x]² + E[sin x]² < 1"
+
+    def __init__(self, loc: Numbers, concentration: Numbers):
+        self._assign(loc=loc, concentration=concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self.loc
+
+    @property
+    def variance(self) -> Array:
+        return _length_and_rest(self.concentration)[1]
+
+    @property
+    def natural(self) -> Array:
+        return self.concentration[..., None] * self._centre_of(self.loc)
+
+    @property
+    def expectation(self) -> Array:
+        return _length_and_rest(self.concentration)[0][..., None] * self._centre_of(self.loc)
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        k = self.concentration
+        length, curvature = jax.jvp(lambda k: _length_and_rest(k)[0], (k,), (jnp.ones_like(k),))
+        return jnp.sqrt(k * length) * tangent.loc, jnp.sqrt(curvature) * tangent.concentration
+
+    def _log_density(self, x: Array) -> Array:
+        k = self.concentration
+        return -k * _versine(x - self.loc) - log_bessel(k, 1.0) - LOG_2PI
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        # Rejection from the wrapped Cauchy distribution, arranged so that nothing cancels.
+        k = self.concentration
+        root = jnp.hypot(2 * k, 1)
+
+        def propose(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            key, angle, accepted = carry
+            key, proposal, test = jax.random.split(key, 3)
+            new = 2 * jnp.arctan(
+                jax.random.cauchy(proposal, shape, k.dtype) / jnp.sqrt(2 * k + root)
+            )
+            c = (root + 1) / (root + 1 + 2 * k) + k * _versine(new)
+            rejected = jax.random.uniform(test, shape, k.dtype) > c * jnp.exp(1 - c)
+            return key, jnp.where(accepted, angle, new), accepted | ~rejected
+
+        first = key, jnp.zeros(shape, k.dtype), jnp.zeros(shape, bool)
+        angle = jax.lax.while_loop(lambda carry: ~carry[2].all(), propose, first)[1] + self.loc
+        return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
+
+    def _entropy(self) -> Array:
+        return LOG_2PI + log_bessel(self.concentration, 1.0) + self.concentration * self.variance
+
+    def _kl(self, other: Self) -> Array:
+        k, h = self.concentration, other.concentration
+        tilt = (k > 1).astype(k.dtype)  # A linear term changes nothing but the rounding.
+        turning = _length_and_rest(k)[0] * h * _versine(self.loc - other.loc)
+        return scalar_bregman(lambda x: log_bessel(x, tilt), h, k) + turning
+
+    def _statistics(self, x: Array) -> Array:
+        return self._centre_of(x)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        square = jnp.sum(theta**2, axis=-1)
+        small, large = jnp.where(square < 1, square, 0), jnp.where(square < 1, 1, square)
+        return LOG_2PI + jnp.where(
+            square < 1, log_bessel_series(small), log_bessel(jnp.sqrt(large))
+        )
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        cosine, sine = split(theta)
+        return cls(jnp.arctan2(sine, cosine), jnp.hypot(cosine, sine))
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        return cls._from_moments(eta, 1 - jnp.hypot(*split(eta)))
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.expectation, self.variance
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return coordinates(jnp.cos(x), jnp.sin(x))
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        (cosines, sines), (cosine, sine) = split(centres), split(centre)
+        turns = jnp.arctan2(sines, cosines) - jnp.arctan2(sine, cosine)
+        return average(jnp.hypot(cosines, sines) * _versine(turns), weights)
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        cosine, sine = split(centre)
+        length = jnp.hypot(cosine, sine)
+        odds = or_one(length) / poison(spread, spread > (8 * epsilon(length)) ** 2)
+        k = invert_power_law(
+            lambda k: jnp.divide(*_length_and_rest(k)), odds, _GUESS_CONCENTRATION(odds)
+        )
+        return cls(jnp.arctan2(sine, cosine), jnp.where(length == 0, 0, k))
+
+
+def _versine(angle: Array) -> Array:
+    """1 − cos(angle)."""
+    return 2 * jnp.sin(angle / 2) ** 2
+
+
+def _length_and_rest(k: Array) -> tuple[Array, Array]:
+    """The mean resultant length I₁(k)/I₀(k), and 1 less that."""
+    tilt = (k > 1).astype(k.dtype)
+    tilted = slope(lambda k: log_bessel(k, tilt))(k)
+    return tilted + tilt, (1 - tilt) - tilted

@@ -1,0 +1,78 @@
+"""The Weibull family."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Distribution, Shape
+from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.domains import POSITIVE
+from dualflat.numerics.quadrature import Landmarks
+from dualflat.numerics.special import exp_gap, log_ratio, scalar_bregman
+
+_GUMBEL_DEVIATION = math.pi / 6**0.5
+
+
+class Weibull(Distribution):
+    """The survival function exp(−(x / `scale`)^`concentration`) on x > 0."""
+
+    scale: Array
+    concentration: Array
+
+    domains: ClassVar = {"scale": POSITIVE, "concentration": POSITIVE}
+    support: ClassVar = POSITIVE
+
+    def __init__(self, scale: Numbers, concentration: Numbers):
+        self._assign(scale=scale, concentration=concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self.scale * jnp.exp(jax.lax.lgamma(1 + 1 / self.concentration))
+
+    @property
+    def variance(self) -> Array:
+        h = 1 / self.concentration
+        return self.mean**2 * jnp.expm1(_log_gamma_bend(2 * h) - 2 * _log_gamma_bend(h))
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        sharpening = tangent.concentration / self.concentration
+        growth = self.concentration * tangent.scale / self.scale
+        return growth - (1 - jnp.euler_gamma) * sharpening, _GUMBEL_DEVIATION * sharpening
+
+    def _log_density(self, x: Array) -> Array:
+        z = self.concentration * log_ratio(x, self.scale)
+        return jnp.log(self.concentration) - jnp.log(x) + z - jnp.exp(z)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.scale * jax.random.exponential(key, shape, self.dtype) ** (
+            1 / self.concentration
+        )
+
+    def _entropy(self) -> Array:
+        k = self.concentration
+        return jnp.euler_gamma * (1 - 1 / k) + jnp.log(self.scale / k) + 1
+
+    def _kl(self, other: Self) -> Array:
+        k, h = self.concentration, other.concentration
+        growth = (h - k) / k
+        bend = scalar_bregman(jax.lax.lgamma, h / k, jnp.ones_like(k), growth)
+        log_gamma = bend - jnp.euler_gamma * growth + log_ratio(h, k)  # log Γ(1 + h/k)
+        return bend + exp_gap(h * log_ratio(self.scale, other.scale) + log_gamma)
+
+    def _landmarks(self) -> Landmarks:
+        return Landmarks(jnp.log(self.scale), 0.5 / self.concentration)
+
+    @classmethod
+    def _estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        logs = jnp.log(x)
+        centred = logs - average(logs, weights)
+        k = _GUMBEL_DEVIATION / jnp.sqrt(average(centred**2, weights))
+        return cls(jnp.exp(jax.nn.logsumexp(k * logs, b=weights) / k), k)
+
+
+def _log_gamma_bend(h: Array) -> Array:
+    """log Γ(1 + h) + γ h."""
+    return scalar_bregman(jax.lax.lgamma, 1 + h, jnp.ones_like(h), h)

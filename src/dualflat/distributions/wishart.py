@@ -1,0 +1,164 @@
+"""The Wishart family."""
+
+import math
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Shape
+from dualflat.distributions.flat import ExponentialFamily
+from dualflat.numerics.arrays import Numbers, as_array, average
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.domains import POSITIVE, POSITIVE_DEFINITE, between
+from dualflat.numerics.linalg import matmul
+from dualflat.numerics.matrices import (
+    diagonal,
+    identity_like,
+    inverse,
+    log_det,
+    log_det_gap,
+    outer,
+    pack,
+    unpack,
+    whiten_matrix,
+)
+from dualflat.numerics.newton import invert_power_law
+from dualflat.numerics.special import log_gamma_gap, log_ratio, scalar_bregman
+
+
+class Wishart(ExponentialFamily):
+    """Positive definite matrices with mean `df` `scale`. The density is over the lower triangle.
+
+    F is log det X, followed by the lower triangle of X, row by row. θ is df/2, followed by the
+    lower triangle of −scale⁻¹ with its diagonal halved.
+    """
+
+    df: Array
+    scale: Array
+
+    domains: ClassVar = {"df": POSITIVE, "scale": POSITIVE_DEFINITE}
+    support: ClassVar = POSITIVE_DEFINITE
+    feasible: ClassVar = "a positive definite E[X], and E[log det X] < log det E[X]"
+
+    def __init__(self, df: Numbers, scale: Numbers):
+        least = max(as_array(scale, "Wishart's `scale`").shape[-1:], default=1) - 1
+        allowed = between(least, math.inf, f"finite and greater than {least}")
+        self._assign({"df": allowed}, df=df, scale=scale)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.scale.shape[-2:]
+
+    @property
+    def mean(self) -> Array:
+        return self.df[..., None, None] * self.scale
+
+    @property
+    def variance(self) -> Array:
+        return self.df[..., None, None] * (self.scale**2 + outer(diagonal(self.scale)))
+
+    @property
+    def natural(self) -> Array:
+        return _joined(self.df / 2, pack(-inverse(self.scale) / 2, dual=True))
+
+    @property
+    def expectation(self) -> Array:
+        mean, spread = self._moments()
+        return _joined(log_det(mean) - spread, pack(mean))
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        # The mean and the degrees of freedom are orthogonal.
+        growth = whiten_matrix(jnp.linalg.cholesky(self.scale), tangent.scale)
+        growth += (tangent.df / self.df)[..., None, None] * identity_like(growth)
+        curvature = slope(slope(self._gap))(self._excess)
+        return jnp.sqrt(self.df / 2)[..., None, None] * growth, jnp.sqrt(curvature) * tangent.df / 2
+
+    @property
+    def _size(self) -> int:
+        return self.scale.shape[-1]
+
+    @property
+    def _excess(self) -> Array:
+        return (self.df - (self._size - 1)) / 2
+
+    def _gap(self, excess: Array) -> Array:
+        return _log_multigamma_gap(excess, self._size)
+
+    def _log_density(self, x: Array) -> Array:
+        return self._carrier(x) - self.df / 2 * log_det_gap(x, self.mean) - self._gap(self._excess)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        # Bartlett's decomposition.
+        on, below = jax.random.split(key)
+        halves = (self.df[..., None] - jnp.arange(self._size, dtype=self.dtype)) / 2
+        pivots = jnp.sqrt(2 * jax.random.gamma(on, halves, (*shape, self._size), self.dtype))
+        noise = jnp.tril(jax.random.normal(below, shape + self.event_shape, self.dtype), -1)
+        root = matmul(
+            jnp.linalg.cholesky(self.scale), noise + pivots[..., None] * identity_like(noise)
+        )
+        return matmul(root, root.mT)
+
+    def _entropy(self) -> Array:
+        mean, spread = self._moments()
+        of_carrier = (self._size + 1) / 2 * (log_det(mean) - spread)
+        return self._gap(self._excess) + self.df / 2 * spread + of_carrier
+
+    def _kl(self, other: Self) -> Array:
+        m, n = self.df[..., None, None], other.df[..., None, None]
+        close = m * (self.scale - other.scale) + (m - n) * other.scale
+        difference = jnp.where(m < 2 * n, close, self.mean - other.mean)
+        of_means = other.df / 2 * log_det_gap(self.mean, other.mean, difference)
+        return of_means + scalar_bregman(self._gap, other._excess, self._excess)
+
+    def _statistics(self, x: Array) -> Array:
+        return _joined(log_det(x), pack(x))
+
+    def _carrier(self, x: Array) -> Array:
+        return -(self._size + 1) / 2 * log_det(x)
+
+    @classmethod
+    def _log_partition(cls, theta: Array, **_: Any) -> Array:
+        half, rate = theta[..., 0], -unpack(theta[..., 1:], dual=True)
+        return jax.scipy.special.multigammaln(half, rate.shape[-1]) - half * log_det(rate)
+
+    @classmethod
+    def _from_natural(cls, theta: Array, **_: Any) -> Self:
+        return cls(2 * theta[..., 0], inverse(-2 * unpack(theta[..., 1:], dual=True)))
+
+    @classmethod
+    def _from_expectation(cls, eta: Array, **_: Any) -> Self:
+        mean = unpack(eta[..., 1:])
+        return cls._from_moments(mean, log_det(mean) - eta[..., 0])
+
+    def _moments(self) -> tuple[Array, Array]:
+        return self.mean, -slope(self._gap)(self._excess)
+
+    @classmethod
+    def _centre_of(cls, x: Array) -> Array:
+        return x
+
+    @classmethod
+    def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        return average(log_det_gap(centres, centre), weights)
+
+    @classmethod
+    def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        size = centre.shape[-1]
+        gap = partial(_log_multigamma_gap, size=size)
+        df = 2 * invert_power_law(lambda e: -slope(gap)(e), spread, size / spread) + (size - 1)
+        return cls(df, centre / df[..., None, None])
+
+
+def _joined(first: Array, rest: Array) -> Array:
+    return jnp.concatenate([first[..., None], rest], axis=-1)
+
+
+def _log_multigamma_gap(excess: Array, size: int) -> Array:
+    """log Γ_size(x) − size (x log x − x), at x = excess + (size − 1)/2."""
+    shifts = jnp.arange(size, dtype=excess.dtype) / 2
+    x, y = excess[..., None] + (size - 1) / 2, excess[..., None] + shifts[::-1]
+    terms = log_gamma_gap(y) + y * log_ratio(y, x, -shifts) + shifts * (1 - jnp.log(x))
+    return terms.sum(-1) + size * (size - 1) / 4 * math.log(math.pi)

@@ -1,0 +1,255 @@
+"""Maximum likelihood for one distribution, with no start."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.typing import DTypeLike
+
+from dualflat.distributions import (
+    Binomial,
+    Categorical,
+    Distribution,
+    ExponentialFamily,
+    Multinomial,
+    MultivariateNormal,
+)
+from dualflat.distributions.base import is_poisoned
+from dualflat.distributions.derived import DerivedFamily
+from dualflat.distributions.location_scale import LocationScale
+from dualflat.fitting.data import Data, read_data, to_device
+from dualflat.fitting.estimator import deliver
+from dualflat.fitting.fit import fit
+from dualflat.fitting.result import Result
+from dualflat.fitting.uncertainty import uncertainty
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import COUNT, REAL, Domain, counts_up_to, poison
+from dualflat.numerics.errors import DomainError, check_size, solver_dtype
+from dualflat.numerics.tracing import Staged, is_concrete
+from dualflat.optim.state import Status
+
+
+def fit_distribution(
+    family: type[Distribution],
+    data: Numbers,
+    *,
+    weights: Numbers | None = None,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+    **fixed: Numbers,
+) -> Result:
+    """The maximum-likelihood member of a family, as `result.params`. No start is needed.
+
+    ```python
+    result = dfl.fit_distribution(dfl.Gamma, [0.5, 1.5, 2, 4, 7])
+    result.params.concentration, result.stderr.concentration
+    ```
+
+    An exponential family is fitted exactly, by matching moments. Any other goes to `fit`.
+
+    Args:
+        family: A class of distributions.
+        data: One observation per row.
+        weights: How many times each row counts.
+        fixed: Parameters to hold, such as `df=4`. A Binomial needs `total_count`. A Categorical has
+            as many outcomes as the data suggest, unless `categories` says more.
+
+    `dtype`, `throw` and the errors are those of `fit`.
+    """
+    if not (isinstance(family, type) and issubclass(family, Distribution)):
+        raise TypeError(f"`family` must be a class, such as dualflat.Gamma, got {family!r}.")
+    dtype, table = solver_dtype(dtype), read_data(None, data, weights, "`data`")
+    x = to_device(table.y, dtype)
+    w = jnp.ones(len(x), dtype) if table.weights is None else to_device(table.weights, dtype)
+    if throw and not is_concrete((x, w)):
+        raise TypeError("Under `jit` or `vmap`, pass `throw=False` and check `result.status`.")
+    x = _stand_in(x, w)
+    fixed, support = _read_fixed(family, fixed, x)
+    x = _read_rows(x, support, family, table)
+    inside = support.contains(x).all() & (w >= 0).all()
+
+    held = set(fixed) - {"total_count", "categories"}
+    if held or not issubclass(family, ExponentialFamily):
+        result = _search(family, x, w, fixed)
+    else:
+        result = _match(family, x, w, fixed)
+    result = replace(result, status=jnp.where(inside, result.status, Status.BAD_START))
+    if is_concrete(result.status) and result.status == Status.NO_OPTIMUM:
+        result = replace(result, message=_explain(family, np.asarray(x), held) or result.message)
+    return deliver(result, throw)
+
+
+@jax.jit
+def _stand_in(x: Array, w: Array) -> Array:
+    """A row of weight 0 may hold anything, so another row takes its place."""
+    return jax.vmap(jnp.where, (0, 0, None))(w != 0, x, x[jnp.argmax(w)])
+
+
+def _read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> tuple[dict[str, Any], Domain]:
+    """The parameters to hold, and the support that follows from them."""
+    if family is Categorical:
+        categories = fixed.get("categories")
+        if categories is None:
+            categories = int(jnp.max(jnp.where(COUNT.contains(x), x, 0))) + 1
+        check_size(categories, 1, "The probabilities", "Number the categories from 0.")
+        last = categories - 1
+        return {"categories": int(categories)}, counts_up_to(last, f"an integer from 0 to {last}")
+    if family is Multinomial and x.ndim == 2:
+        fixed = {"total_count": jnp.abs(jnp.round(x[0])).sum(), **fixed}
+    if family is Binomial and "total_count" not in fixed:
+        raise TypeError("Fitting a Binomial needs its `total_count`.")
+
+    domains = {name.lstrip("_"): domain for name, domain in family.domains.items()}
+    for name, value in fixed.items():
+        if (
+            name not in domains
+            or name in ("probs", "logits")
+            or domains[name].ndim
+            or len(domains) == 1
+        ):
+            raise TypeError(f"{family.__name__} has no scalar parameter `{name}` that can be held.")
+        if np.ndim(value):
+            raise ValueError(f"`{name}` must be one number. If it varies by row, use `fit`.")
+    if len(fixed) == len(domains):
+        raise ValueError("Every parameter is held, so there is nothing to fit.")
+    arrays = zip(fixed, as_floats(fixed, like=x), strict=True)
+    fixed = {name: jnp.asarray(domains[name].guard(a, f"`{name}`"), x.dtype) for name, a in arrays}
+    if family in (Binomial, Multinomial):
+        return fixed, family(
+            **fixed, logits=jnp.zeros(x.shape[1:] if family is Multinomial else ())
+        ).support
+    if not isinstance(family.support, Domain):
+        raise TypeError(f"A {family.__name__} cannot be fitted without a start. Use `fit`.")
+    return fixed, family.support
+
+
+def _read_rows(x: Array, support: Domain, family: Any, table: Data) -> Array:
+    x = x[:, 0] if x.shape[1:] == (1,) and support.ndim == 0 else x
+    is_derived = issubclass(family, DerivedFamily)
+    if x.ndim != support.ndim + 1 or (is_derived and x.shape[1:] != family.space.event_shape):
+        kind = ("number", "vector", "matrix")[min(support.ndim, 2)]
+        raise ValueError(
+            f"`data` must have one {kind} per row for a {family.__name__}, got shape {x.shape}. "
+            "To fit each column by itself, use `jax.vmap`."
+        )
+    if is_concrete(inside := support.contains(x)) and is_concrete(table.weights):
+        for row in np.flatnonzero(~np.asarray(inside) & table.used_rows())[:1]:
+            zero = " It holds a zero." if x.ndim == 2 and (x[row] == 0).any() else ""
+            raise DomainError(
+                f"`data` is {x[row]} in {table.name_row(row)}, but an observation of a "
+                f"{family.__name__} must be "
+                f"{support.description}.{zero * (family is not Multinomial)}"
+            )
+    return x
+
+
+def _explain(family: Any, x: np.ndarray, held: set[str]) -> str:
+    if not held and (x == x[0]).all():
+        return (
+            f"No maximum exists: the data have no spread, as every observation is {x[0]}. The "
+            f"likelihood keeps growing as the {family.__name__} closes in on that value."
+        )
+    if family is MultivariateNormal:
+        return (
+            "No maximum exists: the data have no spread in some direction, so their covariance is "
+            "singular. Look for a constant or dependent column, or for fewer than "
+            f"{x.shape[1] + 1} rows."
+        )
+    if issubclass(family, ExponentialFamily) and not held:
+        return (
+            "No maximum exists: the data have too little spread. Their moments lie on the edge of "
+            f"what is feasible, where a {family.__name__} needs {family.feasible}."
+        )
+    return ""
+
+
+@eqx.filter_jit
+def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
+    p = family._estimate(x, w / w.sum(), **fixed)
+    log_likelihood, failed = jnp.sum(w * p.log_prob(x)), is_poisoned(p)
+    variances, covariance, rank, is_identified = uncertainty(p, w.sum())
+    return Result(
+        params=p,
+        stderr=ravel_pytree(p)[1](poison(jnp.sqrt(variances), ~failed)),
+        log_likelihood=log_likelihood,
+        aic=2 * (rank - log_likelihood),
+        loss=-log_likelihood,
+        rank=rank,
+        is_identified=is_identified,
+        status=jnp.where(failed, Status.NO_OPTIMUM, Status.CONVERGED),
+        steps=jnp.int32(0),
+        history=jnp.zeros(0, x.dtype),
+        optional={} if covariance is None else {"covariance": covariance},
+        observations=len(x),
+        labels=(None,) * len(jax.tree.leaves(p)),
+    )
+
+
+def _search(family: Any, x: Array, w: Array, fixed: dict[str, Array]) -> Result:
+    """Run `fit` in coordinates that are 0 at a rough estimate and have no unit."""
+    guess = {**_guess(family, x, w), **fixed}
+    origin = (
+        guess["loc"] if issubclass(family, LocationScale) else 0
+    )  # Keeps the digits of the spread.
+    domains = {name.lstrip("_"): domain for name, domain in family.domains.items()}
+    free = {
+        name: name if domains[name] is REAL else f"log({name})"
+        for name in guess
+        if name not in fixed
+    }
+    if any(domains[name].ndim for name in free):
+        raise TypeError(f"A {family.__name__} cannot be fitted with a parameter held. Use `fit`.")
+
+    def member(z: dict[str, Array], origin: Any) -> Distribution:
+        values = guess | ({"loc": guess["loc"] - origin} if "loc" in guess else {})
+        for name, key in free.items():
+            shifted = values[name] + guess.get("scale", 1) * z[key]
+            values[name] = shifted if name == key else values[name] * jnp.exp(z[key])
+        return family(**values)
+
+    start = dict.fromkeys(free.values(), 0.0)
+    result = fit(
+        lambda z, _: member(z, origin),
+        start,
+        None,
+        x - origin,
+        weights=w,
+        dtype=x.dtype,
+        throw=False,
+    )
+    point, unravel = ravel_pytree(result.params)
+    chart = Staged(lambda z: member(unravel(z), 0), point)
+    p, stderr, covariance, is_identified = _delta_method(
+        chart, point, result.covariance, result.is_identified
+    )
+    return replace(
+        result,
+        params=p,
+        stderr=stderr,
+        is_identified=is_identified,
+        optional={"covariance": covariance},
+        labels=(None,) * len(is_identified),
+    )
+
+
+@eqx.filter_jit
+def _guess(family: Any, x: Array, w: Array) -> dict[str, Array]:
+    guess = family._estimate(x, w / w.sum()).parameters
+    fallback = {"loc": x[0], "scale": jnp.where(x[0] == 0, 1, jnp.abs(x[0]))}
+    usable = {name: jnp.isfinite(a) & ((a > 0) | (name == "loc")) for name, a in guess.items()}
+    return {name: jnp.where(usable[name], a, fallback.get(name, 1)) for name, a in guess.items()}
+
+
+@jax.jit
+def _delta_method(chart: Staged, point: Array, covariance: Array, known: Array) -> tuple[Any, ...]:
+    """For a chart in which each parameter follows one coordinate, or none."""
+    p, jacobian = chart(point), jax.jacfwd(lambda z: ravel_pytree(chart(z))[0])(point)
+    source, gain = jnp.argmax(jnp.abs(jacobian), axis=1), jacobian.sum(1)
+    covariance = jnp.outer(gain, gain) * covariance[source][:, source]
+    stderr = ravel_pytree(p)[1](jnp.sqrt(covariance.diagonal()))
+    return p, stderr, covariance, known[source] | (gain == 0)

@@ -1,0 +1,60 @@
+"""The inverse Fisher information of one distribution, in its own parameters."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from dualflat.distributions import ExponentialFamily, MultivariateNormal, Wishart
+from dualflat.distributions.categorical import Outcomes
+from dualflat.fisher.pullback import fisher_root
+from dualflat.metrics import RootMetric
+from dualflat.metrics.base import MAX_FRAME_DIMENSION
+from dualflat.numerics.errors import check_size
+from dualflat.numerics.linalg import matmul
+
+
+class Uncertainty(NamedTuple):
+    """For the flattened parameters. One that is held has variance 0, and one on an edge NaN."""
+
+    variances: Array
+    covariance: Array | None
+    rank: Array
+    is_identified: Array
+
+
+def uncertainty(p: ExponentialFamily, observations: Array) -> Uncertainty:
+    point, unravel = ravel_pytree(p)
+    index, rank = jnp.arange(point.size), jnp.int32(jax.eval_shape(lambda: p.natural).size)
+    is_small, is_identified = point.size <= MAX_FRAME_DIMENSION, jnp.ones(point.size, bool)
+    if isinstance(p, Outcomes | MultivariateNormal):  # Often large, and known in closed form.
+        entry: Any = _of_outcomes if isinstance(p, Outcomes) else _of_normal
+        covariance = entry(p, index[:, None], index) / observations if is_small else None
+        return Uncertainty(entry(p, index, index) / observations, covariance, rank, is_identified)
+
+    check_size(
+        point.size, point.size, "The metric", "Use `from_expectation` for the estimate alone."
+    )
+    inverse = RootMetric(fisher_root(unravel, point)).invert()
+    if not (p._fixed or isinstance(p, Wishart)):  # Whose parameters are all free, and distinct.
+        rank, is_identified = inverse.rank, ~inverse.unidentified
+    known = jnp.where(is_identified & jnp.isfinite(p.natural).all(), 1.0, jnp.nan)
+    covariance = None
+    if inverse.frame is not None:
+        covariance = known * known[:, None] * matmul(inverse.frame, inverse.frame.T) / observations
+    return Uncertainty(known * inverse.diagonal / observations, covariance, rank, is_identified)
+
+
+def _of_outcomes(p: Outcomes, i: Array, j: Array) -> Array:
+    interior = jnp.where((p.probs > 0) & (p.probs < 1), p.probs, jnp.nan)
+    probs = jnp.append(interior, jnp.zeros(1, p.dtype))  # The last entry is for `total_count`.
+    return probs[i] * ((i == j) - probs[j]) / p._trials
+
+
+def _of_normal(p: MultivariateNormal, i: Array, j: Array) -> Array:
+    size, s = len(p.loc), p.covariance
+    (a, b), (c, d) = divmod(i - size, size), divmod(j - size, size)
+    of_covariance = jnp.where((i >= size) & (j >= size), s[a, c] * s[b, d] + s[a, d] * s[b, c], 0)
+    return jnp.where((i < size) & (j < size), s[b, d], of_covariance)

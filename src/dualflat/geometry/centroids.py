@@ -1,0 +1,128 @@
+"""The centroids of a dually flat space."""
+
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.distributions import ExponentialFamily
+from dualflat.distributions.base import is_poisoned
+from dualflat.distributions.flat import F
+from dualflat.metrics import RootMetric
+from dualflat.numerics.arrays import Numbers, as_weights, average, map_batch
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.linalg import matmul
+from dualflat.numerics.newton import solve_gradient
+from dualflat.numerics.tracing import is_concrete
+from dualflat.potentials import Potential
+from dualflat.potentials.base import to_point, to_vector
+
+Side = Literal["left", "right", "jeffreys"]
+
+
+def centroid(members: F, weights: Numbers | None = None, *, side: Side = "right") -> F:
+    """The centre c of the members of an exponential family, along their first batch axis.
+
+    `side` says where c stands in the sum that it minimises:
+
+    - "right": Σ wᵢ KL(pᵢ ‖ c). It averages the expectation parameters, and covers every member.
+    - "left": Σ wᵢ KL(c ‖ pᵢ). It averages the natural parameters, and is narrower.
+    - "jeffreys": the sum of both, found by Newton's method.
+    """
+    if not isinstance(members, ExponentialFamily) or not members.batch_shape:
+        raise TypeError(f"`members` must be a batch from an exponential family, got {members}.")
+    for name, value in members._fixed.items():
+        if is_concrete(value) and (value != value[0]).any():
+            raise DomainError(f"`{name}` must be the same for all members, got {value}.")
+    weights = as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype))
+    centre = _of_members(members, weights, _checked(side))
+    _raise_if(is_poisoned(centre), side)
+    return centre
+
+
+def bregman_centroid(
+    potential: Potential, points: Numbers, weights: Numbers | None = None, *, side: Side = "right"
+) -> Array:
+    """The c that minimises Σ wᵢ B(xᵢ, c) ("right"), Σ wᵢ B(c, xᵢ) ("left") or both ("jeffreys")."""
+    potential, (points,) = potential._read(points=points)
+    if points.ndim != potential.domain.ndim + 1:
+        raise ValueError(f"`points` must have one batch axis, got shape {points.shape}.")
+    potential(points)  # Refuses points outside the domain.
+    centre = _of_points(potential, points, as_weights(weights, len(points), points), _checked(side))
+    _raise_if(jnp.isnan(centre), side)
+    return centre
+
+
+def _checked(side: Side) -> Side:
+    if side not in ("left", "right", "jeffreys"):
+        raise ValueError(f'`side` must be "left", "right" or "jeffreys", got {side!r}.')
+    return side
+
+
+def _raise_if(failed: Array, side: Side) -> None:
+    if is_concrete(failed) and np.any(failed):
+        raise ConvergenceError(
+            f"The {side} centroid was not found. Some of the points may lie on the edge of the "
+            "domain."
+        )
+
+
+@jax.jit(static_argnums=2)
+def _of_members(members: F, weights: Array, side: Side) -> F:
+    if side == "right":
+        return members._m_average(weights)
+    if side == "left":
+        return members._e_average(weights)
+    right, left = members._m_average(weights), members._e_average(weights)
+    return map_batch(_balance_members, right.batch_shape, right, left)
+
+
+def _balance_members(right: F, left: F) -> F:
+    """Up to a constant, the sum to minimise is KL(right ‖ c) + KL(c ‖ left)."""
+
+    def member(theta: Array) -> F:
+        return left._from_natural(theta, **left._fixed)
+
+    # Natural parameters can be very badly conditioned, so the search is in an orthonormal frame.
+    start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
+    p, push = jax.linearize(member, start)
+    root = jax.jacfwd(lambda v: jnp.concatenate([a.ravel() for a in p.whiten(push(v))]))(start)
+    frame = RootMetric(jax.lax.stop_gradient(root)).invert().frame
+    assert frame is not None
+
+    def cost(z: Array) -> Array:
+        c = member(start + matmul(frame, z))
+        return poison(
+            1 + right._kl(c) + c._kl(left), ~is_poisoned(c)
+        )  # 1 sets the scale of rounding.
+
+    zero = jnp.zeros_like(start)
+    return member(start + matmul(frame, solve_gradient(cost, zero, zero, convex=False)[0]))
+
+
+@eqx.filter_jit
+def _of_points(potential: Potential, points: Array, weights: Array, side: Side) -> Array:
+    right = average(points, weights)
+    if side == "right":
+        return right
+    dual, dual_mean = potential.conjugate, average(potential._gradient(points), weights)
+    if side == "left":
+        return dual._gradient(dual_mean)
+    if potential.is_constrained:
+        return dual._gradient(_balance_points(dual, dual_mean, potential._gradient(right)))
+    return _balance_points(potential, right, dual._gradient(dual_mean))
+
+
+def _balance_points(potential: Potential, right: Array, left: Array) -> Array:
+    def cost(z: Array) -> Array:
+        c = to_point(z, right.shape)
+        return potential._divergence(right, c) + potential._divergence(c, left)
+
+    start = to_vector((right + left) / 2)
+    return to_point(
+        solve_gradient(cost, jnp.zeros_like(start), start, convex=False)[0], right.shape
+    )

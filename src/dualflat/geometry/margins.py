@@ -1,0 +1,117 @@
+"""Fitting a table to its margins: an e-projection with many sparse constraints."""
+
+from collections.abc import Mapping
+from itertools import combinations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.control import when
+from dualflat.numerics.domains import NONNEGATIVE, poison
+from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.linalg import epsilon, or_one
+from dualflat.numerics.newton import solve_gradient
+from dualflat.numerics.tracing import is_concrete
+
+_MAX_SWEEPS = 5_000
+_MAX_NEWTON_ENTRIES = 2 * 10**7  # Cells times constraints.
+
+
+def fit_margins(table: Numbers, margins: Mapping[int | tuple[int, ...], Numbers]) -> Array:
+    """The table nearest to `table` in KL whose sums are `margins`. It keeps zeros and odds ratios.
+
+    Each key names the axis or axes that a margin keeps: `{0: row_sums, 1: column_sums}`. The method
+    is iterative proportional fitting, with Newton's method if that is slow.
+    """
+    if not isinstance(margins, Mapping) or not margins:
+        raise TypeError(
+            "`margins` must map axes to their sums, as in {0: row_sums, 1: column_sums}."
+        )
+    given = {"`table`": table} | {f"`margins[{key}]`": value for key, value in margins.items()}
+    table, *sums = (
+        NONNEGATIVE.guard(a, name) for name, a in zip(given, as_floats(given), strict=True)
+    )
+    targets = [_aligned(a, key, table.shape) for key, a in zip(margins, sums, strict=True)]
+    if is_concrete(targets):
+        _check_agreement(dict(zip(margins, map(np.asarray, targets), strict=True)))
+
+    fitted, done = _sweep(table, targets)
+    is_small = table.size * sum(target.size for target in targets) <= _MAX_NEWTON_ENTRIES
+    if is_small:
+        unfinished = np.asarray(~done) if is_concrete(done) else ~done
+        fitted, done = when(unfinished, lambda: _newton(fitted, targets), (fitted, done))
+    if not is_concrete(done) or done:
+        return poison(fitted, done)
+    if is_small:
+        raise DomainError(
+            "The margins are infeasible: no table has them that is positive wherever `table` is, "
+            "and zero elsewhere."
+        )
+    raise ConvergenceError(
+        f"The margins were not met after {_MAX_SWEEPS:,} sweeps. The zeros of `table` may rule "
+        "them out.",
+        fitted,
+    )
+
+
+def _aligned(margin: Array, key: int | tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    """A margin with the table's axes, of length 1 where it sums."""
+    axes = normalize_axis_tuple(key, len(shape))
+    if margin.shape != (expected := tuple(shape[axis] for axis in axes)):
+        raise ValueError(f"`margins[{key}]` must have shape {expected}, got {margin.shape}.")
+    kept = [length if axis in axes else 1 for axis, length in enumerate(shape)]
+    return jnp.transpose(margin, np.argsort(axes).tolist()).reshape(kept)
+
+
+def _sum_like(table: Array, margin: Array) -> Array:
+    return table.sum(tuple(axis for axis, n in enumerate(margin.shape) if n == 1), keepdims=True)
+
+
+def _tolerance(table: Array) -> float:
+    return epsilon(table) ** 0.8
+
+
+def _check_agreement(targets: dict) -> None:
+    for (first, a), (second, b) in combinations(targets.items(), 2):
+        one, other = _sum_like(a, b), _sum_like(b, a)
+        if not np.allclose(one, other, rtol=_tolerance(a) / 4, atol=0):
+            raise DomainError(
+                f"`margins[{first}]` and `margins[{second}]` disagree on the sums that they share: "
+                f"{one.squeeze()} and {other.squeeze()}."
+            )
+
+
+def _meets(table: Array, targets: list[Array]) -> Array:
+    close = [jnp.abs(_sum_like(table, t) - t) <= _tolerance(table) * t for t in targets]
+    return ravel_pytree(close)[0].all()
+
+
+@jax.jit
+def _sweep(table: Array, targets: list[Array]) -> tuple[Array, Array]:
+    def sweep(carry: tuple[Array, int]) -> tuple[Array, int]:
+        table, count = carry
+        for target in targets:
+            table *= target / or_one(_sum_like(table, target))
+        return table, count + 1
+
+    def unfinished(carry: tuple[Array, int]) -> Array:
+        return ~_meets(carry[0], targets) & (carry[1] < _MAX_SWEEPS)
+
+    table = jax.lax.while_loop(unfinished, sweep, (table, 0))[0]
+    return table, _meets(table, targets)
+
+
+@jax.jit
+def _newton(table: Array, targets: list[Array]) -> tuple[Array, Array]:
+    flat, unravel = ravel_pytree(targets)
+
+    def scaled(z: Array) -> Array:
+        return table * jnp.exp(sum(unravel(z)))
+
+    table = scaled(solve_gradient(lambda z: scaled(z).sum(), flat, jnp.zeros_like(flat))[0])
+    return table, _meets(table, targets)

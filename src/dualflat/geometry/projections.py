@@ -1,0 +1,172 @@
+"""Projections onto flat submanifolds.
+
+All of them solve one problem. From a point, move along given directions in one coordinate system,
+until the same directions have given values in the dual system.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import Categorical, Distribution, ExponentialFamily, Mixture
+from dualflat.distributions.base import is_poisoned
+from dualflat.distributions.flat import F, check_same_family
+from dualflat.distributions.integrals import check_integrable, log_density, rule_for
+from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.domains import REAL, poison
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.newton import Outcome, solve_gradient
+from dualflat.numerics.tracing import is_concrete
+from dualflat.potentials import Potential, SimplexEntropy
+
+_FAILURES = {
+    Outcome.BAD_START: "The point to project lies on the edge of the domain.",
+    Outcome.NOT_CONVEX: "The potential is not convex between the point and its projection.",
+    Outcome.UNREACHABLE: "The constraints are infeasible: they contradict each other, or hold only "
+    "outside the domain or on its edge.",
+}
+
+
+def e_projection(p: F, constraints: Numbers, values: Numbers) -> F:
+    """The q nearest to p, in KL(q ‖ p), with `constraints` @ q.expectation = `values`.
+
+    For every r that obeys the constraints, KL(r ‖ p) = KL(r ‖ q) + KL(q ‖ p).
+    """
+    _check_single(p)
+    theta = _slide(p.potential, p.natural, constraints, values, "`constraints`")
+    return p.from_natural(theta, **p._fixed)
+
+
+def m_projection(p: F, base: F, directions: Numbers) -> F:
+    """The q nearest to p, in KL(p ‖ q), with q.natural = base.natural + z @ `directions`.
+
+    For every r of that form, KL(p ‖ r) = KL(p ‖ q) + KL(q ‖ r).
+    """
+    base = check_same_family(p, base)
+    _check_single(p, base)
+    directions = _read_directions(directions, p.natural, "`directions`")
+    values = jnp.sum(directions * p.expectation, axis=-1)
+    theta = _slide(p.potential, base.natural, directions, values, "`directions`")
+    return p.from_natural(theta, **p._fixed)
+
+
+def bregman_projection(
+    potential: Potential, x: Numbers, constraints: Numbers, values: Numbers
+) -> Array:
+    """The y nearest to x, in B(y, x), with ⟨`constraints`[k], y⟩ = `values`[k] for each k."""
+    ready, (x,) = potential._read(x=x)
+    if x.ndim != ready.domain.ndim:
+        raise ValueError(f"`x` must be one point, got shape {x.shape}. Use `jax.vmap` for a batch.")
+    dual = ready.conjugate
+    return dual.gradient(_slide(dual, potential.gradient(x), constraints, values, "`constraints`"))
+
+
+def maximum_entropy(features: Numbers, means: Numbers, prior: Numbers | None = None) -> Categorical:
+    """The distribution of greatest entropy over the rows of `features`, among those with `means`.
+
+    With a `prior` (probabilities), it is the one nearest to that in KL. For a continuous variable,
+    use `exponential_family(...).from_expectation`.
+    """
+    (features,) = as_floats({"`features`": features})
+    if features.ndim not in (1, 2):
+        raise ValueError(
+            f"`features` must have a row for each outcome, got shape {features.shape}."
+        )
+    features = features.reshape(len(features), -1)
+    means = _read_values(means, features.shape[1], features)
+    logits = (
+        jnp.zeros(len(features), features.dtype) if prior is None else Categorical(prior).logits
+    )
+    # Centred features keep their digits, whatever their offset.
+    centred, zeros = (features - means).T, jnp.zeros_like(means)
+    return Categorical(
+        logits=_slide(SimplexEntropy().conjugate, logits, centred, zeros, "`features`.T")
+    )
+
+
+def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
+    """The member q of an exponential family that is nearest to p in KL(p ‖ q).
+
+    p is a `Mixture` of members of that family, or any univariate distribution.
+    """
+    if not (isinstance(family, type) and issubclass(family, ExponentialFamily)):
+        raise TypeError(f"`family` must be an exponential family, such as Normal, got {family}.")
+    if type(p) is family:
+        return p
+    if not (isinstance(p, Mixture) and type(p.components) is family):
+        check_integrable(p)
+    q = _match(p, family, fixed)
+    if is_concrete(q) and is_poisoned(q).any():
+        raise DomainError(
+            f"No {family.__name__} has the moments of this {type(p).__name__}: they are "
+            "infinite, or the supports do not match."
+        )
+    return q
+
+
+@eqx.filter_jit
+def _match(p: Distribution, family: Any, fixed: dict[str, Any]) -> Any:
+    def of_member(p: Any) -> Any:
+        if isinstance(p, Mixture) and type(p.components) is family:
+            return p.components._m_average(p.weights)  # type: ignore[attr-defined]
+        rule = rule_for(p)
+        masses = jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
+        q = family._estimate(rule.nodes, masses / masses.sum(), **fixed)
+        converged = jnp.isfinite(rule.total(masses * q._statistics(rule.nodes).T)).all()
+        outcomes = jnp.round(rule.nodes) if p.support.is_discrete else rule.nodes
+        return jax.tree.map(lambda a: poison(a, converged & q.support.contains(outcomes).all()), q)
+
+    return map_batch(of_member, p.batch_shape, p)
+
+
+def _check_single(*members: ExponentialFamily) -> None:
+    for p in members:
+        if not isinstance(p, ExponentialFamily):
+            raise TypeError(f"Expected a member of an exponential family, got {type(p).__name__}.")
+        if p.batch_shape:
+            raise ValueError(f"Expected one member, got a batch {p.batch_shape}. Use `jax.vmap`.")
+
+
+def _read_directions(directions: Numbers, point: Array, name: str) -> Array:
+    directions = REAL.guard(as_floats({name: directions}, like=point)[0], name)
+    directions = directions[None] if directions.shape == point.shape else directions
+    if directions.shape[1:] != point.shape:
+        raise ValueError(
+            f"Each row of {name} must have shape {point.shape}, got {directions.shape[1:]}."
+        )
+    return jnp.asarray(directions)
+
+
+def _read_values(values: Numbers, count: int, like: Array) -> Array:
+    values = REAL.guard(as_floats({"The values": values}, like=like)[0], "The values").reshape(-1)
+    if values.shape != (count,):
+        raise ValueError(f"There are {count} constraints, but {values.size} values.")
+    return jnp.asarray(values)
+
+
+def _slide(
+    potential: Potential, origin: Array, directions: Numbers, values: Numbers, name: str
+) -> Array:
+    """The point x = origin + Σ zₖ directionsₖ at which ⟨directionsₖ, ∇ψ(x)⟩ = valuesₖ."""
+    directions = _read_directions(directions, origin, name)
+    values = _read_values(values, len(directions), origin)
+    x, outcome = _solve(potential._prepared(origin), origin, directions, values)
+    if is_concrete(outcome) and outcome != Outcome.SOLVED:
+        raise DomainError(_FAILURES[Outcome(int(outcome))])
+    return x
+
+
+@eqx.filter_jit
+def _solve(
+    potential: Potential, origin: Array, directions: Array, values: Array
+) -> tuple[Array, Array]:
+    def point(z: Array) -> Array:
+        return origin + jnp.tensordot(z, directions, 1, precision="highest")
+
+    z, outcome = solve_gradient(
+        lambda z: potential._value(point(z)), values, jnp.zeros_like(values)
+    )
+    return point(z), outcome

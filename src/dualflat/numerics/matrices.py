@@ -1,0 +1,122 @@
+"""Functions of batches of symmetric matrices, with derivatives also at repeated eigenvalues."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.numerics.derivatives import differentiated_as
+from dualflat.numerics.linalg import at_least_tiny, epsilon, matmul
+from dualflat.numerics.special import log_gap
+
+
+def symmetric(x: Array) -> Array:
+    return (x + x.mT) / 2
+
+
+def diagonal(x: Array) -> Array:
+    return jnp.diagonal(x, axis1=-2, axis2=-1)
+
+
+def identity_like(x: Array) -> Array:
+    return jnp.eye(x.shape[-1], dtype=x.dtype)
+
+
+def outer(v: Array) -> Array:
+    return v[..., :, None] * v[..., None, :]
+
+
+def apply(x: Array, v: Array) -> Array:
+    """x v, for batches that broadcast."""
+    return jnp.einsum("...ij,...j->...i", x, v, precision="highest")
+
+
+def pack(x: Array, *, dual: bool = False) -> Array:
+    """The lower triangle, by rows. If `dual`, its dot product with `pack(y)` is trace(x y)."""
+    rows, columns = np.tril_indices(x.shape[-1])
+    entries = symmetric(x)[..., rows, columns]
+    return jnp.where(rows == columns, entries, 2 * entries) if dual else entries
+
+
+def unpack(entries: Array, *, dual: bool = False) -> Array:
+    """The inverse of `pack`."""
+    size = math.isqrt(2 * entries.shape[-1])
+    if size == 0 or size * (size + 1) != 2 * entries.shape[-1]:
+        raise ValueError(f"{entries.shape[-1]} entries do not fill the triangle of a matrix.")
+    places = np.zeros((size, size), int)
+    places[np.tril_indices(size)] = np.arange(entries.shape[-1])
+    x = entries[..., np.maximum(places, places.T)]
+    return jnp.where(np.eye(size, dtype=bool), x, x / 2) if dual else x
+
+
+def solve_lower(lower: Array, x: Array) -> Array:
+    """lower⁻¹ x, for matrices x."""
+    batch = jnp.broadcast_shapes(lower.shape[:-2], x.shape[:-2])
+    lower, x = (jnp.broadcast_to(a, batch + a.shape[-2:]) for a in (lower, x))
+    return jax.lax.linalg.triangular_solve(lower, x, left_side=True, lower=True)
+
+
+def whiten_vector(lower: Array, v: Array) -> Array:
+    """lower⁻¹ v. The vectors that share a matrix are solved together, so it is never copied."""
+    solve = lambda lower, v: solve_lower(lower, v[:, None])[:, 0]  # noqa: E731
+    return jnp.vectorize(solve, signature="(n,n),(n)->(n)")(lower, v)
+
+
+def whiten_matrix(lower: Array, x: Array) -> Array:
+    """lower⁻¹ x lower⁻ᵀ."""
+    return symmetric(solve_lower(lower, solve_lower(lower, x).mT))
+
+
+def inverse(x: Array) -> Array:
+    """NaN unless x is positive definite."""
+    root = solve_lower(jnp.linalg.cholesky(x), identity_like(x))
+    return matmul(root.mT, root)
+
+
+def log_det(x: Array) -> Array:
+    """NaN unless x is positive definite."""
+    return 2 * jnp.log(diagonal(jnp.linalg.cholesky(x))).sum(-1)
+
+
+def log_det_gap(x: Array, y: Array, difference: Array | None = None) -> Array:
+    """trace(y⁻¹x) − log det(y⁻¹x) − n, as a sum of terms that are never negative."""
+    lower = jnp.linalg.cholesky(y)
+    excess = whiten_matrix(lower, x - y if difference is None else difference)
+    near = jnp.sum(excess**2, axis=(-2, -1), keepdims=True) < 0.25
+    close = jnp.linalg.cholesky(identity_like(x) + jnp.where(near, excess, 0))
+    ratio = jnp.where(near, close, solve_lower(lower, jnp.linalg.cholesky(x)))
+    below, pivots = jnp.sum(jnp.tril(ratio, -1) ** 2, axis=-1), diagonal(ratio)
+    growth = jnp.where(near[..., 0], diagonal(excess) - below, pivots**2 - 1)
+    return jnp.sum(below + log_gap(growth, 2 * jnp.log(pivots)), axis=-1)
+
+
+def _on_eigenvalues(function: Callable[[Array], Array], x: Array) -> Array:
+    values, axes = jnp.linalg.eigh(x)
+    return matmul(axes * function(values)[..., None, :], axes.mT)
+
+
+def _log_by_resolvents(x: Array) -> Array:
+    """log x, up to a constant, as −∫ (x + s)⁻¹ ds by the trapezoid rule in log s."""
+    spectrum = jnp.log(at_least_tiny(jnp.linalg.eigvalsh(jax.lax.stop_gradient(x))))
+    margin, count = -math.log(epsilon(x)), 192
+    first, last = spectrum[..., :1, None] - margin, spectrum[..., -1:, None] + margin
+    spacing = (last - first) / count
+
+    def add_node(total: Array, k: Array) -> tuple[Array, None]:
+        s = jnp.exp(first + k * spacing)
+        return total - spacing * inverse(x / s + identity_like(x)), None
+
+    return jax.lax.scan(add_node, jnp.zeros_like(x), jnp.arange(count, dtype=x.dtype))[0]
+
+
+@differentiated_as(_log_by_resolvents)
+def matrix_log(x: Array) -> Array:
+    return _on_eigenvalues(jnp.log, x)
+
+
+@differentiated_as(lambda x: jax.scipy.linalg.expm(symmetric(x), max_squarings=32))
+def matrix_exp(x: Array) -> Array:
+    return _on_eigenvalues(jnp.exp, x)

@@ -1,0 +1,271 @@
+"""Newton's method for small smooth problems. Solutions are differentiated implicitly.
+
+Unlike the driver in `optim`, these solvers compile quickly and nest inside other computations.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.domains import poison
+from dualflat.numerics.linalg import epsilon, finite_part, generic, matmul, or_one
+
+_MAX_STEPS = 300
+_MAX_TRIALS = 80
+
+Function = Callable[[Array], Array]
+
+
+class Outcome(IntEnum):
+    SOLVED = 0
+    BAD_START = 1
+    NOT_CONVEX = 2
+    UNREACHABLE = 3
+    """The target lies outside the range of the gradient, or within rounding of its edge."""
+
+
+def solve_gradient(
+    f: Function, target: Array, start: Array, *, convex: bool = True
+) -> tuple[Array, Array]:
+    """The vector x that minimises f(x) − target·x, or NaN, and the `Outcome`.
+
+    f may be NaN or infinite outside its domain, and constant along some directions.
+    """
+
+    def solve_linear(hessian: Function, v: Array) -> Array:
+        matrix = jax.jacfwd(hessian)(v)
+        curvature = _decompose(jax.lax.stop_gradient(matrix))
+        null, scale = curvature.axes * curvature.is_flat, curvature.scale
+        return (
+            jnp.linalg.solve(matrix / scale / scale[:, None] + matmul(null, null.T), v / scale)
+            / scale
+        )
+
+    x, outcome = jax.lax.custom_root(
+        lambda x: jax.grad(f)(x) - target,
+        start,
+        lambda _, start: _iterate(f, target, start, convex),
+        solve_linear,
+        has_aux=True,
+    )
+    return poison(x, outcome == Outcome.SOLVED), outcome
+
+
+class _Curvature(NamedTuple):
+    """hessian = scale · axes diag(values) axesᵀ · scale, with the values made positive."""
+
+    values: Array
+    axes: Array
+    scale: Array
+    is_flat: Array
+    is_concave: Array
+
+    @property
+    def frame(self) -> Array:
+        return self.axes / jnp.sqrt(self.values) / self.scale[:, None]
+
+
+def _decompose(hessian: Array) -> _Curvature:
+    scale, eps = or_one(jnp.sqrt(jnp.abs(hessian.diagonal()))), epsilon(hessian)
+    values, axes = jnp.linalg.eigh(finite_part(hessian / scale / scale[:, None]))
+    floor = 16 * len(values) * eps
+    is_concave = values[0] < -(eps**0.25)
+    return _Curvature(jnp.maximum(jnp.abs(values), floor), axes, scale, values < floor, is_concave)
+
+
+class _Iterate(NamedTuple):
+    x: Array
+    steps: Array
+    decrement: Array
+    flat_at_start: Array
+    outcome: Array
+    """−1 while running. It is a float, which has an ordinary tangent."""
+    hessian: Array
+    probe: Array
+    """Zero until x seems to be the solution, and then a small step that tests it."""
+    is_probing: Array
+
+
+def _iterate(f: Function, target: Array, start: Array, convex: bool) -> tuple[Array, Array]:
+    eps, value_and_gradient = epsilon(start), jax.jit(jax.value_and_grad(f))
+
+    def step(state: _Iterate) -> _Iterate:
+        x = state.x
+        (value, gradient), push = jax.linearize(value_and_gradient, x + state.probe)
+        residual, hessian = gradient - target, jax.vmap(push)(jnp.eye(len(x), dtype=x.dtype))[1]
+        curvature = _decompose(hessian)
+        frame, sizes = curvature.frame, jnp.abs(target) + matmul(jnp.abs(hessian), jnp.abs(x))
+        # What is left of the residual at rounding level must not steer the step.
+        pull = matmul(residual, frame)
+        rounding = eps * matmul(sizes, jnp.abs(frame))
+        pull = jnp.where(jnp.abs(pull) > jnp.where(curvature.is_flat, 1e3, 1) * rounding, pull, 0)
+        direction, decrement = -matmul(frame, pull), jnp.linalg.norm(pull)
+        noise = eps * (jnp.abs(value) + jnp.sum(sizes * jnp.abs(x)))
+        close = decrement**2 <= 1e3 * noise
+
+        def along(t: Array) -> tuple[Array, Array]:
+            there, gradient = value_and_gradient(x + t * direction)
+            change = there - value - t * jnp.sum(target * direction)
+            return change, jnp.sum((gradient - target) * direction)
+
+        # On the way to infinity the residual also rounds to zero. There, the next step or the
+        # rounding of the target would change the curvature by a large factor.
+        curved = frame * ~curvature.is_flat
+        doubt = 2 * eps * target * jnp.sign(generic(x.shape, x.dtype)) - residual
+        stable = jnp.abs(matmul(curved.T, matmul(hessian - state.hessian, curved))).max() < 0.25
+
+        finite = jnp.isfinite(value + residual.sum() + hessian.sum())
+        concave = curvature.is_concave & convex
+        stalled = (decrement >= state.decrement) & stable
+        stop = (close & ((decrement == 0) | stalled)) | ~finite | concave | state.is_probing
+        time = _search(along, decrement, noise, convex, stop)
+        stop |= (time == 0) | (state.steps == _MAX_STEPS)
+        flat = curvature.is_flat.sum(dtype=x.dtype)
+        flat_at_start = jnp.where(state.steps == 0, flat, state.flat_at_start)
+        regular = finite & (flat <= flat_at_start) & ~curvature.is_concave
+        outcome = jnp.select(
+            [state.is_probing, ~stop | (regular & close), concave, ~finite & (state.steps == 0)],
+            [
+                jnp.where(regular & stable, Outcome.SOLVED, Outcome.UNREACHABLE),
+                -1,
+                Outcome.NOT_CONVEX,
+                Outcome.BAD_START,
+            ],
+            Outcome.UNREACHABLE,
+        )
+        return _Iterate(
+            x=jnp.where(stop, x, x + time * direction),
+            steps=state.steps + 1,
+            decrement=decrement,
+            flat_at_start=flat_at_start,
+            outcome=outcome.astype(x.dtype),
+            hessian=hessian,
+            probe=jnp.where(stop, matmul(curved, matmul(doubt, curved)), 0),
+            is_probing=stop,
+        )
+
+    zero, blank = jnp.zeros((), start.dtype), jnp.zeros_like(start)
+    first = _Iterate(start, zero, zero + jnp.inf, zero, zero - 1, jnp.diag(blank), blank, zero > 0)
+    last = jax.lax.while_loop(lambda state: state.outcome < 0, step, first)
+    return last.x, last.outcome
+
+
+class _Bracket(NamedTuple):
+    low: Array
+    """The latest time that is known to be short of the minimum, or to be close enough to it."""
+    change: Array
+    slope: Array
+    high: Array
+    time: Array
+    trials: Array
+    done: Array
+
+
+def _search(
+    along: Callable[[Array], tuple[Array, Array]],
+    decrement: Array,
+    noise: Array,
+    convex: bool,
+    skip: Array,
+) -> Array:
+    """A time near the minimum along a line, approached from inside the domain."""
+    first_slope, slack = -(decrement**2), 1e3 * noise
+
+    def trial(known: _Bracket) -> _Bracket:
+        t = known.time
+        change, slope = along(t)
+        gain, span = change - known.change, t - known.low
+        good = jnp.isfinite(change + slope) & (gain <= slack)
+        if convex:  # Beyond a pole, as in log Γ, a formula can be finite again.
+            allowed = slack + 1e3 * epsilon(t) * jnp.abs(change)
+            good &= (known.slope * span <= gain + allowed) & (gain <= slope * span + allowed)
+        done = good & (jnp.abs(slope) <= -0.1 * first_slope)
+        short = done | (good & (slope < 0))
+        low, high = jnp.where(short, t, known.low), jnp.where(short, known.high, t)
+        stretched = t * 2 ** (2 + known.trials // 2)
+        further = jnp.where(t < 1, jnp.minimum(stretched, 1), stretched)
+        middle = jnp.where(high > 4 * low, jnp.sqrt(low) * jnp.sqrt(high), (low + high) / 2)
+        nearer = jnp.where(low > 0, middle, high / 2 ** (1 + known.trials))
+        return _Bracket(
+            low,
+            jnp.where(short, change, known.change),
+            jnp.where(short, slope, known.slope),
+            high,
+            jnp.where(high == jnp.inf, further, nearer),
+            known.trials + 1,
+            done | (known.trials == _MAX_TRIALS),
+        )
+
+    zero = jnp.zeros_like(decrement)
+    first = _Bracket(
+        zero, zero, first_slope, zero + jnp.inf, 1 / jnp.maximum(1, decrement), zero, skip
+    )
+    return jax.lax.while_loop(lambda known: ~known.done, trial, first).low
+
+
+def invert_power_law(f: Function, target: Array, guess: Array) -> Array:
+    """The x > 0 with f(x) = target, or NaN, for an elementwise f that is close to a power of x."""
+
+    def step(x: Array, target: Array) -> tuple[Array, Array]:
+        error, rate = jax.jvp(lambda x: jnp.log(f(x) / target), (x,), (x,))
+        return x * jnp.exp(-error / rate), jnp.abs(error) > epsilon(x) ** 0.4
+
+    return invert_by(step, target, guess, lambda x, v: v / slope(f)(x))
+
+
+class InverseTable:
+    """A guess for `invert_power_law` that is good enough for one step to finish.
+
+    It interpolates log x against log f(x), and carries on straight beyond the table.
+    """
+
+    def __init__(self, f: Callable[[np.ndarray], np.ndarray]):
+        self.f = f
+
+    @cached_property
+    def _table(self) -> tuple[float, float, np.ndarray]:
+        log_x = np.linspace(-14, 14, 2**17)
+        log_f = np.log(self.f(np.exp(log_x)))
+        order = np.argsort(log_f)
+        grid, spacing = np.linspace(log_f.min(), log_f.max(), 2**14, retstep=True)
+        return float(grid[0]), float(spacing), np.interp(grid, log_f[order], log_x[order])
+
+    def __call__(self, target: Array) -> Array:
+        first, spacing, log_x = self._table
+        place = (jnp.log(target) - first) / spacing
+        cell = jnp.clip(place, 0, len(log_x) - 2).astype(int)
+        below, above = (jnp.asarray(log_x, target.dtype)[cell + k] for k in (0, 1))
+        return jnp.exp(below + (place - cell) * (above - below))
+
+
+def invert_by(
+    step: Callable[[Array, Array], tuple[Array, Array]],
+    target: Array,
+    guess: Array,
+    solve_jacobian: Callable[[Array, Array], Array],
+) -> Array:
+    """A batch of solutions of f(x) = target, with NaN for those not found.
+
+    `step(x, target)` improves them, and flags those that need more steps. `solve_jacobian(x, v)`
+    applies the inverse of f's Jacobian. Neither may close over traced values.
+    """
+
+    @jax.custom_jvp
+    def solve(target: Array, guess: Array) -> Array:
+        first = guess, jnp.ones(jax.eval_shape(step, guess, target)[1].shape, bool), 0
+        x, unfinished, _ = jax.lax.while_loop(
+            lambda carry: carry[1].any() & (carry[2] < 50),
+            lambda carry: (*step(carry[0], target), carry[2] + 1),
+            first,
+        )
+        return poison(x, ~unfinished)
+
+    solve.defjvps(lambda tangent, x, *_: solve_jacobian(x, tangent), None)
+    return solve(target, jax.lax.stop_gradient(guess))

@@ -1,0 +1,247 @@
+"""Quadrature rules that are placed where the mass is.
+
+A *landmark* is a centre and a width. From each one, a ladder of panels runs outwards, growing until
+it reaches the end of the floating-point range, and each panel gets a Gauss-Legendre rule. Rules are
+constants to autodiff: an integral is differentiated through its integrand.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import erfc
+
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.linalg import epsilon
+
+_GRID, _SPACING = np.linspace(-3.6, 3.6, 96, retstep=True)
+_NODES = np.exp(_GRID - np.exp(-_GRID))
+EXPONENTIAL_RULE = _NODES, _SPACING * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
+"""Nodes and weights for ∫ exp(−s) f(s) ds over s > 0, by a double-exponential substitution."""
+
+# Panel edges, as the arcsinh of the distance from a landmark in widths.
+_RUNGS = np.r_[
+    np.arange(0.5, 4.5, 0.5), 5, 6, 8, 10, 12, 15, 18, 22, 27, 34, 45, 64, 90, 128, 200, 300
+]
+_ORDER = 12
+_MODES = 3
+_REFINEMENTS = 32
+_SUMMED = 128  # How many integers at each end of a range are summed one by one.
+
+Bounds = tuple[Any, Any]
+Integrand = Callable[[Array], Array]
+
+
+def gauss_legendre(order: int, dtype: jnp.dtype) -> tuple[Any, Any]:
+    """Nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(order)
+    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
+
+
+def tolerance(like: Array) -> float:
+    """The relative error above which an integral counts as failed: 2e-9 in float64."""
+    return epsilon(like) ** 0.55
+
+
+class Landmarks(NamedTuple):
+    centres: Array
+    widths: Array
+
+
+def join(*landmarks: Landmarks) -> Landmarks:
+    return jax.tree.map(lambda *parts: jnp.concatenate([jnp.ravel(a) for a in parts]), *landmarks)
+
+
+class Rule(NamedTuple):
+    """∫ f ≈ Σ exp(`log_weights`) f(`nodes`)."""
+
+    nodes: Array
+    log_weights: Array
+    is_outer: Array
+    """Nodes so far out that a convergent integral gets nothing from them."""
+
+    def keep(self, useful: Array) -> "Rule":
+        """Give the other nodes no weight, and move them to where the integrand is harmless."""
+        useful &= self.log_weights > -jnp.inf
+        harmless = self.nodes[jnp.argmax(jnp.where(useful, 2 - self.is_outer, 0))]
+        nodes = jax.vmap(jnp.where, (0, 0, None))(useful, self.nodes, harmless)
+        return Rule(nodes, jnp.where(useful, self.log_weights, -jnp.inf), self.is_outer)
+
+    def total(self, terms: Array) -> Array:
+        """The sum of weighted terms along the last axis, or NaN if it has not converged."""
+        sizes = jnp.abs(jax.lax.stop_gradient(terms))
+        outer = jnp.sum(jnp.where(self.is_outer, sizes, 0), axis=-1)
+        return terms.sum(-1) * jnp.where(outer > tolerance(terms) * sizes.sum(-1), jnp.nan, 1)
+
+
+class Panels(NamedTuple):
+    """The intervals `centres` + `widths` sinh(v), for v from `low` to `high`."""
+
+    centres: Array
+    widths: Array
+    low: Array
+    high: Array
+    is_outer: Array
+
+    def position(self, fraction: Array) -> Array:
+        return self.centres + self.widths * jnp.sinh(self.low + fraction * (self.high - self.low))
+
+    def part(self, start: Any, end: Any) -> "Panels":
+        span = self.high - self.low
+        return self._replace(low=self.low + start * span, high=self.low + end * span)
+
+    def rule(self) -> Rule:
+        """Its arrays have one more axis than the panels, in front."""
+        t, weights = (
+            a.reshape(-1, *[1] * self.low.ndim) for a in gauss_legendre(_ORDER, self.low.dtype)
+        )
+        span = self.high - self.low
+        log_weights = jnp.log(weights * span * self.widths) + jnp.log(jnp.cosh(self.low + t * span))
+        return Rule(
+            self.position(t), log_weights, jnp.broadcast_to(self.is_outer, log_weights.shape)
+        )
+
+    def flat_rule(self) -> Rule:
+        return jax.tree.map(jnp.ravel, self.rule())
+
+    def log_masses(self, log_integrand: Integrand) -> Array:
+        nodes, log_weights, _ = self.rule()
+        return jax.nn.logsumexp(_defined(log_integrand(nodes) + log_weights), axis=0)
+
+
+def ladder(landmarks: Landmarks, lower: Any = -np.inf, upper: Any = np.inf) -> Panels:
+    centres, widths = jax.lax.stop_gradient(join(landmarks))
+    largest = float(jnp.finfo(centres.dtype).max)
+    rungs = np.minimum(_RUNGS, 0.42 * np.log(largest))  # Squares must not overflow.
+    steps = np.sinh(np.r_[-rungs[::-1], 0, rungs]).astype(centres.dtype)
+    edges = jnp.sort(jnp.ravel(centres[:, None] + widths[:, None] * steps))
+    edges = jnp.clip(edges, jnp.maximum(lower, -largest), jnp.minimum(upper, largest))
+    # A panel is spaced by the landmark from which it looks widest.
+    views = jnp.arcsinh((edges - centres[:, None]) / widths[:, None])
+    spans = _defined(jnp.diff(views, axis=1))
+    own, index = (
+        jnp.argmax(jnp.where(spans < jnp.inf, spans, 0), axis=0),
+        jnp.arange(len(edges) - 1),
+    )
+    reach = jnp.maximum(jnp.abs(views[:, :-1]), jnp.abs(views[:, 1:])).min(axis=0)
+    is_outer = reach > 0.95 * rungs[-1]
+    return Panels(centres[own], widths[own], views[own, index], views[own, index + 1], is_outer)
+
+
+def refine(panels: Panels, log_integrand: Integrand) -> tuple[Panels, Array]:
+    """Halve the worst panels in turn. Also gives the relative error that is left."""
+    log_total = jax.nn.logsumexp(panels.log_masses(log_integrand))
+
+    def errors(panels: Panels) -> Array:
+        starts, ends = np.array([[0, 0, 0.5], [1, 0.5, 1]], log_total.dtype)[..., None]
+        masses = jnp.exp(panels.part(starts, ends).log_masses(log_integrand) - log_total)
+        return jnp.where(panels.is_outer, masses[0], jnp.abs(masses[0] - masses[1] - masses[2]))
+
+    def halve(carry: tuple[Panels, Array], slot: Array) -> tuple[tuple[Panels, Array], None]:
+        worst = jnp.argmax(carry[1])
+        pair = jax.tree.map(lambda a: jnp.stack([a[worst]] * 2), carry[0])
+        pair = pair.part(*np.array([[0, 0.5], [0.5, 1]], log_total.dtype))
+        places = jnp.stack([worst, slot])
+        return jax.tree.map(lambda a, b: a.at[places].set(b), carry, (pair, errors(pair))), None
+
+    count = len(panels.low)
+    padded = jax.tree.map(lambda a: jnp.pad(a, (0, _REFINEMENTS)), (panels, errors(panels)))
+    (panels, left), _ = jax.lax.scan(halve, padded, count + jnp.arange(_REFINEMENTS))
+    return panels, left.sum()
+
+
+def find_landmarks(log_density: Integrand, dtype: jnp.dtype) -> Landmarks:
+    """The highest modes of a density on the line, with their widths, wherever they lie."""
+    grid = 1e-12 * jnp.sinh(jnp.linspace(-63, 63, 1024, dtype=dtype))
+    reaches = 2.0 ** jnp.arange(-60, 61, dtype=dtype)
+
+    def scan_around(origin: Array, _: None) -> tuple[Array, Landmarks]:
+        points = origin + grid
+        values, slopes = jax.jvp(log_density, (points,), (jnp.ones_like(points),))
+        values = _defined(values)
+        is_peak = (slopes[:-1] > 0) & (slopes[1:] <= 0)
+        heights = jnp.where(is_peak, jnp.maximum(values[:-1], values[1:]), -jnp.inf)
+        heights, cells = jax.lax.top_k(heights, _MODES)
+        cells = jnp.where(heights > -jnp.inf, cells, jnp.argmax(values[:-1]))
+        centres = bisect(lambda x: slope(log_density)(x) > 0, points[cells], points[cells + 1])
+        probes = centres[:, None, None] + reaches[:, None] * jnp.array([0, -1, 1], dtype)
+        around = _defined(log_density(probes))
+        fallen = around[..., 1:].min(-1) < around[..., 0] - 0.5
+        widths = jnp.where(fallen.any(-1), reaches[jnp.argmax(fallen, axis=-1)], 1)
+        return centres[jnp.argmax(around[:, 0, 0])], Landmarks(centres, widths)
+
+    # The second scan separates modes that lie close together, far from 0.
+    return join(jax.lax.stop_gradient(jax.lax.scan(scan_around, jnp.zeros((), dtype), length=2)[1]))
+
+
+def bisect(is_below: Integrand, low: Array, high: Array) -> Array:
+    """Where a test turns false between two ends, to the precision of the ends."""
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        below = is_below(middle)
+        return jnp.where(below, middle, ends[0]), jnp.where(below, ends[1], middle)
+
+    return jax.lax.fori_loop(0, jnp.finfo(low.dtype).nmant + 4, halve, (low, high))[0]
+
+
+def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
+    """Map the line onto an interval. The log-slope is −∞ where the image rounds to an end."""
+    lower, upper = bounds
+    if np.isinf(bounds).all():
+        return u, jnp.zeros_like(u)
+    if np.isinf(bounds).any():
+        x, log_slope = (lower + jnp.exp(u) if upper == np.inf else upper - jnp.exp(u)), u
+    else:
+        inset = (upper - lower) * jax.nn.sigmoid(-jnp.abs(u))
+        x = jnp.where(u < 0, lower + inset, upper - inset)
+        log_slope = float(np.log(upper - lower)) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+    return x, jnp.where((x > lower) & (x < upper), log_slope, -jnp.inf)
+
+
+def on_line(log_density: Integrand, bounds: Bounds) -> Integrand:
+    """A log-density on an interval, as one on the line."""
+
+    def pulled_back(u: Array) -> Array:
+        x, log_slope = onto(bounds, u)
+        return log_density(x) + log_slope
+
+    return pulled_back
+
+
+def interval_rule(panels: Panels, bounds: Bounds) -> Rule:
+    """The rule on an interval that `onto` makes of panels on the line."""
+    rule = panels.flat_rule()
+    nodes, log_slopes = onto(bounds, rule.nodes)
+    return Rule(nodes, rule.log_weights + log_slopes, rule.is_outer)
+
+
+def counting_rule(landmarks: Landmarks, limit: Any) -> Rule:
+    """For a sum over 0, ..., `limit` of a function that is smooth between the integers.
+
+    Near the ends, the terms are summed. Further in, the sum equals an integral to within rounding,
+    and a smooth ramp hands over from one to the other.
+    """
+    dtype = landmarks.centres.dtype
+    limit = jax.lax.stop_gradient(jnp.asarray(limit, dtype))
+    k, middle, softness = jnp.arange(_SUMMED, dtype=dtype), _SUMMED / 2, 10.0
+    is_long = limit >= 2 * _SUMMED
+    ramps = jnp.stack([middle, jnp.where(limit < jnp.inf, limit - middle, middle)])
+    landmarks = join(landmarks, Landmarks(ramps, jnp.full_like(ramps, softness)))
+    inner = ladder(landmarks, 1, jnp.maximum(limit - 1, 1)).flat_rule()
+    inset = jnp.minimum(inner.nodes, limit - inner.nodes)
+    integrated = jnp.where(is_long, erfc((middle - inset) / softness) / 2, 0)
+    summed = jnp.where(is_long, erfc((k - middle) / softness) / 2, 1)
+    weights = [summed * (2 * k <= limit), summed * (2 * k < limit) * (limit < jnp.inf)]
+    return Rule(
+        jnp.concatenate([k, limit - k, inner.nodes]),
+        jnp.concatenate([*map(jnp.log, weights), inner.log_weights + jnp.log(integrated)]),
+        jnp.pad(inner.is_outer, (2 * _SUMMED, 0)),
+    )
+
+
+def _defined(logarithm: Array) -> Array:
+    return jnp.where(jnp.isnan(logarithm), -jnp.inf, logarithm)

@@ -1,0 +1,327 @@
+"""Convex potentials, and what Legendre duality derives from them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.derivatives import batched_value_and_gradient, directional
+from dualflat.numerics.domains import (
+    REAL,
+    SYMMETRIC,
+    VECTOR,
+    Domain,
+    culprit,
+    first_index,
+    poison,
+)
+from dualflat.numerics.errors import DomainError, check_size
+from dualflat.numerics.linalg import epsilon, generic, or_one
+from dualflat.numerics.matrices import pack, symmetric, unpack
+from dualflat.numerics.newton import Outcome, solve_gradient
+from dualflat.numerics.special import as_divergence
+from dualflat.numerics.tracing import Staged, compiled, is_concrete
+from dualflat.potentials.bregman import bregman
+
+FAILURES = {
+    Outcome.BAD_START: "no point was found where the potential and its derivatives are finite. "
+    "Give one as `start`",
+    Outcome.NOT_CONVEX: "the potential is not convex along the way",
+    Outcome.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's gradient, "
+    "or within rounding of the edge of that range",
+}
+
+
+class Potential(eqx.Module):
+    """A convex function ψ with a domain. `Potential(psi)` makes one from any function.
+
+    ```python
+    potential = dfl.Potential(lambda x: jnp.sum(jnp.cosh(x)))
+    y = potential.gradient([0.5, 2.0])
+    potential.inverse_gradient(y), potential.conjugate(y)
+    ```
+
+    Args:
+        psi: Maps one point to a scalar. Outside its domain it should be NaN or infinite.
+        ndim: 0 if a point is a scalar, 1 (the default) for a vector, 2 for a symmetric matrix.
+        domain: Tells whether a point is allowed, if `psi` is also finite where it is not.
+        start: A point in the domain, if no simple one (zeros, ones, mixed signs) is.
+
+    Every method takes batches, with the batch axes first. A point outside the domain raises
+    `DomainError`, or gives NaN under `jit`.
+    """
+
+    def __new__(cls, *_args: Any, **_options: Any) -> Any:
+        return super().__new__(FunctionPotential if cls is Potential else cls)
+
+    @property
+    def domain(self) -> Domain:
+        """The points x."""
+        return VECTOR
+
+    @property
+    def dual_domain(self) -> Domain:
+        """The points y, as far as they are known without solving."""
+        return (REAL, VECTOR, SYMMETRIC)[self.domain.ndim]
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the domain obeys an equation, as the simplex does, and so has no interior."""
+        return False
+
+    @property
+    def conjugate(self) -> "Potential":
+        """The Legendre transform φ(y) = sup ⟨x, y⟩ − ψ(x), which is a potential too."""
+        return Conjugate(self)
+
+    def __call__(self, x: Numbers) -> Array:
+        """ψ(x)."""
+        return self._run("_value", x=x)
+
+    def gradient(self, x: Numbers) -> Array:
+        """The dual coordinates y = ∇ψ(x)."""
+        return self._run("_gradient", x=x)
+
+    def hessian(self, x: Numbers) -> Array:
+        """∇²ψ(x), in the shape of `x` followed by that of one point."""
+        return self._run("_hessian", x=x)
+
+    def inverse_gradient(self, y: Numbers) -> Array:
+        """The x with ∇ψ(x) = y."""
+        return self.conjugate._run("_gradient", y=y)
+
+    def divergence(self, x: Numbers, y: Numbers) -> Array:
+        """The Bregman divergence ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩, accurate also for close points."""
+        return self._run("_exact_divergence", x=x, y=y)
+
+    def pairing(self, x: Array, y: Array) -> Array:
+        """⟨x, y⟩ for batches. A zero in `x` outweighs an infinity in `y`."""
+        return jnp.sum(x * jnp.where((x == 0) & jnp.isinf(y), 0, y), axis=self._axes)
+
+    # What follows takes batches of checked arrays. A closed form overrides what it can do better.
+
+    def _value(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def _gradient(self, x: Array) -> Array:
+        value, gradient = batched_value_and_gradient(self._value)(x)
+        return poison(gradient, jnp.isfinite(value))
+
+    def _hessian(self, x: Array) -> Array:
+        shape = self._point_shape(x)
+        size = math.prod(shape)
+        check_size(x.size, size, "The Hessian", "Apply `jax.jvp` to `gradient` instead.")
+        basis = jnp.eye(size, dtype=x.dtype).reshape(size, *shape)
+        columns = jax.vmap(
+            lambda v: directional(self._gradient, jnp.broadcast_to(v, x.shape))(x), out_axes=-1
+        )(symmetric(basis) if len(shape) == 2 else basis)
+        return columns.reshape(x.shape + shape)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return bregman(self._value, x, y, self.domain.ndim)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return self._solve(y)[0]
+
+    def _conjugate(self, y: Array) -> Array:
+        x = self._inverse_gradient(y)
+        return self.pairing(x, y) - self._value(x)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return self._divergence(self._inverse_gradient(y), self._inverse_gradient(x))
+
+    def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+        """The first of some simple points where ψ is finite, and if possible curves upwards."""
+        unit = np.eye(shape[0]) if len(shape) == 2 else np.ones(shape)
+        # Whole numbers come first: between its poles, log Γ is finite but on the wrong branch.
+        signs, small = np.sign(generic((48, *shape), dtype)), 0.5 / unit.sum()
+        levels = [0, 1, -1, *signs, small, -small, 10, -10]
+        points = jnp.asarray(np.stack([level * unit for level in levels]), dtype)
+        probe = jnp.broadcast_to(generic(shape, dtype) * unit.astype(dtype), points.shape)
+        (value, _), (_, curvature) = jax.jvp(
+            lambda x: jax.jvp(self._value, (x,), (probe,)), (points,), (probe,)
+        )
+        finite = jnp.isfinite(value + curvature)
+        return jax.lax.stop_gradient(points[jnp.argmax(finite * (1 + (curvature > 0)))])
+
+    def _solve(self, y: Array) -> tuple[Array, Array]:
+        """`_inverse_gradient` by Newton's method, with the `Outcome`s."""
+        shape = self._point_shape(y)
+        check_size(math.prod(shape), math.prod(shape), "The Hessian", "Use a closed form.")
+        start = to_vector(self._start(shape, y.dtype))
+
+        def solve(y: Array) -> tuple[Array, Array]:
+            target = to_vector(y, dual=True)
+            z, outcome = solve_gradient(lambda z: self._value(to_point(z, shape)), target, start)
+            return to_point(z, shape), outcome
+
+        return map_batch(solve, y.shape[: y.ndim - len(shape)], y)
+
+    def _exact_divergence(self, x: Array, y: Array) -> Array:
+        return as_divergence(self._divergence(x, y), jnp.all(x == y, axis=self._axes))
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(-self.domain.ndim, 0))
+
+    def _point_shape(self, x: Array) -> tuple[int, ...]:
+        return x.shape[x.ndim - self.domain.ndim :]
+
+    def _prepared(self, x: Array) -> Self:
+        """This potential, ready to be compiled for points like `x`."""
+        return self
+
+    def _read(self, **points: Numbers) -> tuple[Self, list[Array]]:
+        """The prepared potential, and checked points that have been broadcast together."""
+        names = [f"`{name}`" for name in points]
+        numbers = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))
+        like = jnp.result_type(0.0, *numbers) if any(a.ndim for a in numbers) else 0.0
+        arrays = as_floats(dict(zip(names, points.values(), strict=True)), like=like)
+        ready = self._prepared(arrays[0])
+        arrays = [ready.domain.guard(a, name) for name, a in zip(names, arrays, strict=True)]
+        if len({ready._point_shape(a) for a in arrays}) > 1:
+            raise ValueError(f"The points differ in shape: {[a.shape for a in arrays]}.")
+        return ready, list(jnp.broadcast_arrays(*arrays))
+
+    def _run(self, method: str, **points: Numbers) -> Array:
+        ready, arrays = self._read(**points)
+        result = compiled(ready, method, *arrays)
+        if is_concrete(result) and np.isnan(result).any():
+            rank = arrays[0].ndim - ready.domain.ndim
+            bad = np.isnan(result).any(axis=tuple(range(rank, result.ndim)))
+            for name, array in zip(points, arrays, strict=True):
+                if reason := ready._fault(array[first_index(bad)]):
+                    raise DomainError(f"For `{name}` = {culprit(array, bad)}, {reason}.")
+            place = " and ".join(culprit(array, bad) for array in arrays)
+            raise DomainError(f"The potential is not convex, or not smooth, at or between {place}.")
+        return result
+
+    def _fault(self, x: Array) -> str | None:
+        """Why a point cannot be used, if it cannot."""
+        finite = jnp.isfinite(compiled(self, "_value", x))
+        return None if finite else "the potential is not finite: it lies outside the domain"
+
+    def _dual_fault(self, y: Array) -> str | None:
+        solved = not jnp.isnan(compiled(self, "_inverse_gradient", y)).any()
+        return None if solved else FAILURES[Outcome.UNREACHABLE]
+
+
+def to_vector(point: Array, *, dual: bool = False) -> Array:
+    """The free entries of one point, which for a symmetric matrix are its lower triangle."""
+    return pack(point, dual=dual) if point.ndim == 2 else point.ravel()
+
+
+def to_point(vector: Array, shape: tuple[int, ...]) -> Array:
+    return unpack(vector) if len(shape) == 2 else vector.reshape(shape)
+
+
+class Conjugate(Potential):
+    """The Legendre transform of another potential."""
+
+    primal: Potential
+
+    @property
+    def domain(self) -> Domain:
+        return self.primal.dual_domain
+
+    @property
+    def dual_domain(self) -> Domain:
+        return self.primal.domain
+
+    @property
+    def conjugate(self) -> Potential:
+        return self.primal
+
+    def _value(self, x: Array) -> Array:
+        return self.primal._conjugate(x)
+
+    def _gradient(self, x: Array) -> Array:
+        return self.primal._inverse_gradient(x)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return self.primal._gradient(y)
+
+    def _conjugate(self, y: Array) -> Array:
+        return self.primal._value(y)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return self.primal._conjugate_divergence(x, y)
+
+    def _prepared(self, x: Array) -> Self:
+        return replace(self, primal=self.primal._prepared(x))
+
+    def _fault(self, x: Array) -> str | None:
+        return self.primal._dual_fault(x)
+
+
+class FunctionPotential(Potential):
+    """What `Potential(psi)` returns: everything is derived by autodiff and Newton's method."""
+
+    psi: Callable[[Array], Array]
+    start: Array | None
+    ndim: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        psi: Callable[[Array], Array],
+        *,
+        ndim: int = 1,
+        domain: Callable[[Array], Array] | None = None,
+        start: Numbers | None = None,
+    ):
+        if not callable(psi):
+            raise TypeError(f"`psi` must be a function, got {type(psi).__name__}.")
+        if ndim not in (0, 1, 2):
+            raise ValueError(f"`ndim` must be 0, 1 or 2, got {ndim!r}.")
+
+        def restricted(x: Array) -> Array:
+            return psi(x) if domain is None else poison(jnp.asarray(psi(x)), jnp.all(domain(x)))
+
+        self.psi = psi if isinstance(psi, Staged) else jax.tree_util.Partial(restricted)
+        self.start = None if start is None else jnp.asarray(as_floats({"`start`": start})[0])
+        self.ndim = ndim
+
+    @property
+    def domain(self) -> Domain:
+        return (REAL, VECTOR, SYMMETRIC)[self.ndim]
+
+    def _value(self, x: Array) -> Array:
+        x = symmetric(x) if self.ndim == 2 else x
+        return map_batch(self.psi, x.shape[: x.ndim - self.ndim], x)
+
+    def _hessian(self, x: Array) -> Array:
+        hessian, size = super()._hessian(x), math.prod(self._point_shape(x))
+        matrix = jax.lax.stop_gradient(hessian).reshape(*x.shape[: x.ndim - self.ndim], size, size)
+        scale = or_one(jnp.sqrt(jnp.abs(matrix.diagonal(0, -2, -1))))
+        lowest = jnp.linalg.eigvalsh(matrix / scale[..., None] / scale[..., None, :])[..., 0]
+        return poison(hessian, lowest >= -(epsilon(x) ** 0.5))
+
+    def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+        if self.start is None:
+            return super()._start(shape, dtype)
+        return jnp.broadcast_to(self.start, shape).astype(dtype)
+
+    def _prepared(self, x: Array) -> Any:
+        ndim = 0 if x.ndim == 0 and self.ndim == 1 else self.ndim
+
+        def scalar(point: Array) -> Array:
+            value = jnp.asarray(self.psi(point), point.dtype)
+            if value.size != 1:
+                raise ValueError(
+                    f"`psi` must return a scalar, got shape {value.shape} for a point of shape "
+                    f"{point.shape}. Sum its terms, or pass `ndim=0` if a point is a scalar."
+                )
+            return value.reshape(())
+
+        point = jax.ShapeDtypeStruct(x.shape[max(x.ndim - ndim, 0) :], x.dtype)
+        return FunctionPotential(Staged(scalar, point), ndim=ndim, start=self.start)
+
+    def _dual_fault(self, y: Array) -> str | None:
+        return FAILURES.get(Outcome(int(compiled(self, "_solve", y)[1])))

@@ -1,0 +1,56 @@
+"""The Bregman divergence of any convex function, without cancellation."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.numerics.derivatives import batched_value_and_gradient
+from dualflat.numerics.domains import poison
+from dualflat.numerics.linalg import epsilon
+
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 17))) / 2
+
+
+def _weights(stride: int) -> np.ndarray:
+    """The interpolatory rule on [0, 1] with every so many of the nodes."""
+    nodes, weights = _NODES[::stride], np.zeros(len(_NODES))
+    basis = np.polynomial.legendre.legvander(2 * nodes - 1, len(nodes) - 1)
+    weights[::stride] = np.linalg.inv(basis)[0]
+    return weights
+
+
+_RULES = np.stack([_weights(1) * (1 - _NODES), _weights(2) * (1 - _NODES), _weights(1)])
+
+
+def bregman(psi: Callable[[Array], Array], x: Array, y: Array, ndim: int) -> Array:
+    """ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩ for batches, or NaN where ψ is not convex between them.
+
+    That is also ∫ (1 − t) ψ″(y + t d)(d, d) dt with d = x − y. The integral is used wherever it
+    is the more accurate of the two.
+    """
+    x, y = jnp.broadcast_arrays(x, y)
+    d, axes, eps = x - y, tuple(range(-ndim, 0)), epsilon(x)
+    between = y + _NODES[1:-1].astype(x.dtype).reshape(-1, *[1] * x.ndim) * d
+    (values, gradients), (_, bends) = jax.vmap(
+        lambda point: jax.jvp(batched_value_and_gradient(psi), (point,), (d,))
+    )(jnp.concatenate([y[None], between, x[None]]))
+    ends, curvatures = np.array([-1, 0]), jnp.sum(bends * d, axes)
+    values, terms = values[ends], gradients[ends] * d
+    slopes, slope_size = terms.sum(axes), jnp.abs(terms).sum(axes).max(0)
+    direct = values[0] - values[1] - slopes[1]
+    rounding = eps * (jnp.abs(values).sum(0) + slope_size)
+
+    fine, coarse, turn = jnp.tensordot(_RULES.astype(x.dtype), curvatures, 1, precision="highest")
+    resolved = jnp.abs(fine - coarse) <= jnp.maximum(rounding, eps**0.6 * fine)
+    # A sharp bend between two nodes shows only in the slopes at the ends.
+    unbent = jnp.abs(slopes[0] - slopes[1] - turn) <= 1e3 * eps * slope_size + eps**0.5 * turn
+    length = jnp.abs(d).max(axes)
+    integrated = resolved & (unbent | (length < eps**0.5))
+
+    noise = eps**0.4 * jnp.abs(curvatures).max(0) + 1e3 * eps * slope_size * (1 + length)
+    concave = (curvatures.min(0) < -noise) | (~integrated & (direct < -1e3 * rounding))
+    defined = jnp.isfinite(values[1]) & ~jnp.isnan(values[0])
+    return poison(jnp.where(integrated, fine, direct), defined & ~concave)

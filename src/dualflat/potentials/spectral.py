@@ -1,0 +1,128 @@
+"""Potentials on positive definite matrices, in closed form."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.numerics.derivatives import differentiated_as
+from dualflat.numerics.domains import POSITIVE_DEFINITE, POSITIVE_SEMIDEFINITE, Domain, slack
+from dualflat.numerics.linalg import epsilon, matmul, or_one
+from dualflat.numerics.matrices import (
+    diagonal,
+    identity_like,
+    inverse,
+    log_det,
+    log_det_gap,
+    matrix_exp,
+    matrix_log,
+)
+from dualflat.numerics.special import entropy_gap, log_ratio
+from dualflat.potentials.base import Potential
+from dualflat.potentials.bregman import bregman
+
+_UNIT_TRACE = Domain(
+    "positive semidefinite with trace 1",
+    lambda x: POSITIVE_SEMIDEFINITE.contains(x) & (abs(diagonal(x).sum(-1) - 1) <= slack(x)),
+    ndim=2,
+)
+
+
+class LogDet(Potential):
+    """−log det X. Its divergence is trace(Y⁻¹X) − log det(Y⁻¹X) − n."""
+
+    domain: ClassVar = POSITIVE_DEFINITE
+    dual_domain: ClassVar = Domain(
+        "symmetric and negative definite", lambda y: POSITIVE_DEFINITE.contains(-y), ndim=2
+    )
+
+    def _value(self, x: Array) -> Array:
+        return -log_det(x)
+
+    def _gradient(self, x: Array) -> Array:
+        return -inverse(x)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return inverse(-y)
+
+    def _conjugate(self, y: Array) -> Array:
+        return -log_det(-y) - y.shape[-1]
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return log_det_gap(x, y)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return log_det_gap(-x, -y)
+
+
+class VonNeumann(Potential):
+    """trace(X log X − X), whose divergence is the quantum relative entropy.
+
+    With `unit_trace=True` its domain is the density matrices.
+    """
+
+    unit_trace: bool = eqx.field(static=True, default=False)
+
+    @property
+    def domain(self) -> Domain:
+        return _UNIT_TRACE if self.unit_trace else POSITIVE_SEMIDEFINITE
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.unit_trace
+
+    def _value(self, x: Array) -> Array:
+        return _negative_entropy(x)
+
+    def _gradient(self, x: Array) -> Array:
+        return matrix_log(x)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        if not self.unit_trace:
+            return matrix_exp(y)
+        unscaled = _shifted_exp(y)[0]
+        return unscaled / diagonal(unscaled).sum(-1)[..., None, None]
+
+    def _conjugate(self, y: Array) -> Array:
+        if not self.unit_trace:
+            return diagonal(matrix_exp(y)).sum(-1)
+        unscaled, shift = _shifted_exp(y)
+        return jnp.log(diagonal(unscaled).sum(-1)) + shift + 1
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return _relative_entropy(x, y)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return bregman(self._conjugate, x, y, ndim=2)
+
+
+def _shifted_exp(y: Array) -> tuple[Array, Array]:
+    shift = jnp.linalg.eigvalsh(jax.lax.stop_gradient(y))[..., -1]
+    return matrix_exp(y - shift[..., None, None] * identity_like(y)), shift
+
+
+@jax.custom_jvp
+def _negative_entropy(x: Array) -> Array:
+    values = jnp.linalg.eigvalsh(x)
+    return jnp.sum(values * (jnp.log(or_one(values)) - 1), axis=-1)
+
+
+_negative_entropy.defjvps(lambda tangent, _, x: jnp.sum(matrix_log(x) * tangent, axis=(-2, -1)))
+
+
+def _by_definition(x: Array, y: Array) -> Array:
+    tangent_plane = _negative_entropy(y) + jnp.sum(matrix_log(y) * (x - y), axis=(-2, -1))
+    return _negative_entropy(x) - tangent_plane
+
+
+@differentiated_as(_by_definition)
+def _relative_entropy(x: Array, y: Array) -> Array:
+    """A sum over pairs of eigenvectors, of terms that are never negative."""
+    (a, u), (b, v) = jnp.linalg.eigh(x), jnp.linalg.eigh(y)
+    a, b = jnp.maximum(a, 0)[..., :, None], jnp.maximum(b, 0)[..., None, :]
+    overlaps, terms = matmul(u.mT, v) ** 2, entropy_gap(a, b, log_ratio(b, a))
+    # Rounding alone must not put mass of x in the null space of y.
+    is_noise = jnp.isinf(terms) & (overlaps * a <= 8 * epsilon(x) * a[..., -1:, :])
+    return jnp.sum(jnp.where(is_noise, 0, overlaps * terms), axis=(-2, -1))

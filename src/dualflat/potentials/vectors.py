@@ -1,0 +1,290 @@
+"""Potentials on vectors, in closed form."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.numerics import matrices
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import (
+    LOGITS,
+    NONNEGATIVE,
+    POSITIVE,
+    POSITIVE_DEFINITE,
+    SIMPLEX,
+    VECTOR,
+    Domain,
+    between,
+    vectors,
+)
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import matmul, or_one
+from dualflat.numerics.special import (
+    burg,
+    entropy_gap,
+    exp_gap,
+    log_ratio,
+    log_softmax,
+    softmax_log_ratio,
+)
+from dualflat.potentials.base import Potential
+from dualflat.potentials.bregman import bregman
+
+_BELOW_INFINITY = vectors(Domain("finite or -inf", lambda y: y < np.inf))
+
+
+def _x_log_x(x: Array) -> Array:
+    return x * jnp.log(or_one(x))
+
+
+def _relative_entropy(x: Array, y: Array, difference: Array | None = None) -> Array:
+    """Σ x log(x/y) − x + y, given y − x if that is known better."""
+    return entropy_gap(x, y, log_ratio(y, x, difference)).sum(-1)
+
+
+class Euclidean(Potential):
+    """½‖x‖², whose divergence is half the squared distance."""
+
+    @property
+    def conjugate(self) -> Potential:
+        return self
+
+    def _value(self, x: Array) -> Array:
+        return jnp.sum(x**2, axis=-1) / 2
+
+    def _gradient(self, x: Array) -> Array:
+        return x
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return self._value(x - y)
+
+
+class Mahalanobis(Potential):
+    """½ xᵀ `matrix` x, for a positive definite matrix."""
+
+    matrix: Array
+
+    def __init__(self, matrix: Numbers):
+        (matrix,) = as_floats({"`matrix`": matrix})
+        if matrix.ndim != 2:
+            raise ValueError(f"`matrix` must be one square matrix, got shape {matrix.shape}.")
+        self.matrix = matrices.symmetric(jnp.asarray(POSITIVE_DEFINITE.guard(matrix, "`matrix`")))
+
+    @property
+    def conjugate(self) -> Potential:
+        return Mahalanobis(matrices.inverse(self.matrix))
+
+    def _value(self, x: Array) -> Array:
+        return jnp.sum(matmul(x, jnp.linalg.cholesky(self.matrix)) ** 2, axis=-1) / 2
+
+    def _gradient(self, x: Array) -> Array:
+        return matmul(x, self.matrix)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return self._value(x - y)
+
+
+class OrthantEntropy(Potential):
+    """Σ x log x − x on x ≥ 0. Its divergence is the generalised KL, and its conjugate Σ exp y."""
+
+    domain: ClassVar = vectors(NONNEGATIVE)
+    dual_domain: ClassVar = _BELOW_INFINITY
+
+    def _value(self, x: Array) -> Array:
+        return jnp.sum(_x_log_x(x) - x, axis=-1)
+
+    def _gradient(self, x: Array) -> Array:
+        return jnp.log(x)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return jnp.exp(y)
+
+    def _conjugate(self, y: Array) -> Array:
+        return jnp.exp(y).sum(-1)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return _relative_entropy(x, y)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return entropy_gap(jnp.exp(y), jnp.exp(x), x - y).sum(-1)
+
+
+class SimplexEntropy(Potential):
+    """Σ x log x on the simplex. Its divergence is KL, and its conjugate log Σ exp y."""
+
+    domain: ClassVar = SIMPLEX
+    dual_domain: ClassVar = LOGITS
+    is_constrained: ClassVar = True
+
+    def _value(self, x: Array) -> Array:
+        return _x_log_x(x).sum(-1)
+
+    def _gradient(self, x: Array) -> Array:
+        return jnp.log(x) + 1
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return jnp.exp(log_softmax(y))
+
+    def _conjugate(self, y: Array) -> Array:
+        return jax.nn.logsumexp(y, axis=-1)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return _relative_entropy(x, y)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        log_p, log_q = log_softmax(y), log_softmax(x)
+        change = softmax_log_ratio(log_p, log_q, x - y)
+        return entropy_gap(jnp.exp(log_p), jnp.exp(log_q), change).sum(-1)
+
+
+class Burg(Potential):
+    """−Σ log x on x > 0. Its divergence is Itakura and Saito's."""
+
+    domain: ClassVar = vectors(POSITIVE)
+    dual_domain: ClassVar = vectors(between(-np.inf, 0, "negative and finite"))
+
+    def _value(self, x: Array) -> Array:
+        return -jnp.log(x).sum(-1)
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        return -1 / y
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        return burg(x, y).sum(-1)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return burg(x, y).sum(-1)
+
+
+class FermiDirac(Potential):
+    """Σ (x − l) log(x − l) + (u − x) log(u − x) on the box from `lower` = l to `upper` = u."""
+
+    lower: Array
+    upper: Array
+
+    dual_domain: ClassVar = vectors(Domain("a number", lambda y: y == y))
+
+    def __init__(self, lower: Numbers = 0.0, upper: Numbers = 1.0):
+        lower, upper = as_floats({"`lower`": lower, "`upper`": upper})
+        self.upper = jnp.asarray(upper)
+        self.lower = jnp.asarray(lower) + 0 * POSITIVE.guard(upper - lower, "`upper` - `lower`")
+
+    @property
+    def domain(self) -> Domain:
+        return vectors(Domain("inside the box", lambda x: (x >= self.lower) & (x <= self.upper)))
+
+    def _value(self, x: Array) -> Array:
+        return jnp.sum(_x_log_x(x - self.lower) + _x_log_x(self.upper - x), axis=-1)
+
+    def _gradient(self, x: Array) -> Array:
+        return jnp.log((x - self.lower) / (self.upper - x))
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        width = self.upper - self.lower
+        rising, falling = width * jax.nn.sigmoid(y), width * jax.nn.sigmoid(-y)
+        return jnp.where(y < 0, self.lower + rising, self.upper - falling)
+
+    def _conjugate(self, y: Array) -> Array:
+        width = self.upper - self.lower
+        return jnp.sum(self.lower * y + width * (jax.nn.softplus(y) - jnp.log(width)), axis=-1)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        below = _relative_entropy(x - self.lower, y - self.lower, y - x)
+        return below + _relative_entropy(self.upper - x, self.upper - y, x - y)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        pairs = (jnp.stack([jnp.zeros_like(z), z], axis=-1) for z in (x, y))
+        each = SimplexEntropy()._conjugate_divergence(*pairs)
+        return jnp.sum((self.upper - self.lower) * each, axis=-1)
+
+
+class PNorm(Potential):
+    """½‖x‖ₚ² for p > 1. Its conjugate is that of the dual norm."""
+
+    p: float = eqx.field(static=True, converter=float)
+
+    def __check_init__(self) -> None:
+        if not 1 < self.p < np.inf:
+            raise DomainError(f"`p` must be finite and greater than 1, got {self.p}.")
+
+    @property
+    def conjugate(self) -> Potential:
+        return PNorm(self.p / (self.p - 1))
+
+    def _value(self, x: Array) -> Array:
+        return self._norm(x)[..., 0] ** 2 / 2 if self.p != 2 else jnp.sum(x**2, axis=-1) / 2
+
+    def _gradient(self, x: Array) -> Array:
+        norm = or_one(self._norm(x))
+        if self.p >= 2:
+            return x * jnp.abs(x / norm) ** (self.p - 2)
+        return jnp.sign(x) * norm * jnp.abs(x / norm) ** (self.p - 1)
+
+    def _norm(self, x: Array) -> Array:
+        largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
+        powers = jnp.where(x == 0, 0, or_one(jnp.abs(x) / or_one(largest)) ** self.p)
+        return largest * or_one(powers.sum(-1, keepdims=True)) ** (1 / self.p)
+
+
+class Tsallis(Potential):
+    """Σ (x^q − x) / (q − 1) on x ≥ 0, for q > 0. As q nears 1 it becomes Σ x log x.
+
+    For q > 1 the gradient is bounded below, and `inverse_gradient` gives 0 beyond that bound.
+    """
+
+    q: float = eqx.field(static=True, converter=float)
+
+    domain: ClassVar = vectors(NONNEGATIVE)
+
+    def __check_init__(self) -> None:
+        if not 0 < self.q < np.inf:
+            raise DomainError(f"`q` must be positive and finite, got {self.q}.")
+
+    @property
+    def dual_domain(self) -> Domain:
+        return (
+            VECTOR
+            if self.q >= 1
+            else vectors(between(-np.inf, 1 / (1 - self.q), "below 1/(1 - q)"))
+        )
+
+    def _value(self, x: Array) -> Array:
+        return jnp.sum(x * self._bend(jnp.log(or_one(x))), axis=-1)
+
+    def _gradient(self, x: Array) -> Array:
+        return self.q * self._bend(jnp.log(x)) + 1
+
+    def _inverse_gradient(self, y: Array) -> Array:
+        u, power = (y - 1) / self.q, self.q - 1
+        if power == 0:
+            return jnp.exp(u)
+        inside = power * u > -1
+        return jnp.where(inside, jnp.exp(jnp.log1p(jnp.where(inside, power * u, 0)) / power), 0)
+
+    def _conjugate(self, y: Array) -> Array:
+        x = self._inverse_gradient(y)
+        return jnp.sum(x * (1 + (self.q - 1) * y) / self.q, axis=-1)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        # With r = x/y and k = q − 1, each term is y^q (r (r^k − 1)/k − r + 1).
+        inside, k = (x > 0) & (y > 0), self.q - 1
+        change = log_ratio(jnp.where(inside, x, 1), jnp.where(inside, y, 1))
+        near = jnp.abs(change) < 1
+        u = jnp.where(near, change, 0)
+        close = x * (exp_gap(-u) + (exp_gap(k * u) / k if k else 0))
+        terms = or_one(y) ** k * jnp.where(near, close, x * self._bend(change) - x + y)
+        at_edge = jnp.where(x == 0, y, x) ** self.q * jnp.where(
+            x == 0, 1, 1 / k if k > 0 else np.inf
+        )
+        return jnp.where(inside, terms, at_edge).sum(-1)
+
+    def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        return bregman(self._conjugate, x, y, ndim=1)
+
+    def _bend(self, logarithm: Array) -> Array:
+        """(x^(q − 1) − 1) / (q − 1), from log x."""
+        return jnp.expm1((self.q - 1) * logarithm) / (self.q - 1) if self.q != 1 else logarithm
