@@ -17,8 +17,13 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.has-benchmark
-	$(BIN)/python -m benchmarks $(ARGS)
+benchmark: $(VENV)/.has-benchmark .venv-geomstats/.ready
+	DUALFLAT_GEOMSTATS_PYTHON=.venv-geomstats/bin/python $(BIN)/python -m benchmarks $(ARGS)
+
+.venv-geomstats/.ready:
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet geomstats==2.8.0 "numpy<2"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

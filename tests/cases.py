@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 
 import dualflat as dfl
@@ -43,3 +44,16 @@ def parameters(case, which="p"):
 
 def member(case, which="p"):
     return FAMILIES[case["family"]](*parameters(case, which))
+
+
+def chart(case):
+    """The family as a function of one vector, and a function from a point of the case to that."""
+    build, fixed = (
+        FAMILIES[case["family"]],
+        [jnp.array([a]) for a in case.get("fixed", {}).values()],
+    )
+
+    def flatten(which):
+        return np.hstack(list(case[which].values()))
+
+    return (lambda t: build(t) if case["family"] == "dirichlet" else build(*t, *fixed)), flatten

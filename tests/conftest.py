@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -9,6 +10,14 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    """Each compiled function holds memory maps, and a process may only have so many."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture

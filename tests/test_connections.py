@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from dualflat.fisher.pullback import christoffel, fisher_root
+from dualflat.geometry.pullback import christoffel, fisher_root
 
 GRID, SPACING = np.linspace(-4, 4, 2001, retstep=True)
 LINE = np.sinh(2 * np.sinh(GRID)), SPACING * 2 * np.cosh(GRID) * np.cosh(2 * np.sinh(GRID))

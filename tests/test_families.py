@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import dualflat as dfl
-from dualflat.fisher.pullback import fisher_root
+from dualflat.geometry.pullback import fisher_root
 
 MATRIX = np.array([[2.0, 0.6], [0.6, 1.0]])
 MEMBERS = {
@@ -162,7 +162,7 @@ def test_wrong_coordinates_and_pairs():
     with pytest.raises(ValueError, match="last axis of length 1"):
         dfl.Poisson.from_natural([1, 2, 3])
     with pytest.raises(dfl.DomainError, match="total_count"):
-        dfl.kl(dfl.Binomial(3, 0.5), dfl.Binomial(4, 0.5))
+        dfl.kl(dfl.Multinomial(3, [0.5, 0.5]), dfl.Multinomial(4, [0.5, 0.5]))
     assert np.isnan(jax.jit(dfl.kl)(dfl.Binomial(3, 0.5), dfl.Binomial(4, 0.5)))
     with pytest.raises(TypeError, match="no closed form"):
         dfl.kl(dfl.Normal(0, 1), dfl.Poisson(1))
@@ -182,6 +182,8 @@ def test_kl_across_families_and_batches():
     exact = special.rel_entr(stats.binom(9, 0.3).pmf(k), stats.poisson(2).pmf(k)).sum()
     assert_allclose(dfl.kl(dfl.Binomial(9, 0.3), dfl.Poisson(2)), exact, rtol=1e-12)
     assert dfl.kl(dfl.Poisson(2), dfl.Binomial(9, 0.3)) == np.inf
+    exact = special.rel_entr(stats.binom(9, 0.3).pmf(k), stats.binom(12, 0.3).pmf(k)).sum()
+    assert_allclose(dfl.kl(dfl.Binomial(9, 0.3), dfl.Binomial(12, 0.3)), exact, rtol=1e-12)
     locs = np.linspace(-3, 3, 1030)
     table = dfl.kl(dfl.StudentT(1, locs, 1), dfl.StudentT(1, 0, [[1], [2]]))
     assert_allclose(table, dfl.kl(dfl.Cauchy(locs, 1), dfl.Cauchy(0, [[1], [2]])), rtol=1e-11)
@@ -233,3 +235,13 @@ def test_kl_is_never_negative(a, b, distance, tilt):
     p, d = 10.0 ** np.array([a, b]), 10.0**distance * np.array([1, tilt / 2])
     for family in (dfl.Gamma, dfl.Beta, dfl.VonMises, dfl.InverseGaussian, dfl.Normal):
         assert 0 <= dfl.kl(family(*p), family(*p * (1 + d))) < np.inf
+
+
+def test_draws_are_in_the_support_and_have_no_wrong_derivative():
+    key = jax.random.key(0)
+    for p in (dfl.Beta(0.05, 0.05), dfl.Dirichlet([0.002] * 3)):
+        assert np.isfinite(p.log_prob(p.sample(key, 2000))).all()
+    with pytest.raises(dfl.PrecisionError, match="too large"):
+        dfl.Geometric(1e-30).sample(key)
+    with pytest.raises(TypeError, match="no derivative"):
+        jax.grad(lambda m: dfl.InverseGaussian(m, 1).sample(key))(2.0)

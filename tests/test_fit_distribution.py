@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 from test_families import MATRIX, MEMBERS
 
 import dualflat as dfl
-from dualflat.fisher.pullback import fisher_root
+from dualflat.geometry.pullback import fisher_root
 
 
 @pytest.mark.parametrize("name", [name for name in MEMBERS if name != "mixture"])
@@ -131,6 +131,8 @@ def test_pitfall_20_conjugacy():
         dfl.Beta(2, 3), dfl.Bernoulli, [True, True, False, True]
     )
     assert (posterior.a, posterior.b) == (5, 4)
+    ignored = dfl.conjugate_update(dfl.Beta(2, 3), dfl.Bernoulli, [1, np.nan, 0], weights=[3, 0, 1])
+    assert_allclose(ignored.log_evidence, log_evidence)
     assert_allclose(np.exp(log_evidence), 3 / 70, rtol=1e-14)
     with pytest.raises(dfl.DomainError, match=r"0 or 1, got 2.0 at index 1"):
         dfl.conjugate_update(dfl.Beta(2, 3), dfl.Bernoulli, [1, 2])

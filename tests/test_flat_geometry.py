@@ -161,3 +161,27 @@ def test_chernoff_for_poisson_rates():
     logarithmic_mean = (rates[1:] - 1) / np.log(rates[1:])
     assert_allclose(exponent, [0.5, *np.log(logarithmic_mean) / np.log(rates[1:])])
     assert_allclose(information, [0, *special.kl_div(logarithmic_mean, 1)])
+
+
+def test_chernoff_at_the_edges():
+    found = dfl.chernoff(dfl.Bernoulli([0, 0.5, 0]), dfl.Bernoulli([0.5, 1, 1])).information
+    assert_allclose(found, [np.log(2), np.log(2), np.inf])
+    assert_allclose(
+        jax.hessian(lambda r: dfl.chernoff(dfl.Poisson(r), dfl.Poisson(1)).information)(1.0), 0.25
+    )
+
+
+def test_projections_far_from_the_origin():
+    p, base = dfl.Normal(1e7, 0.1), dfl.Normal(1e7, 1)
+    assert_allclose(dfl.m_projection(p, base, np.eye(2)).scale, 0.1, rtol=1e-7)
+    assert_allclose(dfl.e_projection(base, np.eye(2), [1e7, 1e14 + 4]).scale, 2, rtol=1e-7)
+    with pytest.raises(dfl.DomainError, match="contradict"):
+        dfl.e_projection(dfl.Normal(0, 1), [[1, 0], [2, 0]], [1, 3])
+
+
+def test_derivatives_at_a_weight_of_zero_and_at_a_fixed_point():
+    p, q = dfl.Normal(0, 1), dfl.Normal(2, 1)
+    assert_allclose(jax.grad(lambda t: dfl.mixture_path(p, q, t).log_prob(1.5))(0.0), np.e - 1)
+    assert_allclose(jax.grad(lambda a: bhattacharyya(p, q, a))(0.0), 2)
+    corner = jax.grad(lambda table: dfl.fit_margins(table, {0: [2, 2], 1: [2, 2]})[0, 0])
+    assert_allclose(corner(np.ones((2, 2))), [[0.25, -0.25], [-0.25, 0.25]])

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from dualflat.fisher.pullback import christoffel, fisher_root
+from dualflat.geometry.pullback import christoffel, fisher_root
 from dualflat.optim import path
 
 rng = np.random.default_rng(0)

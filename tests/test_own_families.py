@@ -110,3 +110,10 @@ def test_mixtures_of_fixed_components_are_flat():
     p, q = space.distribution(w[0]), space.distribution(w[1])
     assert_allclose(space.divergence(w[0], w[1]), dfl.kl(p, q), rtol=1e-12)
     assert dfl.check_potential(space, w)
+
+
+def test_a_moment_that_diverges_is_no_number():
+    pareto = dfl.exponential_family(jnp.log, interval=(1, np.inf))
+    assert_allclose(pareto([-2.5]).mean, 3)
+    with pytest.raises(dfl.ConvergenceError, match="may be infinite"):
+        _ = pareto([-2.0]).mean

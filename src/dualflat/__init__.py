@@ -37,17 +37,22 @@ from dualflat.distributions import (
 from dualflat.divergences import chernoff
 from dualflat.fitting import Result, fit, fit_distribution, least_squares
 from dualflat.geometry import (
+    Geometry,
     Report,
     bregman_centroid,
     bregman_projection,
     centroid,
+    check_divergence,
     check_family,
     check_potential,
     e_projection,
+    fisher_rao_distance,
     fit_margins,
+    frechet_mean,
     m_projection,
     match_moments,
     maximum_entropy,
+    pairwise_distances,
 )
 from dualflat.inference import conjugate_update
 from dualflat.metrics import DenseMetric, LowRankMetric, Metric, RootMetric
@@ -57,6 +62,7 @@ from dualflat.numerics.errors import (
     DomainError,
     NoOptimumError,
     PrecisionError,
+    SingularMetricError,
     SizeError,
 )
 from dualflat.optim.state import Status
@@ -78,6 +84,7 @@ __all__ = [
     "ExponentialFamily",
     "Gamma",
     "Geometric",
+    "Geometry",
     "InverseGamma",
     "InverseGaussian",
     "LogNormal",
@@ -97,6 +104,7 @@ __all__ = [
     "Report",
     "Result",
     "RootMetric",
+    "SingularMetricError",
     "SizeError",
     "Status",
     "StudentT",
@@ -106,6 +114,7 @@ __all__ = [
     "bregman_centroid",
     "bregman_projection",
     "centroid",
+    "check_divergence",
     "check_family",
     "check_potential",
     "chernoff",
@@ -114,9 +123,11 @@ __all__ = [
     "e_geodesic",
     "e_projection",
     "exponential_family",
+    "fisher_rao_distance",
     "fit",
     "fit_distribution",
     "fit_margins",
+    "frechet_mean",
     "kl",
     "least_squares",
     "m_geodesic",
@@ -124,5 +135,6 @@ __all__ = [
     "match_moments",
     "maximum_entropy",
     "mixture_path",
+    "pairwise_distances",
     "potentials",
 ]

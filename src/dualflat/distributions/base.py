@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 
 from dualflat.numerics.arrays import Numbers, as_floats
-from dualflat.numerics.domains import Domain, poison
-from dualflat.numerics.errors import ConvergenceError
+from dualflat.numerics.derivatives import refuse_derivatives
+from dualflat.numerics.domains import OPEN_UNIT_INTERVAL, POSITIVE, Domain, poison
+from dualflat.numerics.errors import ConvergenceError, PrecisionError
 from dualflat.numerics.quadrature import Landmarks, find_landmarks, on_line
 from dualflat.numerics.tracing import is_concrete
 
@@ -31,6 +32,8 @@ class Distribution(eqx.Module):
 
     domains: ClassVar[dict[str, Domain]]
     """The domain of each parameter, by field name."""
+    has_smooth_draws: ClassVar[bool] = True
+    """Whether the derivative of a continuous draw is an unbiased one for expectations."""
 
     @property
     @abstractmethod
@@ -69,7 +72,15 @@ class Distribution(eqx.Module):
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws of shape `shape + batch_shape + event_shape`."""
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        return _sample(self, key, shape + self.batch_shape)
+        refusal = (
+            f"Draws from a {type(self).__name__} involve a random choice, and have no derivative."
+        )
+        p = self if self.has_smooth_draws else refuse_derivatives(refusal, self)
+        draws = _sample(p, key, shape + self.batch_shape)
+        is_count = jnp.issubdtype(draws.dtype, jnp.integer) and is_concrete(draws)
+        if is_count and (draws < 0).any() and not is_poisoned(self).any():
+            raise PrecisionError(f"A count was drawn that is too large for {draws.dtype}.")
+        return draws
 
     def entropy(self) -> Array:
         """−E[log p(x)], in nats."""
@@ -123,6 +134,17 @@ class Distribution(eqx.Module):
     def _estimate(cls, x: Array, weights: Array, **fixed: Any) -> Self:
         """A member that fits data with weights of sum 1: the best one, or a start."""
         raise NotImplementedError(f"{cls.__name__} cannot be fitted without a start. Use `fit`.")
+
+    def _points(self) -> Array | None:
+        """Every possible observation, if they are few and the density has no smooth extension."""
+        return None
+
+    def _relative_to(self, anchor: Self) -> Self:
+        """This member after a change of variable that brings `anchor` near the standard member.
+
+        Divergences and geometry are unchanged, but nodes and moments keep more digits.
+        """
+        return self
 
     def _landmarks(self) -> Landmarks:
         """Where the mass of one univariate member lies, as a count or after `on_line`."""
@@ -197,7 +219,14 @@ def _log_prob(p: Distribution, x: Array) -> Array:
 def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
     draws = p._draw(key, shape)
     poisoned = is_poisoned(p).reshape(p.batch_shape + (1,) * len(p.event_shape))
-    return jnp.where(poisoned, jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1, draws)
+    if jnp.issubdtype(draws.dtype, jnp.integer):
+        return jnp.where(poisoned | (draws == jnp.iinfo(draws.dtype).max), -1, draws)
+    if p.support is POSITIVE or p.support is OPEN_UNIT_INTERVAL:  # A draw can round to an open end.
+        limits = jnp.finfo(draws.dtype)
+        draws = jnp.clip(
+            draws, limits.tiny, limits.max if p.support is POSITIVE else 1 - limits.epsneg
+        )
+    return jnp.where(poisoned, jnp.nan, draws)
 
 
 @jax.jit

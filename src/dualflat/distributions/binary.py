@@ -87,6 +87,10 @@ class Trials(ExponentialFamily):
         return -jnp.add(*(p * jnp.where(p > 0, log_p, 0) for p, log_p in pairs))
 
     def _trial_kl(self, other: Self) -> Array:
+        return entropy_gap(*self._compare(other)).sum(-1)
+
+    def _compare(self, other: Self) -> tuple[Array, Array, Array]:
+        """The chances p and q of success and of failure, and log(q/p)."""
         logs = [coordinates(*trial._log_chances()) for trial in (self, other)]
         # The sigmoid's own derivative is 0 once it has rounded to 1.
         p, q = jnp.exp(logs[0]), jnp.exp(logs[1])
@@ -97,7 +101,7 @@ class Trials(ExponentialFamily):
         else:
             gain = other.logits - self.logits
             change = softmax_log_ratio(logs[0], logs[1], coordinates(gain, jnp.zeros_like(gain)))
-        return entropy_gap(p, q, change).sum(-1)
+        return p, q, change
 
     def _statistics(self, x: Array) -> Array:
         return x[..., None]
@@ -132,6 +136,11 @@ class Successes(Trials):
     @property
     def _trials(self) -> Any:
         return jax.lax.stop_gradient(self._fixed["total_count"]) if self._fixed else 1
+
+    def _dual_coordinates(self) -> tuple[Array, Array]:
+        logs = coordinates(*self._log_chances())
+        chances = jnp.exp(logs) if self._probs is None else coordinates(*self._chances())
+        return jnp.asarray(self._trials)[..., None] * chances, logs
 
     def _kl(self, other: Self) -> Array:
         return self._trials * jnp.where(self._trials == 0, 0, self._trial_kl(other))
@@ -171,6 +180,9 @@ class Bernoulli(Successes):
 
     def _entropy(self) -> Array:
         return self._trial_entropy()
+
+    def _points(self) -> Array:
+        return jnp.arange(2, dtype=self.dtype)
 
 
 class Binomial(Successes):

@@ -74,7 +74,15 @@ class Outcomes(ExponentialFamily):
     def _centred(self, tangent: Self) -> Array:
         return tangent.logits - jnp.sum(self.probs * tangent.logits, axis=-1, keepdims=True)
 
+    def _dual_coordinates(self) -> tuple[Array, Array]:
+        return self._trials[..., None] * self.probs, self._log_probs
+
     def _kl(self, other: Self) -> Array:
+        each = entropy_gap(*self._compare(other)).sum(-1)
+        return self._trials * jnp.where(self._trials == 0, 0, each)
+
+    def _compare(self, other: Self) -> tuple[Array, Array, Array]:
+        """The chances p and q of each outcome, and log(q/p)."""
         if self.logits.shape != other.logits.shape:
             sizes = self.logits.shape[-1], other.logits.shape[-1]
             raise ValueError(f"The numbers of outcomes differ: {sizes[0]} and {sizes[1]}.")
@@ -84,8 +92,7 @@ class Outcomes(ExponentialFamily):
             change = softmax_log_ratio(
                 self._log_probs, other._log_probs, other.logits - self.logits
             )
-        each = entropy_gap(self.probs, other.probs, change).sum(-1)
-        return self._trials * jnp.where(self._trials == 0, 0, each)
+        return self.probs, other.probs, change
 
     @classmethod
     def _log_partition(cls, theta: Array, total_count: Any = 1, **_: Any) -> Array:
@@ -111,7 +118,10 @@ class Outcomes(ExponentialFamily):
 
     def _e_average(self, weights: Array) -> Self:
         # Unlike θ, the logits stay defined where outcome 0 is impossible.
-        return type(self)(**self._shared_fixed() | {"logits": average(self.logits, weights)})
+        logits = jnp.where(
+            (self.logits == -jnp.inf).all(0), -jnp.inf, average(self.logits, weights)
+        )
+        return type(self)(**self._shared_fixed() | {"logits": logits})
 
 
 def _with_first(first: Any, rest: Array) -> Array:
@@ -143,7 +153,12 @@ class Categorical(Outcomes):
     def _outcomes(self) -> Array:
         return jnp.arange(jax.tree.leaves(self)[0].shape[-1], dtype=self.dtype)
 
+    def _points(self) -> Array:
+        return self._outcomes
+
     def _log_density(self, x: Array) -> Array:
+        if x.ndim and not self.batch_shape:  # A table of all pairs would be quadratic in size.
+            return self._log_probs[x.astype(int)]
         return jnp.sum(jnp.where(x[..., None] == self._outcomes, self._log_probs, 0), axis=-1)
 
     def _draw(self, key: Array, shape: Shape) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Shape
+from dualflat.distributions.base import Shape, computed
 from dualflat.distributions.flat import ExponentialFamily, valid
 from dualflat.distributions.sample_spaces import Interval, Points, SampleSpace, Unspecified
 from dualflat.metrics import DenseMetric
@@ -48,7 +48,7 @@ def exponential_family(
     Args:
         statistics: Maps one observation to a vector.
         log_partition: ψ(θ), which should be NaN or infinite outside its domain.
-        points: Every possible observation, along the first axis.
+        points: Every possible observation, along the first axis. They are converted to floats.
         interval: The ends of the range of a real observation. They may be infinite.
         carrier: The log-density of the base measure at one observation. The default is 0.
         event_shape: The shape of an observation, if there is no support to tell it.
@@ -113,6 +113,7 @@ class DerivedFamily(ExponentialFamily):
     domains: ClassVar = {"theta": VECTOR}
     feasible: ClassVar = "a mean of its statistics strictly inside their convex hull"
     support: ClassVar[Domain]
+    has_smooth_draws: ClassVar = False
     space: ClassVar[SampleSpace]
     features: ClassVar[Function]
     base: ClassVar[Function]
@@ -153,11 +154,11 @@ class DerivedFamily(ExponentialFamily):
 
     @property
     def mean(self) -> Array:
-        return _mean_and_variance(self)[0]
+        return computed(_mean_and_variance(self)[0], "The mean", self)
 
     @property
     def variance(self) -> Array:
-        return _mean_and_variance(self)[1]
+        return computed(_mean_and_variance(self)[1], "The variance", self)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         def of_member(theta: Array, v: Array) -> Array:
@@ -177,6 +178,11 @@ class DerivedFamily(ExponentialFamily):
             return function(rule, jax.nn.softmax(log_kernel(rule.nodes) + rule.log_weights))
 
         return map_batch(of_member, self.batch_shape, self.theta)
+
+    def _points(self) -> Array | None:
+        return (
+            jnp.asarray(self.space.points, self.dtype) if isinstance(self.space, Points) else None
+        )
 
     def _log_density(self, x: Array) -> Array:
         pairing = jnp.sum(self._statistics(x) * self.theta, axis=-1)

@@ -98,6 +98,10 @@ class ExponentialFamily(Distribution):
     @abstractmethod
     def _from_expectation(cls, eta: Array, **fixed: Any) -> Self: ...
 
+    def _dual_coordinates(self) -> tuple[Array, Array]:
+        """η and θ, or any pair that is affine in each and keeps more digits."""
+        return self.expectation, self.natural
+
     @property
     def _fixed(self) -> dict[str, Array]:
         return {}

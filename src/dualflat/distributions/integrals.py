@@ -5,27 +5,41 @@ from functools import reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.numerics.arrays import map_batch
-from dualflat.numerics.domains import poison
 from dualflat.numerics.quadrature import (
+    Integrand,
     Rule,
     counting_rule,
+    frozen,
     interval_rule,
+    is_weighty,
     join,
     ladder,
+    on_line,
+    point_rule,
+    refine,
     tolerance,
 )
 from dualflat.numerics.special import entropy_gap
 
 
+def is_integrable(*members: Distribution) -> bool:
+    """Whether one rule can cover them: they share a finite set, the counts, or an interval."""
+    if _points(*members) is not None:
+        return True
+    kinds = {
+        None if s.bounds is None else s.is_discrete or s.bounds
+        for s in (p.support for p in members)
+    }
+    return len(kinds) == 1 and None not in kinds
+
+
 def check_integrable(*members: Distribution) -> None:
-    """Refuse distributions that are not all on the counts, or all on one interval."""
-    supports = [p.support for p in members]
-    kinds = {None if s.bounds is None else s.is_discrete or s.bounds for s in supports}
-    if len(kinds) > 1 or None in kinds:
+    if not is_integrable(*members):
         names = " and ".join(dict.fromkeys(type(p).__name__ for p in members))
         raise TypeError(
             f"For {names} there is no closed form. Numerical integration needs univariate "
@@ -33,22 +47,48 @@ def check_integrable(*members: Distribution) -> None:
         )
 
 
-def rule_for(*members: Distribution) -> Rule:
-    """One rule that covers several unbatched distributions. NaN if it misses mass of any."""
+def _points(*members: Distribution) -> Array | None:
+    first, *others = (p._points() for p in members)
+    same = all(type(p) is type(members[0]) for p in members)
+    return first if same and all(np.shape(other) == np.shape(first) for other in others) else None
+
+
+def rule_for(*members: Distribution, emphasis: Integrand | None = None, parts: int = 1) -> Rule:
+    """One rule that covers several unbatched distributions. NaN if it misses mass of any.
+
+    It also adapts to the integrand whose logarithm is `emphasis`. More `parts` make it finer.
+    """
     check_integrable(*members)
-    members = jax.lax.stop_gradient(members)
-    landmarks, bounds = join(*(p._landmarks() for p in members)), members[0].support.bounds
-    assert bounds is not None
-    if members[0].support.is_discrete:
-        limits = [p.support.bounds[1] for p in members if p.support.bounds]
-        rule = counting_rule(landmarks, reduce(jnp.maximum, limits))
+    members, support, failed = jax.lax.stop_gradient(members), members[0].support, False
+    if (points := _points(*members)) is not None:
+        rule = point_rule(points)
+    elif support.is_discrete:
+        limit = reduce(jnp.maximum, [p.support.bounds[1] for p in members if p.support.bounds])
+        rule = counting_rule(join(*(p._landmarks() for p in members)), limit, parts)
     else:
-        rule = interval_rule(ladder(landmarks), bounds)
+        assert support.bounds is not None
+        panels = ladder(join(*(p._landmarks() for p in members)))
+        if emphasis is not None:
+            panels, error = refine(
+                panels, on_line(frozen(emphasis, members[0].dtype), support.bounds)
+            )
+            failed = ~(error < tolerance(error))
+        rule = interval_rule(panels.split(parts), support.bounds)
     masses = jnp.exp(jnp.stack([log_density(p, rule.nodes) for p in members]) + rule.log_weights)
     masses = jnp.where(masses > 0, masses, 0)
-    complete = jnp.all(jnp.abs(masses.sum(1) - 1) < tolerance(masses))
-    rule = rule.keep(masses.sum(0) > 0)
-    return rule._replace(log_weights=poison(rule.log_weights, complete))
+    useful = masses.sum(0) > 0
+    if emphasis is not None:
+        useful |= is_weighty(jax.lax.stop_gradient(emphasis(rule.nodes)) + rule.log_weights)
+    return rule.keep(useful).unless(
+        failed | jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
+    )
+
+
+def standardised(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
+    if type(p) is not type(q):
+        return p, q
+    anchor = jax.lax.stop_gradient(p)
+    return p._relative_to(anchor), q._relative_to(anchor)
 
 
 def log_density(p: Distribution, nodes: Array) -> Array:
@@ -80,6 +120,7 @@ def integrate_kl(p: Distribution, q: Distribution) -> Array:
     """KL(p ‖ q), as the integral of p log(p/q) − p + q, which is never negative."""
 
     def of_pair(p: Distribution, q: Distribution) -> Array:
+        p, q = standardised(p, q)
         rule = rule_for(p, q)
         log_p, log_q = log_density(p, rule.nodes), log_density(q, rule.nodes)
         mass_p, mass_q = jnp.exp(log_p + rule.log_weights), jnp.exp(log_q + rule.log_weights)

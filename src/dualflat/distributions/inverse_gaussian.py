@@ -28,6 +28,7 @@ class InverseGaussian(ExponentialFamily):
 
     domains: ClassVar = {"_mean": POSITIVE, "concentration": POSITIVE}
     support: ClassVar = POSITIVE
+    has_smooth_draws: ClassVar = False
     dimension: ClassVar = 2
     feasible: ClassVar = "E[1/x] > 1/E[x] > 0"
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution, computed, is_poisoned
+from dualflat.distributions.binary import Binomial
 from dualflat.distributions.flat import ExponentialFamily, check_same_family
 from dualflat.distributions.integrals import integrate_kl
 from dualflat.numerics.domains import poison
 from dualflat.numerics.special import as_divergence
-from dualflat.numerics.tracing import same_structure
+from dualflat.numerics.tracing import is_concrete, same_structure
 
 D = TypeVar("D", bound=Distribution)
 
@@ -23,10 +24,14 @@ def kl(p: Distribution, q: Distribution) -> Array:
     It is never negative, exactly 0 for equal arguments, and accurate for close ones. Univariate
     distributions on the same support may be of different families.
     """
-    if type(p) is type(q) and isinstance(p, ExponentialFamily):
-        q = check_same_family(p, q)
     check_pair(p, q)
-    return computed(_kl(p, q), "The divergence", p, q)
+    is_closed = type(p) is type(q)
+    if isinstance(p, Binomial) and isinstance(q, Binomial):
+        same = p.total_count == q.total_count
+        is_closed = not is_concrete(same) or bool(same.all())
+    if is_closed and isinstance(p, ExponentialFamily):
+        q = check_same_family(p, q)
+    return computed(_kl(p, q, is_closed), "The divergence", p, q)
 
 
 def check_pair(p: Distribution, q: Distribution) -> None:
@@ -58,8 +63,8 @@ def are_equal(p: Distribution, q: Distribution) -> Array:
     return reduce(jnp.logical_and, [(a == b).all(range(rank, a.ndim)) for a, b in pairs])
 
 
-@jax.jit
-def _kl(p: Distribution, q: Distribution) -> Array:
+@jax.jit(static_argnums=2)
+def _kl(p: Distribution, q: Distribution, is_closed: bool) -> Array:
     p, q = broadcast_pair(p, q)
-    value = p._kl(q) if type(p) is type(q) else integrate_kl(p, q)
+    value = p._kl(q) if is_closed else integrate_kl(p, q)
     return poison(as_divergence(value, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))

@@ -30,10 +30,10 @@ class LocationScale(Distribution):
         self._assign(loc=loc, scale=scale)
 
     def _kl(self, other: Self) -> Array:
-        origin = jax.lax.stop_gradient(self.loc)  # Nodes far from 0 would lose their last digits.
-        return integrate_kl(
-            *(eqx.tree_at(lambda p: p.loc, p, p.loc - origin) for p in (self, other))
-        )
+        return integrate_kl(self, other)
+
+    def _relative_to(self, anchor: Self) -> Self:
+        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
 
     def _landmarks(self) -> Landmarks:
         return Landmarks(self.loc, self.scale)
@@ -48,6 +48,12 @@ def _median_and_deviation(x: Array, weights: Array) -> tuple[Array, Array]:
     distances = jnp.abs(x - median)
     deviation = weighted_median(distances, weights)
     return median, jnp.where(deviation > 0, deviation, average(distances, weights))
+
+
+def _log1p_square(z: Array) -> Array:
+    """log(1 + z²), scaled so that no derivative overflows in the tails."""
+    size = jax.lax.stop_gradient(jnp.maximum(jnp.abs(z), 1))
+    return 2 * jnp.log(size) + jnp.log1p((z / size) ** 2 + (size**-2 - 1))
 
 
 class Cauchy(LocationScale):
@@ -65,7 +71,7 @@ class Cauchy(LocationScale):
         return tangent.loc / self.scale / 2**0.5, tangent.scale / self.scale / 2**0.5
 
     def _log_density(self, x: Array) -> Array:
-        return -jnp.log1p(((x - self.loc) / self.scale) ** 2) - jnp.log(math.pi * self.scale)
+        return -_log1p_square((x - self.loc) / self.scale) - jnp.log(math.pi * self.scale)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return self.loc + self.scale * jax.random.cauchy(key, shape, self.dtype)
@@ -143,11 +149,14 @@ class StudentT(LocationScale):
         half = self.df / 2
         gap = log_gap(1 / self.df, jnp.log1p(1 / self.df))
         constant = stirling(half + 0.5) - stirling(half) - half * gap - LOG_2PI / 2
-        z2 = ((x - self.loc) / self.scale) ** 2
-        u = z2 / self.df
-        log1p = jnp.log1p(u)
+        z = (x - self.loc) / self.scale
+        log1p, is_tail = _log1p_square(z / jnp.sqrt(self.df)), z**2 > self.df
         # Near the normal limit, the second form keeps the derivative in df accurate.
-        kernel = jnp.where(u > 1, half * log1p, z2 / 2 - half * log_gap(u, log1p)) + log1p / 2
+        z2 = jnp.where(is_tail, 0, z) ** 2
+        kernel = (
+            jnp.where(is_tail, half * log1p, z2 / 2 - half * log_gap(z2 / self.df, log1p))
+            + log1p / 2
+        )
         return constant - kernel - jnp.log(self.scale)
 
     def _draw(self, key: Array, shape: Shape) -> Array:

@@ -1,5 +1,6 @@
 """Mixtures of densities, and the flat space of the mixtures of fixed components."""
 
+import math
 from dataclasses import replace
 from typing import ClassVar, Self
 
@@ -19,7 +20,7 @@ from dualflat.numerics.arrays import Numbers, map_batch
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.domains import SIMPLEX, Domain
 from dualflat.numerics.errors import check_size
-from dualflat.numerics.linalg import matmul, or_one
+from dualflat.numerics.linalg import finite_part, matmul, or_one
 from dualflat.numerics.quadrature import Landmarks, join
 from dualflat.numerics.special import entropy_gap, log_ratio, safe_log
 from dualflat.potentials import Potential
@@ -39,6 +40,7 @@ class Mixture(Distribution):
     components: Distribution
 
     domains: ClassVar = {"weights": SIMPLEX}
+    has_smooth_draws: ClassVar = False
 
     def __init__(self, weights: Numbers, components: Distribution):
         self._assign(weights=weights)
@@ -74,7 +76,7 @@ class Mixture(Distribution):
     @property
     def variance(self) -> Array:
         offsets = self.components.mean - self._against_components(self.mean)
-        return self._average(self.components.variance + offsets**2)
+        return self._average(self.components.variance + finite_part(offsets) ** 2)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         def at_nodes(p: Self, tangent: Self) -> Array:
@@ -93,13 +95,21 @@ class Mixture(Distribution):
 
     def _average(self, values: Array) -> Array:
         weights = self.weights.reshape(self.weights.shape + (1,) * len(self.event_shape))
-        return jnp.sum(weights * jnp.where(weights > 0, values, 0), axis=len(self.batch_shape))
+        return jnp.sum(
+            weights * jnp.where(weights > 0, values, finite_part(values)),
+            axis=len(self.batch_shape),
+        )
 
     def _log_density(self, x: Array) -> Array:
         x = self._against_components(x)
         is_count = self.components.support.is_discrete  # A rule has nodes between the counts.
         logs = log_density(self.components, x) if is_count else self.components.log_prob(x)
-        return jax.nn.logsumexp(logs + safe_log(self.weights), axis=-1)
+        # The weights stay factors, so that one of 0 keeps its derivative.
+        top = finite_part(
+            jax.lax.stop_gradient(logs + jnp.log(self.weights)).max(-1, keepdims=True)
+        )
+        ratios = jnp.exp(jnp.minimum(logs - top, math.log(jnp.finfo(logs.dtype).max) - 1))
+        return safe_log(jnp.sum(self.weights * ratios, axis=-1)) + top[..., 0]
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         choice, draw = jax.random.split(key)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -99,6 +100,9 @@ class MultivariateNormal(ExponentialFamily):
 
     def _kl(self, other: Self) -> Array:
         return (log_det_gap(self.covariance, other.covariance) + other._distance2(self.loc)) / 2
+
+    def _relative_to(self, anchor: Self) -> Self:
+        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
 
     def _statistics(self, x: Array) -> Array:
         return jnp.concatenate([x, pack(outer(x))], axis=-1)

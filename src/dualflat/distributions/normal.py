@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -54,6 +55,9 @@ class Gaussian(ExponentialFamily):
         growth, ratio = (self.scale - other.scale) / other.scale, self.scale / other.scale
         shift = (self.loc - other.loc) / other.scale
         return log_gap(growth, jnp.log(ratio)) + (growth**2 + shift**2) / 2
+
+    def _relative_to(self, anchor: Self) -> Self:
+        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
 
     def _landmarks(self) -> Landmarks:
         return Landmarks(self.loc, self.scale)

@@ -12,20 +12,18 @@ from jax import Array
 
 from dualflat.distributions.base import Shape
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
-from dualflat.numerics.domains import REAL, Domain, poison
+from dualflat.numerics.domains import REAL, Domain
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import generic
 from dualflat.numerics.quadrature import (
     Panels,
     Rule,
+    adaptive_panels,
+    adaptive_rule,
     bisect,
-    find_landmarks,
-    interval_rule,
-    ladder,
     on_line,
     onto,
-    refine,
-    tolerance,
+    point_rule,
 )
 
 LogKernel = Callable[[Array], Array]
@@ -60,10 +58,7 @@ class Points(SampleSpace):
         self.domain = Domain("one of the family's `points`", self._contains, len(self.event_shape))
 
     def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Rule:
-        count = len(self.points)
-        rule = Rule(
-            jnp.asarray(self.points, dtype), jnp.zeros(count, dtype), jnp.zeros(count, bool)
-        )
+        rule = point_rule(jnp.asarray(self.points, dtype))
         return rule.keep(log_kernel(rule.nodes) != -jnp.inf)
 
     def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
@@ -97,15 +92,14 @@ class Interval(SampleSpace):
         )
 
     def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Rule:
-        panels, accurate = self._panels(log_kernel, dtype)
-        rule = interval_rule(panels, self.bounds)
-        log_masses = jax.lax.stop_gradient(log_kernel(rule.nodes)) + rule.log_weights
-        rule = rule.keep(log_masses > jnp.nanmax(log_masses) + math.log(jnp.finfo(dtype).tiny))
-        return rule._replace(log_weights=poison(rule.log_weights, accurate))
+        return adaptive_rule(log_kernel, self.bounds, dtype)
 
     def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
         # Choose a panel by its mass, and invert the distribution function within it.
-        panels, integrand = self._panels(log_kernel, dtype)[0], on_line(log_kernel, self.bounds)
+        panels, integrand = (
+            adaptive_panels(log_kernel, self.bounds, dtype)[0],
+            on_line(log_kernel, self.bounds),
+        )
         log_masses, (outer, inner) = panels.log_masses(integrand), jax.random.split(key)
         chosen = jax.random.choice(outer, len(log_masses), shape, p=jax.nn.softmax(log_masses))
         targets = log_masses[chosen] - jax.random.exponential(inner, shape, dtype)
@@ -118,13 +112,6 @@ class Interval(SampleSpace):
 
         on_the_line = map_batch(invert, shape, jax.tree.map(lambda a: a[chosen], panels), targets)
         return onto(self.bounds, on_the_line)[0]
-
-    def _panels(self, log_kernel: LogKernel, dtype: jnp.dtype) -> tuple[Panels, Array]:
-        integrand, constants = jax.closure_convert(lambda x: log_kernel(x), jnp.zeros((), dtype))
-        constants = jax.lax.stop_gradient(constants)
-        fixed = on_line(jnp.vectorize(lambda x: integrand(x, *constants)), self.bounds)
-        panels, error = refine(ladder(find_landmarks(fixed, dtype)), fixed)
-        return panels, error < tolerance(error)
 
 
 class Unspecified(SampleSpace):

@@ -32,6 +32,7 @@ class VonMises(ExponentialFamily):
 
     domains: ClassVar = {"loc": REAL, "concentration": NONNEGATIVE}
     support: ClassVar = ANGLE
+    has_smooth_draws: ClassVar = False
     dimension: ClassVar = 2
     feasible: ClassVar = "E[cos x]² + E[sin x]² < 1"
 

@@ -62,6 +62,12 @@ class Weibull(Distribution):
         log_gamma = bend - jnp.euler_gamma * growth + log_ratio(h, k)  # log Γ(1 + h/k)
         return bend + exp_gap(h * log_ratio(self.scale, other.scale) + log_gamma)
 
+    def _relative_to(self, anchor: Self) -> Self:
+        power = anchor.concentration
+        return type(self)(
+            jnp.exp(power * log_ratio(self.scale, anchor.scale)), self.concentration / power
+        )
+
     def _landmarks(self) -> Landmarks:
         return Landmarks(jnp.log(self.scale), 0.5 / self.concentration)
 

@@ -85,7 +85,7 @@ class Wishart(ExponentialFamily):
         return (self.df - (self._size - 1)) / 2
 
     def _gap(self, excess: Array) -> Array:
-        return _log_multigamma_gap(excess, self._size)
+        return log_multigamma_gap(excess, self._size)
 
     def _log_density(self, x: Array) -> Array:
         return self._carrier(x) - self.df / 2 * log_det_gap(x, self.mean) - self._gap(self._excess)
@@ -147,7 +147,7 @@ class Wishart(ExponentialFamily):
     @classmethod
     def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:
         size = centre.shape[-1]
-        gap = partial(_log_multigamma_gap, size=size)
+        gap = partial(log_multigamma_gap, size=size)
         df = 2 * invert_power_law(lambda e: -slope(gap)(e), spread, size / spread) + (size - 1)
         return cls(df, centre / df[..., None, None])
 
@@ -156,7 +156,7 @@ def _joined(first: Array, rest: Array) -> Array:
     return jnp.concatenate([first[..., None], rest], axis=-1)
 
 
-def _log_multigamma_gap(excess: Array, size: int) -> Array:
+def log_multigamma_gap(excess: Array, size: int) -> Array:
     """log Γ_size(x) − size (x log x − x), at x = excess + (size − 1)/2."""
     shifts = jnp.arange(size, dtype=excess.dtype) / 2
     x, y = excess[..., None] + (size - 1) / 2, excess[..., None] + shifts[::-1]

@@ -1,6 +1,41 @@
 """Divergences: functions `(p, q) -> scalar` that vanish where their arguments are equal."""
 
 from dualflat.distributions import kl
-from dualflat.divergences.flat import bhattacharyya, chernoff, jeffreys, jensen
+from dualflat.divergences.f_divergences import (
+    alpha_divergence,
+    chi_squared,
+    f_divergence,
+    hellinger_squared,
+    jensen_shannon,
+    renyi,
+    reverse_kl,
+)
+from dualflat.divergences.flat import (
+    beta_divergence,
+    bhattacharyya,
+    bregman,
+    chernoff,
+    itakura_saito,
+    jeffreys,
+    jensen,
+)
+from dualflat.divergences.wasserstein import wasserstein_squared
 
-__all__ = ["bhattacharyya", "chernoff", "jeffreys", "jensen", "kl"]
+__all__ = [
+    "alpha_divergence",
+    "beta_divergence",
+    "bhattacharyya",
+    "bregman",
+    "chernoff",
+    "chi_squared",
+    "f_divergence",
+    "hellinger_squared",
+    "itakura_saito",
+    "jeffreys",
+    "jensen",
+    "jensen_shannon",
+    "kl",
+    "renyi",
+    "reverse_kl",
+    "wasserstein_squared",
+]

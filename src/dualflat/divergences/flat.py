@@ -1,5 +1,6 @@
 """Divergences that a dually flat space gives in closed form."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions import Distribution, ExponentialFamily, kl
+from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair
-from dualflat.distributions.paths import between, e_geodesic
+from dualflat.distributions.paths import between
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.derivatives import slope
-from dualflat.numerics.domains import PROBABILITY
+from dualflat.numerics.domains import PROBABILITY, poison
+from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.quadrature import bisect
-from dualflat.numerics.special import as_divergence
-from dualflat.potentials import Potential
+from dualflat.numerics.special import as_divergence, exp_gap, log_ratio
+from dualflat.potentials import Burg, Potential, Tsallis
 
 
 def jeffreys(p: Distribution, q: Distribution) -> Array:
@@ -37,15 +40,22 @@ def bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, exponent: Numbers 
     a = PROBABILITY.guard(
         as_floats({"`exponent`": exponent}, like=jnp.zeros((), p.dtype))[0], "`exponent`"
     )
-    middle = e_geodesic(q, p, a)
-    value = _blend(a, kl(middle, p), kl(middle, q))
-    return as_divergence(value, are_equal(*broadcast_pair(p, q)))
+    return _skewed(p, check_same_family(p, q), a)
+
+
+@jax.jit
+def _skewed(p: ExponentialFamily, q: ExponentialFamily, a: Array) -> Array:
+    middle = between(q, p, a, "_e_average")
+    value = jnp.where(is_poisoned(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
+    value = as_divergence(value, are_equal(*broadcast_pair(p, q)))
+    return poison(
+        value, jnp.broadcast_to(~(is_poisoned(p) | is_poisoned(q) | jnp.isnan(a)), value.shape)
+    )
 
 
 def _blend(weight: Array, first: Array, second: Array) -> Array:
-    return weight * jnp.where(weight > 0, first, 0) + (1 - weight) * jnp.where(
-        weight < 1, second, 0
-    )
+    pairs = (weight, first), (1 - weight, second)
+    return jnp.add(*(w * jnp.where((w == 0) & jnp.isinf(value), 0, value) for w, value in pairs))
 
 
 class Chernoff(NamedTuple):
@@ -54,14 +64,14 @@ class Chernoff(NamedTuple):
     exponent: Array
     """The power of p at which it is reached."""
     point: ExponentialFamily
-    """The member ∝ pᵃ q¹⁻ᵃ, whose KL divergence to both is the information."""
+    """The member ∝ pᵃ q¹⁻ᵃ, whose KL to both is the information. NaN if that is ∞."""
 
 
 def chernoff(p: ExponentialFamily, q: ExponentialFamily) -> Chernoff:
     """The Chernoff information of two members of an exponential family, and where it is reached."""
     q = check_same_family(p, q)
     exponent = _balance(p, q)
-    return Chernoff(bhattacharyya(p, q, exponent), exponent, e_geodesic(q, p, exponent))
+    return Chernoff(bhattacharyya(p, q, exponent), exponent, between(q, p, exponent, "_e_average"))
 
 
 @jax.jit
@@ -76,5 +86,32 @@ def _balance(p: ExponentialFamily, q: ExponentialFamily) -> Array:
         return bisect(lambda a: imbalance(a) > 0, half - 0.5, half + 0.5)
 
     half = jnp.full(p.batch_shape, 0.5, p.dtype)
-    exponent = jax.lax.custom_root(imbalance, half, solve, lambda f, v: v / slope(f)(v))
-    return jnp.where(are_equal(p, q), 0.5, exponent)
+    exponent = jax.lax.custom_root(imbalance, half, solve, lambda f, v: v / -or_one(-slope(f)(v)))
+    # If only one of them has zeros, the best exponent is a limit, and the value jumps at the end.
+    eps = epsilon(half)
+    return jnp.where(are_equal(p, q), 0.5, jnp.clip(exponent, eps**2, 1 - eps / 2))
+
+
+def bregman(potential: Potential | Callable[[Array], Array], x: Numbers, y: Numbers) -> Array:
+    """ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩, for a `Potential` or a convex function."""
+    return (potential if isinstance(potential, Potential) else Potential(potential)).divergence(
+        x, y
+    )
+
+
+def beta_divergence(x: Numbers, y: Numbers, beta: float) -> Array:
+    """Σ (x^β + (β − 1) y^β − β x y^(β − 1)) / (β (β − 1)) along the last axis, for x, y ≥ 0.
+
+    At β = 2 it is half the squared distance, at 1 the generalised KL, and at 0 Itakura and Saito's.
+    """
+    if beta > 0:
+        return Tsallis(beta).divergence(x, y) / beta
+    _, (x, y) = Burg()._read(x=x, y=y)
+    change = log_ratio(x, y)
+    bend = exp_gap(beta * change) / -beta if beta else 0
+    return jnp.sum(y**beta * (exp_gap(change) + bend), axis=-1) / (1 - beta)
+
+
+def itakura_saito(x: Numbers, y: Numbers) -> Array:
+    """Σ x/y − log(x/y) − 1 along the last axis."""
+    return Burg().divergence(x, y)

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.fisher.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.fitting.estimator import Estimator
+from dualflat.geometry.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.metrics import DenseMetric, Inverse, LowRankMetric, Metric, RootMetric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import generic, matmul

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from dualflat.distributions import ExponentialFamily, MultivariateNormal, Wishart
 from dualflat.distributions.categorical import Outcomes
-from dualflat.fisher.pullback import fisher_root
+from dualflat.geometry.pullback import fisher_root
 from dualflat.metrics import RootMetric
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import check_size

@@ -11,7 +11,7 @@ from jax import Array
 from dualflat.distributions import ExponentialFamily
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import F
-from dualflat.metrics import RootMetric
+from dualflat.geometry.pullback import natural_frame
 from dualflat.numerics.arrays import Numbers, as_weights, average, map_batch
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import ConvergenceError, DomainError
@@ -87,12 +87,8 @@ def _balance_members(right: F, left: F) -> F:
     def member(theta: Array) -> F:
         return left._from_natural(theta, **left._fixed)
 
-    # Natural parameters can be very badly conditioned, so the search is in an orthonormal frame.
     start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
-    p, push = jax.linearize(member, start)
-    root = jax.jacfwd(lambda v: jnp.concatenate([a.ravel() for a in p.whiten(push(v))]))(start)
-    frame = RootMetric(jax.lax.stop_gradient(root)).invert().frame
-    assert frame is not None
+    frame = natural_frame(member(start), jnp.eye(start.size, dtype=start.dtype))
 
     def cost(z: Array) -> Array:
         c = member(start + matmul(frame, z))

@@ -13,8 +13,11 @@ from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import log_density, rule_for
 from dualflat.distributions.sample_spaces import Unspecified
-from dualflat.geometry.report import Report
-from dualflat.numerics.arrays import Numbers
+from dualflat.geometry.construction import from_divergence
+from dualflat.geometry.faults import examine
+from dualflat.geometry.local import Defect
+from dualflat.geometry.report import Check, Report
+from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.linalg import epsilon, generic, or_one
 from dualflat.numerics.tracing import compiled
 from dualflat.potentials import Potential
@@ -22,6 +25,52 @@ from dualflat.potentials.base import FunctionPotential
 
 _DRAWS = 20_000
 _STANDARD_ERRORS = 6
+_CONDITIONS = {
+    Defect.OUTSIDE: "D(t, t) is finite",
+    Defect.NOT_ZERO: "D(t, t) = 0",
+    Defect.NOT_STATIONARY: "D is stationary on the diagonal",
+    Defect.NOT_SMOOTH: "D is twice differentiable on the diagonal",
+    Defect.INDEFINITE: "the metric is positive semidefinite",
+}
+
+
+def check_divergence(
+    divergence: Callable[[Array, Array], Array], points: Numbers, *, throw: bool = True
+) -> Report:
+    """Test that a function of two vectors is a divergence, at some points and between them.
+
+    Raises `CheckError`, which names the conditions that fail, unless `throw=False`.
+    """
+    t = jnp.atleast_2d(as_floats({"`points`": points})[0])
+    source: Any = from_divergence(divergence)(jnp.asarray, t[0])
+    report, pairwise = Report("The divergence"), jax.jit(jax.vmap(source.divergence))
+    codes, metrics = zip(*(examine(source, point) for point in t), strict=True)
+    for defect, condition in _CONDITIONS.items():
+        places = np.flatnonzero(np.array(codes) == defect)
+        detail = f"not at {t[places[0]]}" if len(places) else "at every point"
+        report.checks.append(Check(condition, not len(places), detail))
+        if len(places):  # The later conditions assume this one.
+            return report.conclude(throw)
+    ranks = np.array([metric.invert().rank for metric in metrics])
+    report.add("the metric has full rank", lambda: (t.shape[1] - ranks, 0))
+
+    def is_nonnegative() -> tuple[Any, Any]:
+        first, second = np.indices((min(len(t), 100),) * 2).reshape(2, -1)
+        values = np.asarray(pairwise(t[first], t[second]))
+        return np.minimum(values, 0), epsilon(t) ** 0.5
+
+    def is_quadratic() -> tuple[Any, Any]:
+        # A wrong derivative rule passes the tests above, but not a comparison of values.
+        direction = generic(t.shape, t.dtype) / np.array([or_one(m.norms()) for m in metrics])
+        v = epsilon(t) ** 0.25 * direction
+        form = np.array(
+            [np.dot(metric.mv(step), step) for metric, step in zip(metrics, v, strict=True)]
+        )
+        return pairwise(t, t + v) + pairwise(t, t - v) - form, 0.05 * form + 1e3 * epsilon(t)
+
+    report.add("D is never negative", is_nonnegative)
+    report.add("D(t, t + v) is ½ g(v, v) for a small v", is_quadratic)
+    return report.conclude(throw)
 
 
 def check_potential(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import combinations
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.control import when
 from dualflat.numerics.domains import NONNEGATIVE, poison
-from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.errors import ConvergenceError, DomainError, SizeError
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.newton import solve_gradient
 from dualflat.numerics.tracing import is_concrete
@@ -40,14 +41,10 @@ def fit_margins(table: Numbers, margins: Mapping[int | tuple[int, ...], Numbers]
     if is_concrete(targets):
         _check_agreement(dict(zip(margins, map(np.asarray, targets), strict=True)))
 
-    fitted, done = _sweep(table, targets)
-    is_small = table.size * sum(target.size for target in targets) <= _MAX_NEWTON_ENTRIES
-    if is_small:
-        unfinished = np.asarray(~done) if is_concrete(done) else ~done
-        fitted, done = when(unfinished, lambda: _newton(fitted, targets), (fitted, done))
+    fitted, done = _scale(table, targets)
     if not is_concrete(done) or done:
         return poison(fitted, done)
-    if is_small:
+    if _is_small(table, targets):
         raise DomainError(
             "The margins are infeasible: no table has them that is positive wherever `table` is, "
             "and zero elsewhere."
@@ -57,6 +54,29 @@ def fit_margins(table: Numbers, margins: Mapping[int | tuple[int, ...], Numbers]
         "them out.",
         fitted,
     )
+
+
+def _is_small(table: Array, targets: list[Array]) -> bool:
+    return table.size * sum(target.size for target in targets) <= _MAX_NEWTON_ENTRIES
+
+
+@jax.custom_jvp
+def _scale(table: Array, targets: list[Array]) -> tuple[Array, Array]:
+    fitted, done = _sweep(table, targets)
+    if not _is_small(table, targets):
+        return fitted, done
+    unfinished = np.asarray(~done) if is_concrete(done) else ~done
+    return when(unfinished, lambda: _newton(fitted, targets), (fitted, done))
+
+
+@_scale.defjvp
+def _scale_jvp(primals: Any, tangents: Any) -> Any:
+    # Newton's method, started at the solution, gives the implicit derivative.
+    if not _is_small(*primals):
+        raise SizeError("This table has too many cells and margins to be differentiated.")
+    table, targets = jax.lax.stop_gradient(primals)
+    factors = _scale(table, targets)[0] / or_one(table)
+    return jax.jvp(lambda table, targets: _newton(table * factors, targets), primals, tangents)
 
 
 def _aligned(margin: Array, key: int | tuple[int, ...], shape: tuple[int, ...]) -> Array:

@@ -15,9 +15,11 @@ from dualflat.distributions import Categorical, Distribution, ExponentialFamily,
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import F, check_same_family
 from dualflat.distributions.integrals import check_integrable, log_density, rule_for
+from dualflat.geometry.pullback import natural_frame
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.newton import Outcome, solve_gradient
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential, SimplexEntropy
@@ -36,8 +38,7 @@ def e_projection(p: F, constraints: Numbers, values: Numbers) -> F:
     For every r that obeys the constraints, KL(r ‖ p) = KL(r ‖ q) + KL(q ‖ p).
     """
     _check_single(p)
-    theta = _slide(p.potential, p.natural, constraints, values, "`constraints`")
-    return p.from_natural(theta, **p._fixed)
+    return _project(p, p, _read_directions(constraints, p.natural, "`constraints`"), values)
 
 
 def m_projection(p: F, base: F, directions: Numbers) -> F:
@@ -47,10 +48,50 @@ def m_projection(p: F, base: F, directions: Numbers) -> F:
     """
     base = check_same_family(p, base)
     _check_single(p, base)
-    directions = _read_directions(directions, p.natural, "`directions`")
-    values = jnp.sum(directions * p.expectation, axis=-1)
-    theta = _slide(p.potential, base.natural, directions, values, "`directions`")
-    return p.from_natural(theta, **p._fixed)
+    return _project(p, base, _read_directions(directions, p.natural, "`directions`"), None)
+
+
+def _project(p: F, base: F, directions: Array, values: Numbers | None) -> F:
+    values = None if values is None else _read_values(values, len(directions), directions)
+    q, outcome = _slide_member(p, base, directions, values)
+    _raise_for(outcome)
+    return q
+
+
+@jax.jit
+def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tuple[F, Array]:
+    """Up to a linear term, ψ(θ) is KL(p ‖ θ), which keeps the digits that ψ would lose."""
+    frame = natural_frame(base, directions)
+
+    def member(z: Array) -> F:
+        return base._from_natural(
+            base.natural + matmul(matmul(frame, z), directions), **base._fixed
+        )
+
+    def cost(z: Array) -> Array:
+        q = member(z)
+        return poison(1 + p._kl(q), ~is_poisoned(q))  # 1 sets the scale of rounding.
+
+    zero = jnp.zeros(frame.shape[1], p.dtype)
+    target = zero if values is None else matmul(values - matmul(directions, p.expectation), frame)
+    z, outcome = solve_gradient(cost, target, zero)
+    q = member(z)
+    if values is None:
+        return q, outcome
+    # The frame leaves out dependent constraints, which may contradict the others.
+    sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
+    missed = (
+        jnp.abs(matmul(directions, q.expectation) - values)
+        > epsilon(z) ** 0.5 * (sizes + epsilon(z))
+    ).any()
+    return jax.tree.map(lambda a: poison(a, ~missed), q), jnp.where(
+        missed, Outcome.UNREACHABLE, outcome
+    )
+
+
+def _raise_for(outcome: Array) -> None:
+    if is_concrete(outcome) and outcome != Outcome.SOLVED:
+        raise DomainError(_FAILURES[Outcome(int(outcome))])
 
 
 def bregman_projection(
@@ -94,9 +135,11 @@ def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
     """
     if not (isinstance(family, type) and issubclass(family, ExponentialFamily)):
         raise TypeError(f"`family` must be an exponential family, such as Normal, got {family}.")
-    if type(p) is family:
+    if set(fixed) - {"total_count"}:
+        raise TypeError(f"Only `total_count` can be held, got {sorted(fixed)}. Use `m_projection`.")
+    if type(p) is family and not fixed:
         return p
-    if not (isinstance(p, Mixture) and type(p.components) is family):
+    if fixed or not (isinstance(p, Mixture) and type(p.components) is family):
         check_integrable(p)
     q = _match(p, family, fixed)
     if is_concrete(q) and is_poisoned(q).any():
@@ -110,7 +153,7 @@ def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
 @eqx.filter_jit
 def _match(p: Distribution, family: Any, fixed: dict[str, Any]) -> Any:
     def of_member(p: Any) -> Any:
-        if isinstance(p, Mixture) and type(p.components) is family:
+        if isinstance(p, Mixture) and type(p.components) is family and not fixed:
             return p.components._m_average(p.weights)  # type: ignore[attr-defined]
         rule = rule_for(p)
         masses = jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
@@ -154,8 +197,7 @@ def _slide(
     directions = _read_directions(directions, origin, name)
     values = _read_values(values, len(directions), origin)
     x, outcome = _solve(potential._prepared(origin), origin, directions, values)
-    if is_concrete(outcome) and outcome != Outcome.SOLVED:
-        raise DomainError(_FAILURES[Outcome(int(outcome))])
+    _raise_for(outcome)
     return x
 
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -125,7 +126,14 @@ def conjugate_update(
     (w,) = as_floats({"`weights`": np.ones(len(x), int) if weights is None else weights}, like=x)
     if w.shape != x.shape[:1]:
         raise ValueError(f"`weights` must have shape {x.shape[:1]}, got {w.shape}.")
-    w, x = NONNEGATIVE.guard(w, "`weights`"), model.support.guard(x, "`data`")
+    w = NONNEGATIVE.guard(w, "`weights`")
+    # A row of weight 0 may hold anything, so a draw takes its place.
+    stand_ins = (
+        x
+        if weights is None
+        else jax.lax.stop_gradient(model.broadcast_to(x.shape[:1])).sample(jax.random.key(0))
+    )
+    x = model.support.guard(jax.vmap(jnp.where)(w != 0, x, stand_ins), "`data`")
 
     if family is d.Categorical:
         total = jnp.zeros_like(prior.natural).at[x.astype(int)].add(poison(w, x == x))
@@ -137,7 +145,7 @@ def conjugate_update(
     posterior = prior.from_natural(prior.natural + total)
     # Bayes's rule holds at every z. At a typical one, its terms are small and do not cancel.
     z = _typical(posterior)
-    log_likelihood = matmul(w, pair.likelihood(z, **known).log_prob(x))
+    log_likelihood = matmul(w, jnp.where(w == 0, 0, pair.likelihood(z, **known).log_prob(x)))
     return Update(posterior, log_likelihood + prior.log_prob(z) - posterior.log_prob(z))
 
 

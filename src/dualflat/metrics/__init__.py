@@ -1,8 +1,17 @@
 """Metrics: positive semidefinite operators at one point, in several stored forms."""
 
 from dualflat.metrics.base import Inverse, Metric, Solve
+from dualflat.metrics.batched import BatchedMetric
 from dualflat.metrics.dense import DenseMetric
 from dualflat.metrics.low_rank import LowRankMetric
 from dualflat.metrics.root import RootMetric
 
-__all__ = ["DenseMetric", "Inverse", "LowRankMetric", "Metric", "RootMetric", "Solve"]
+__all__ = [
+    "BatchedMetric",
+    "DenseMetric",
+    "Inverse",
+    "LowRankMetric",
+    "Metric",
+    "RootMetric",
+    "Solve",
+]

@@ -1,7 +1,8 @@
 """Derivatives along a direction, and Jacobians in bounded memory."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,17 @@ def differentiated_as(smooth: Callable[..., Array]) -> Callable[[Callable], Call
         return wrapped
 
     return decorate
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def refuse_derivatives(reason: str, inputs: T) -> T:
+    """The inputs, for a computation whose derivative would be wrong."""
+    return inputs
+
+
+@refuse_derivatives.defjvp
+def _(reason: str, *_: object) -> NoReturn:
+    raise TypeError(f"{reason} Put `jax.lax.stop_gradient` around the inputs.")
 
 
 def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | None = None) -> Array:

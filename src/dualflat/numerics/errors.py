@@ -14,6 +14,14 @@ class DomainError(ValueError):
     """A parameter or an observation lies outside the set where it has a meaning."""
 
 
+class SingularMetricError(DomainError):
+    """The metric gives some directions no length. They are the rows of `directions`."""
+
+    def __init__(self, message: str, directions: Any = None):
+        super().__init__(message)
+        self.directions = directions
+
+
 class PrecisionError(RuntimeError):
     """A solver that promises digits was asked to run without the precision to deliver them."""
 

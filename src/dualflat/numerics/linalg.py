@@ -24,6 +24,10 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
+def einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
 def inverse_cholesky(matrix: Any) -> Array:
     """The upper triangle U with Uᵀ matrix U = I, or NaN if the matrix is not positive definite."""
     if namespace(matrix) is jnp:
@@ -34,6 +38,27 @@ def inverse_cholesky(matrix: Any) -> Array:
     factor, invert = routines
     upper, failed = factor(matrix)
     return matrix * np.nan if failed else invert(upper)[0]
+
+
+def solve_definite(matrix: Array, v: Array) -> Array:
+    """matrix⁻¹ v, or NaN unless it is positive definite.
+
+    A tiny system is solved by elimination in line, since a library call for each member of a batch
+    would cost far more than the arithmetic.
+    """
+    if len(matrix) > 3:
+        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), v)
+    pivot = jnp.where(matrix[0, 0] > 0, matrix[0, 0], jnp.nan)
+    if len(matrix) == 1:
+        return v / pivot
+    ratios = matrix[1:, 0] / pivot
+    rest = solve_definite(matrix[1:, 1:] - ratios[:, None] * matrix[0, 1:], v[1:] - ratios * v[0])
+    return jnp.append(v[0] / pivot - jnp.sum(ratios * rest), rest)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """With a zero derivative at 0, as a distance has no better one there."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
 def norm(v: Array) -> Array:

@@ -81,16 +81,22 @@ def log_det(x: Array) -> Array:
     return 2 * jnp.log(diagonal(jnp.linalg.cholesky(x))).sum(-1)
 
 
-def log_det_gap(x: Array, y: Array, difference: Array | None = None) -> Array:
-    """trace(y⁻¹x) − log det(y⁻¹x) − n, as a sum of terms that are never negative."""
+def cholesky_ratio(x: Array, y: Array, difference: Array | None = None) -> tuple[Array, Array]:
+    """The triangle R = chol(y)⁻¹ chol(x), and diag(R)² − 1. Both are accurate for x close to y."""
     lower = jnp.linalg.cholesky(y)
     excess = whiten_matrix(lower, x - y if difference is None else difference)
     near = jnp.sum(excess**2, axis=(-2, -1), keepdims=True) < 0.25
     close = jnp.linalg.cholesky(identity_like(x) + jnp.where(near, excess, 0))
     ratio = jnp.where(near, close, solve_lower(lower, jnp.linalg.cholesky(x)))
-    below, pivots = jnp.sum(jnp.tril(ratio, -1) ** 2, axis=-1), diagonal(ratio)
-    growth = jnp.where(near[..., 0], diagonal(excess) - below, pivots**2 - 1)
-    return jnp.sum(below + log_gap(growth, 2 * jnp.log(pivots)), axis=-1)
+    below = jnp.sum(jnp.tril(ratio, -1) ** 2, axis=-1)
+    return ratio, jnp.where(near[..., 0], diagonal(excess) - below, diagonal(ratio) ** 2 - 1)
+
+
+def log_det_gap(x: Array, y: Array, difference: Array | None = None) -> Array:
+    """trace(y⁻¹x) − log det(y⁻¹x) − n, as a sum of terms that are never negative."""
+    ratio, growth = cholesky_ratio(x, y, difference)
+    below = jnp.sum(jnp.tril(ratio, -1) ** 2, axis=-1)
+    return jnp.sum(below + log_gap(growth, 2 * jnp.log(diagonal(ratio))), axis=-1)
 
 
 def _on_eigenvalues(function: Callable[[Array], Array], x: Array) -> Array:

@@ -6,6 +6,7 @@ constants to autodiff: an integral is differentiated through its integrand.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -70,11 +71,19 @@ class Rule(NamedTuple):
         nodes = jax.vmap(jnp.where, (0, 0, None))(useful, self.nodes, harmless)
         return Rule(nodes, jnp.where(useful, self.log_weights, -jnp.inf), self.is_outer)
 
+    def unless(self, failed: Array) -> "Rule":
+        return self._replace(log_weights=jnp.where(failed, jnp.nan, self.log_weights))
+
     def total(self, terms: Array) -> Array:
         """The sum of weighted terms along the last axis, or NaN if it has not converged."""
         sizes = jnp.abs(jax.lax.stop_gradient(terms))
         outer = jnp.sum(jnp.where(self.is_outer, sizes, 0), axis=-1)
         return terms.sum(-1) * jnp.where(outer > tolerance(terms) * sizes.sum(-1), jnp.nan, 1)
+
+
+def point_rule(points: Array) -> Rule:
+    """A plain sum."""
+    return Rule(points, jnp.zeros(len(points), points.dtype), jnp.zeros(len(points), bool))
 
 
 class Panels(NamedTuple):
@@ -93,16 +102,23 @@ class Panels(NamedTuple):
         span = self.high - self.low
         return self._replace(low=self.low + start * span, high=self.low + end * span)
 
+    def split(self, parts: int) -> "Panels":
+        cuts = np.linspace(0, 1, parts + 1, dtype=self.low.dtype)
+        pieces = [self.part(start, end) for start, end in pairwise(cuts)]
+        return jax.tree.map(lambda *a: jnp.concatenate(a), *pieces)
+
+    def fractions(self) -> Any:
+        """Where the nodes lie in a panel. Arrays over nodes have one more axis, in front."""
+        return gauss_legendre(_ORDER, self.low.dtype)[0].reshape(-1, *[1] * self.low.ndim)
+
+    def weights(self) -> Array:
+        t, span = self.fractions(), self.high - self.low
+        unit = gauss_legendre(_ORDER, self.low.dtype)[1].reshape(t.shape)
+        return unit * span * self.widths * jnp.cosh(self.low + t * span)
+
     def rule(self) -> Rule:
-        """Its arrays have one more axis than the panels, in front."""
-        t, weights = (
-            a.reshape(-1, *[1] * self.low.ndim) for a in gauss_legendre(_ORDER, self.low.dtype)
-        )
-        span = self.high - self.low
-        log_weights = jnp.log(weights * span * self.widths) + jnp.log(jnp.cosh(self.low + t * span))
-        return Rule(
-            self.position(t), log_weights, jnp.broadcast_to(self.is_outer, log_weights.shape)
-        )
+        nodes = self.position(self.fractions())
+        return Rule(nodes, jnp.log(self.weights()), jnp.broadcast_to(self.is_outer, nodes.shape))
 
     def flat_rule(self) -> Rule:
         return jax.tree.map(jnp.ravel, self.rule())
@@ -190,15 +206,14 @@ def bisect(is_below: Integrand, low: Array, high: Array) -> Array:
 
 def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
     """Map the line onto an interval. The log-slope is −∞ where the image rounds to an end."""
-    lower, upper = bounds
-    if np.isinf(bounds).all():
-        return u, jnp.zeros_like(u)
-    if np.isinf(bounds).any():
-        x, log_slope = (lower + jnp.exp(u) if upper == np.inf else upper - jnp.exp(u)), u
-    else:
-        inset = (upper - lower) * jax.nn.sigmoid(-jnp.abs(u))
-        x = jnp.where(u < 0, lower + inset, upper - inset)
-        log_slope = float(np.log(upper - lower)) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+    lower, upper = (jnp.asarray(end, u.dtype) for end in bounds)
+    has_lower, has_upper = lower > -jnp.inf, upper < jnp.inf
+    inset = (upper - lower) * jax.nn.sigmoid(-jnp.abs(u))
+    between = jnp.where(u < 0, lower + inset, upper - inset)
+    outside = jnp.where(has_lower, lower + jnp.exp(u), jnp.where(has_upper, upper - jnp.exp(u), u))
+    x = jnp.where(has_lower & has_upper, between, outside)
+    squeeze = jnp.log(upper - lower) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+    log_slope = jnp.where(has_lower & has_upper, squeeze, u * (has_lower | has_upper))
     return x, jnp.where((x > lower) & (x < upper), log_slope, -jnp.inf)
 
 
@@ -216,10 +231,42 @@ def interval_rule(panels: Panels, bounds: Bounds) -> Rule:
     """The rule on an interval that `onto` makes of panels on the line."""
     rule = panels.flat_rule()
     nodes, log_slopes = onto(bounds, rule.nodes)
-    return Rule(nodes, rule.log_weights + log_slopes, rule.is_outer)
+    # An exponential map runs out of floating-point range long before the panels do.
+    reach = np.log(jnp.finfo(nodes.dtype).max)
+    is_outer = rule.is_outer | (log_slopes > 0.42 * reach) | (log_slopes < -0.7 * reach)
+    return Rule(nodes, rule.log_weights + log_slopes, is_outer)
 
 
-def counting_rule(landmarks: Landmarks, limit: Any) -> Rule:
+def adaptive_panels(
+    log_kernel: Integrand, bounds: Bounds, dtype: jnp.dtype
+) -> tuple[Panels, Array]:
+    """Panels that find the mass of any density on an interval, and whether they are accurate."""
+    integrand = on_line(frozen(log_kernel, dtype), bounds)
+    panels, error = refine(ladder(find_landmarks(integrand, dtype)), integrand)
+    return panels, error < tolerance(error)
+
+
+def adaptive_rule(log_kernel: Integrand, bounds: Bounds, dtype: jnp.dtype, parts: int = 1) -> Rule:
+    """The rule on those panels, each cut into `parts`. It is NaN if it is not accurate."""
+    panels, accurate = adaptive_panels(log_kernel, bounds, dtype)
+    rule = interval_rule(panels.split(parts), bounds)
+    log_masses = jax.lax.stop_gradient(log_kernel(rule.nodes)) + rule.log_weights
+    return rule.keep(is_weighty(log_masses)).unless(~accurate)
+
+
+def is_weighty(log_masses: Array) -> Array:
+    """Which masses do not underflow beside the largest."""
+    return log_masses > jnp.nanmax(log_masses) + np.log(jnp.finfo(log_masses.dtype).tiny)
+
+
+def frozen(function: Integrand, dtype: jnp.dtype) -> Integrand:
+    """An elementwise function, with what it closes over made constant to autodiff."""
+    closed, constants = jax.closure_convert(lambda x: function(x), jnp.zeros((), dtype))
+    constants = jax.lax.stop_gradient(constants)
+    return jnp.vectorize(lambda x: closed(x, *constants))
+
+
+def counting_rule(landmarks: Landmarks, limit: Any, parts: int = 1) -> Rule:
     """For a sum over 0, ..., `limit` of a function that is smooth between the integers.
 
     Near the ends, the terms are summed. Further in, the sum equals an integral to within rounding,
@@ -231,7 +278,7 @@ def counting_rule(landmarks: Landmarks, limit: Any) -> Rule:
     is_long = limit >= 2 * _SUMMED
     ramps = jnp.stack([middle, jnp.where(limit < jnp.inf, limit - middle, middle)])
     landmarks = join(landmarks, Landmarks(ramps, jnp.full_like(ramps, softness)))
-    inner = ladder(landmarks, 1, jnp.maximum(limit - 1, 1)).flat_rule()
+    inner = ladder(landmarks, 1, jnp.maximum(limit - 1, 1)).split(parts).flat_rule()
     inset = jnp.minimum(inner.nodes, limit - inner.nodes)
     integrated = jnp.where(is_long, erfc((middle - inset) / softness) / 2, 0)
     summed = jnp.where(is_long, erfc((k - middle) / softness) / 2, 1)

@@ -8,7 +8,7 @@ works on the metric's square root and examines the point where it ends.
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jax import Array
 from tqdm import tqdm
 
 from dualflat.numerics.control import repeat, select, when
+from dualflat.numerics.derivatives import refuse_derivatives
 from dualflat.numerics.linalg import namespace
 from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import RUNNING, State, Status, begin, resume
@@ -41,7 +42,9 @@ def solve(
     if not isinstance(max_steps, Integral) or max_steps < 1:
         raise ValueError(f"`max_steps` must be a positive integer, got {max_steps!r}.")
     if namespace(start) is not np:
-        return _solve_traced(*_refuse_derivatives((objective, start)), int(max_steps), geodesic)
+        reason = "A fit cannot be differentiated: its iterations have another derivative."
+        objective, start = refuse_derivatives(reason, (objective, start))
+        return _solve_traced(objective, start, int(max_steps), geodesic)
 
     with (
         tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar,
@@ -117,16 +120,3 @@ def _is_running(state: State) -> Array:
 
 def _reopen(state: State, doubtful: Array) -> State:
     return select(doubtful, resume(state, state.point), state)
-
-
-@jax.custom_jvp
-def _refuse_derivatives(inputs: tuple[Objective, Array]) -> tuple[Objective, Array]:
-    return inputs
-
-
-@_refuse_derivatives.defjvp
-def _(*_: object) -> NoReturn:
-    raise TypeError(
-        "A fit cannot be differentiated: the derivative of its iterations is not that of the "
-        "optimum. Put `jax.lax.stop_gradient` around its inputs."
-    )

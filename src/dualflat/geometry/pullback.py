@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions import Distribution
+from dualflat.distributions import Distribution, ExponentialFamily
+from dualflat.metrics import RootMetric
 from dualflat.numerics.derivatives import directional, jacobian
+from dualflat.numerics.linalg import matmul
 from dualflat.numerics.tracing import outputs_that_vary
 
 Chart = Callable[[Array], Distribution]
@@ -28,6 +30,21 @@ def whitened_differential(chart: Chart, point: Array) -> Callable[[Array], Array
 def fisher_root(chart: Chart, point: Array) -> Array:
     """The matrix of `whitened_differential`."""
     return jacobian(whitened_differential(chart, point), point)
+
+
+def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
+    """Combinations of directions in θ that are orthonormal at p, or zero. They are constants.
+
+    Natural parameters can be so badly conditioned that their Hessian is singular to rounding.
+    """
+    p, directions = jax.lax.stop_gradient((p, directions))
+
+    def chart(z: Array) -> Distribution:
+        return p._from_natural(p.natural + matmul(z, directions), **p._fixed)
+
+    frame = RootMetric(fisher_root(chart, jnp.zeros(len(directions), p.dtype))).invert().frame
+    assert frame is not None
+    return frame
 
 
 def christoffel(chart: Chart, point: Array, v: Array, w: Array) -> Array:

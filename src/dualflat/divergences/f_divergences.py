@@ -1,0 +1,200 @@
+"""Divergences of the form E_p f(q/p), and Rényi's, between distributions.
+
+An exponential family has closed forms for those built on ∫ pᵃ q¹⁻ᵃ. The rest are sums or integrals,
+which need univariate distributions or a finite support.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import Distribution, ExponentialFamily, kl
+from dualflat.distributions.base import computed, is_poisoned
+from dualflat.distributions.flat import check_same_family
+from dualflat.distributions.integrals import log_density, rule_for, standardised
+from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
+from dualflat.distributions.paths import between
+from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.domains import POSITIVE, REAL, poison
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import epsilon
+from dualflat.numerics.quadrature import tolerance
+from dualflat.numerics.special import as_divergence, entropy_gap
+from dualflat.numerics.tracing import Staged, is_concrete
+from dualflat.potentials.bregman import bregman
+
+
+def reverse_kl(p: Distribution, q: Distribution) -> Array:
+    """KL(q ‖ p)."""
+    return kl(q, p)
+
+
+def f_divergence(f: Callable[[Array], Array], p: Distribution, q: Distribution) -> Array:
+    """E_p f(q/p), for a convex f of one number with f(1) = 0.
+
+    With f″(1) = 1 it gives the Fisher metric, and the model's connections at ±(3 + 2 f‴(1)).
+    """
+    check_pair(p, q)
+    one = jnp.ones((), jnp.result_type(p.dtype, q.dtype))
+    generator = Staged(lambda r: jnp.asarray(f(r), r.dtype).reshape(()), one)
+    if is_concrete(at_one := generator(one)) and not abs(at_one) <= 100 * epsilon(one):
+        raise DomainError(f"The generator of an f-divergence has f(1) = 0, got {at_one}.")
+    return computed(
+        _over_pairs(_f_divergence, p, q, generator), "The divergence (is f convex?)", p, q
+    )
+
+
+def jensen_shannon(p: Distribution, q: Distribution) -> Array:
+    """½ KL(p ‖ m) + ½ KL(q ‖ m) for the mixture m = (p + q)/2. It is at most log 2."""
+    check_pair(p, q)
+    return computed(_over_pairs(_jensen_shannon, p, q), "The divergence", p, q)
+
+
+def renyi(p: Distribution, q: Distribution, order: Numbers) -> Array:
+    """log ∫ pᵃ q¹⁻ᵃ / (a − 1) for a = `order` > 0. At order 1 it is KL(p ‖ q)."""
+    a = _read_number(order, "`order`", p, POSITIVE)
+    return a * _scaled_renyi(p, q, a)
+
+
+def alpha_divergence(p: Distribution, q: Distribution, alpha: Numbers) -> Array:
+    """Amari's (1 − ∫ pᵃ q¹⁻ᵃ) / (a (1 − a)), with a = (1 − α)/2. At α = −1 it is KL(p ‖ q)."""
+    a = (1 - _read_number(alpha, "`alpha`", p, REAL)) / 2
+    scaled, factor = _scaled_renyi(p, q, a), a * (a - 1)
+    exponent = factor * jnp.where(factor == 0, 0, scaled)
+    return jnp.where(factor == 0, scaled, jnp.expm1(exponent) / jnp.where(factor == 0, 1, factor))
+
+
+def hellinger_squared(p: Distribution, q: Distribution) -> Array:
+    """½ ∫ (√p − √q)² = 1 − ∫ √(p q)."""
+    return alpha_divergence(p, q, 0) / 4
+
+
+def chi_squared(p: Distribution, q: Distribution) -> Array:
+    """Pearson's ∫ (p − q)² / q."""
+    return 2 * alpha_divergence(p, q, -3)
+
+
+def _read_number(value: Numbers, name: str, p: Distribution, domain: Any) -> Array:
+    (value,) = as_floats({name: value}, like=jnp.zeros((), getattr(p, "dtype", float)))
+    if value.ndim:
+        raise ValueError(f"{name} must be one number, got shape {value.shape}. Use `jax.vmap`.")
+    return domain.guard(value, name)
+
+
+def _scaled_renyi(p: Distribution, q: Distribution, a: Array) -> Array:
+    """log ∫ pᵃ q¹⁻ᵃ / (a (a − 1)), which is KL(p ‖ q) at a = 1 and KL(q ‖ p) at a = 0."""
+    check_pair(p, q)
+    is_flat = type(p) is type(q) and isinstance(p, ExponentialFamily)
+    q = check_same_family(p, q) if is_flat else q
+    return computed(
+        _over_pairs(_closed_renyi if is_flat else _integrated_renyi, p, q, a),
+        "The divergence",
+        p,
+        q,
+    )
+
+
+@eqx.filter_jit
+def _over_pairs(
+    function: Callable[..., Array], p: Distribution, q: Distribution, *args: Any
+) -> Array:
+    p, q = broadcast_pair(p, q)
+    values = map_batch(lambda p, q: function(*standardised(p, q), *args), p.batch_shape, p, q)
+    return poison(as_divergence(values, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
+
+
+def _weigh(to_p: Array, to_q: Array, a: Array) -> Array:
+    """to_p / (1 − a) + to_q / a. Each numerator vanishes to second order where its divisor does."""
+    pairs = (to_p, 1 - a), (to_q, a)
+    return jnp.add(*(jnp.where(b == 0, 0, value / jnp.where(b == 0, 1, b)) for value, b in pairs))
+
+
+def _closed_renyi(p: Any, q: Any, a: Array) -> Array:
+    middle = between(q, p, a, "_e_average")
+    return jnp.where(is_poisoned(middle), jnp.inf, _weigh(middle._kl(p), middle._kl(q), a))
+
+
+def _logs(p: Distribution, q: Distribution, x: Array) -> tuple[Array, Array]:
+    return log_density(p, x), log_density(q, x)
+
+
+def _integrated_renyi(p: Distribution, q: Distribution, a: Array) -> Array:
+    def log_middle(x: Array) -> Array:
+        pairs = zip((a, 1 - a), _logs(p, q, x), strict=True)
+        return jnp.add(*(share * jnp.where(share == 0, 0, logs) for share, logs in pairs))
+
+    rule = rule_for(p, q, emphasis=log_middle)
+    (log_p, log_q), log_m = _logs(p, q, rule.nodes), log_middle(rule.nodes)
+    log_m = jnp.where(jnp.isnan(log_m) & (log_p == log_q), -jnp.inf, log_m)
+    log_total = jax.nn.logsumexp(log_m + rule.log_weights)
+    m = jnp.exp(log_m - log_total + rule.log_weights)
+
+    def kl_to(logs: Array) -> Array:
+        change = jnp.where(m > 0, logs - log_m + log_total, jnp.inf)
+        return rule.total(entropy_gap(m, jnp.exp(logs + rule.log_weights), change))
+
+    return jnp.where(jnp.isinf(log_total), jnp.inf, _weigh(kl_to(log_p), kl_to(log_q), a))
+
+
+def _jensen_shannon(p: Distribution, q: Distribution) -> Array:
+    rule = rule_for(p, q, emphasis=lambda x: jnp.log(_shannon_terms(*_logs(p, q, x), floor=1e-4)))
+    return rule.total(
+        _shannon_terms(*(logs + rule.log_weights for logs in _logs(p, q, rule.nodes)))
+    )
+
+
+def _shannon_terms(log_p: Array, log_q: Array, floor: float = 0.0) -> Array:
+    p, q = jnp.exp(log_p), jnp.exp(log_q)
+    change = jnp.where((p > 0) & (q > 0), log_q - log_p, jnp.where(q > p, 2000, -2000))
+
+    def to_mixture(own: Array, change: Array) -> Array:
+        close = jnp.log1p(jnp.expm1(jnp.clip(change, -2, 2)) / 2)
+        far = jnp.logaddexp(0, change) - jnp.log(2)
+        return entropy_gap(own, (p + q) / 2, jnp.where(jnp.abs(change) < 1, close, far))
+
+    return (to_mixture(p, change) + to_mixture(q, -change)) / 2 + floor * (p + q)
+
+
+def _f_divergence(p: Distribution, q: Distribution, f: Staged) -> Array:
+    def emphasis(x: Array) -> Array:
+        log_p, log_q = _logs(p, q, x)
+        return jnp.log(_f_terms(f, log_p, log_q)[0] + 1e-4 * (jnp.exp(log_p) + jnp.exp(log_q)))
+
+    rule = rule_for(p, q, emphasis=emphasis)
+    log_p, log_q = _logs(p, q, rule.nodes)
+    terms, doubts = _f_terms(f, log_p + rule.log_weights, log_q + rule.log_weights)
+    total = rule.total(terms)
+    return poison(total, doubts.sum() <= tolerance(total) * total)
+
+
+def _f_terms(f: Staged, log_p: Array, log_q: Array) -> tuple[Array, Array]:
+    """p f(q/p) less its tangent at q = p, and how much of that rests on a doubtful extrapolation.
+
+    Far out, the ratio would overflow. There, a term divided by the larger of p and q is continued
+    as a straight line in log(q/p), which is exact for growth like r log r or −log r.
+    """
+    limit = 0.2 * math.log(jnp.finfo(log_p.dtype).max)
+    larger = jnp.exp(jnp.where(log_q - log_p > 0, log_q, log_p))
+    change = jnp.where(larger > 0, log_q - log_p, 0)
+
+    def relative(change: Array) -> Array:
+        ratio = jnp.exp(change)
+        return bregman(jnp.vectorize(f), ratio, jnp.ones_like(ratio), ndim=0) * jnp.exp(
+            -jnp.where(change > 0, change, 0)
+        )
+
+    inside = jnp.where(jnp.abs(change) < limit, change, jnp.sign(change) * limit)
+    ends = relative(
+        jnp.array([[-1], [1]], log_p.dtype) * (limit - jnp.arange(3, dtype=log_p.dtype))
+    )
+    first, second, third = jnp.unstack(ends[(change > 0).astype(int)], axis=-1)
+    rise, beyond = first - second, jnp.abs(change - inside)
+    is_level = jnp.abs(rise) <= 1e3 * epsilon(rise) * jnp.maximum(jnp.abs(first), 1)
+    is_straight = is_level | (jnp.abs(rise - second + third) <= tolerance(rise) * jnp.abs(rise))
+    terms = larger * (relative(inside) + jnp.where(is_level | (beyond == 0), 0, rise * beyond))
+    return terms, jnp.where(is_straight | (beyond == 0), 0, terms)

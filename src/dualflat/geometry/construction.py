@@ -1,0 +1,117 @@
+"""From a user's function to a source, once the dimension and the dtype of its points are known."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.distributions.sample_spaces import Interval, Points
+from dualflat.geometry.densities import Support, model_source
+from dualflat.geometry.sources import DivergenceSource, PotentialSource, Source
+from dualflat.numerics.arrays import Numbers, as_array
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.matrices import unpack
+from dualflat.numerics.tracing import Staged, is_concrete
+from dualflat.potentials import Potential
+
+Map = Callable[[Array], Array]
+Builder = Callable[[Map, Array], Source]
+"""Takes the map from the coordinates to the user's own, and an example of a point."""
+
+
+def from_divergence(divergence: Callable[[Array, Array], Array]) -> Builder:
+    _check_callable(divergence, "divergence")
+
+    def build(chart: Map, point: Array) -> Source:
+        def scalar(a: Array, b: Array) -> Array:
+            value = jnp.asarray(divergence(chart(a), chart(b)), a.dtype)
+            if value.size != 1:
+                raise ValueError(f"A divergence must return a scalar, got shape {value.shape}.")
+            return value.reshape(())
+
+        return DivergenceSource(_stage(scalar, point, point))
+
+    return build
+
+
+def from_potential(given: Potential | Map) -> Builder:
+    _check_callable(given, "potential")
+    potential = given if isinstance(given, Potential) else Potential(given)
+    if potential.is_constrained:
+        raise ValueError(
+            f"The domain of {type(potential).__name__} has no free coordinates. Choose some, as in "
+            "`from_divergence(lambda a, b: potential.divergence(chart(b), chart(a)))`."
+        )
+
+    def build(chart: Map, point: Array) -> Source:
+        def to_point(t: Array) -> Array:
+            t, ndim = chart(t), potential.domain.ndim
+            return unpack(t) if ndim == 2 else t if ndim else t.reshape(())
+
+        staged = _stage(to_point, point)
+        return PotentialSource(potential._prepared(jax.eval_shape(staged, point)), staged)
+
+    return build
+
+
+def from_model(
+    model: Callable[..., Any],
+    x: PyTree,
+    points: Numbers | None,
+    interval: tuple[float, float] | None,
+    counts: bool,
+    key: Array | None,
+    samples: int,
+) -> Builder:
+    _check_callable(model, "model")
+    if (points is not None) + (interval is not None) + counts + (key is not None) > 1:
+        raise TypeError("Give at most one of `points`, `interval`, `counts` and `key`.")
+    if not isinstance(samples, Integral) or samples < 2:
+        raise ValueError(f"`samples` must be an integer of at least 2, got {samples!r}.")
+    support = Support(
+        None if points is None else Points(points),
+        None if interval is None else Interval(*interval),
+        counts,
+        key,
+        int(samples),
+    )
+    rows = jax.tree.map(
+        lambda a: jnp.asarray(as_array(a, "`x`")), x, is_leaf=lambda a: isinstance(a, list)
+    )
+
+    def build(chart: Map, point: Array) -> Source:
+        def member(t: Array, row: PyTree) -> Any:
+            return model(chart(t)) if x is None else model(chart(t), row)
+
+        source = model_source(member, rows, support, point)
+        if isinstance(staged := getattr(source, "chart", None), Staged):
+            _check_indices(staged, point)
+        return source
+
+    return build
+
+
+def _check_callable(function: Any, name: str) -> None:
+    if not callable(function):
+        raise TypeError(f"`{name}` must be a function, got {type(function).__name__}.")
+
+
+def _stage(function: Callable[..., Any], *points: Array) -> Staged:
+    return _check_indices(Staged(function, *points), *points)
+
+
+def _check_indices(staged: Staged, *points: Array) -> Staged:
+    """JAX would read t[2] of a point with two coordinates as t[1]."""
+    if staged.has_lookups and is_concrete(staged):
+        with jax.ensure_compile_time_eval():
+            blank = [jnp.zeros(point.shape, point.dtype) for point in points]
+            if staged.indexes_out_of_range(*blank):
+                raise DomainError(
+                    f"The function uses an index that is out of range, for a point with "
+                    f"{points[0].size} coordinates."
+                )
+    return staged

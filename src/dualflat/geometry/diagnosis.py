@@ -1,0 +1,88 @@
+"""What kind of geometry this is, and which optimizer suits it."""
+
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.geometry.densities import Sampled
+from dualflat.geometry.faults import describe, examine, null_directions, raise_for_point
+from dualflat.geometry.operations import frame_of
+from dualflat.geometry.sources import Source
+from dualflat.numerics.linalg import epsilon
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Each statement holds at all the points given. One that could not be tested is `None`."""
+
+    condition: float
+    """The largest condition number of the metric."""
+    scaled_condition: float
+    """The same once each coordinate has length 1: what a diagonal preconditioner would leave."""
+    unidentified: np.ndarray
+    """As rows, the directions that have no length, at the first point that has any."""
+    is_dually_flat: bool | None
+    affine_for: tuple[int, ...] | None
+    """The α, of +1 and −1, whose geodesics are straight lines in these coordinates."""
+
+    @property
+    def optimizer(self) -> str:
+        if len(self.unidentified):
+            return "damped natural gradient, as the metric is singular"
+        if self.affine_for == (1, -1):
+            return "gradient descent with a constant preconditioner, as the geometry is Euclidean"
+        if self.affine_for:
+            return "mirror descent, as these coordinates have a convex potential"
+        if self.is_dually_flat:
+            return "natural gradient along geodesics, or mirror descent in affine coordinates"
+        return "natural gradient with a trust region"
+
+    def __repr__(self) -> str:
+        words = {True: "yes", False: "no", None: "not tested"}
+        affine = ", ".join(f"for alpha = {alpha:+d}" for alpha in self.affine_for or ())
+        lines = [
+            f"condition number    {self.condition:.3g} ({self.scaled_condition:.3g} after scaling)",
+            f"unidentified        {describe(self.unidentified) or 'none'}",
+            f"dually flat         {words[self.is_dually_flat]}",
+            f"affine coordinates  {affine or words[None if self.affine_for is None else False]}",
+            f"optimizer           {self.optimizer}",
+        ]
+        return "\n".join(lines)
+
+
+def diagnose(source: Source, points: Array) -> Diagnosis:
+    conditions = []
+    for point in points:
+        raise_for_point(source, point, needs_inverse=False)
+        metric = examine(source, point)[1]
+        if len(directions := null_directions(metric)):
+            return Diagnosis(np.inf, np.inf, directions, None, None)
+        frame, norms = np.asarray(frame_of(metric)), np.asarray(metric.norms())
+        conditions.append([np.linalg.cond(frame) ** 2, np.linalg.cond(frame * norms[:, None]) ** 2])
+    condition, scaled = map(float, np.max(conditions, axis=0))
+    if isinstance(source, Sampled):  # Noise would look like curvature.
+        return Diagnosis(condition, scaled, directions, None, None)
+    tolerance = epsilon(points) ** 0.5 + 100 * epsilon(points) * scaled
+    curvature, exponential, mixture = np.asarray(_departures(source, points)).max(0) < tolerance
+    affine_for = (1,) * bool(exponential & curvature) + (-1,) * bool(mixture & curvature)
+    return Diagnosis(condition, scaled, directions, bool(curvature), affine_for)
+
+
+@eqx.filter_jit
+def _departures(source: Source, points: Array) -> Array:
+    """The sizes of the α = +1 curvature and of the two connections, beside their rounding."""
+
+    def at(point: Array) -> Array:
+        local = source.at(point)
+        tensors, riemann = local.riemann(frame_of(local.metric()), jnp.ones((), point.dtype))
+        curvature, exponential, mixture = (
+            jnp.abs(a).max() for a in (riemann, tensors.exponential, tensors.mixture)
+        )
+        size = 1 + exponential + mixture
+        return jnp.stack([curvature / size**2, exponential / size, mixture / size])
+
+    return jax.lax.map(at, points)

@@ -1,0 +1,304 @@
+"""The Fisher-Rao distance within each family."""
+
+import math
+from collections.abc import Callable
+from functools import partial, singledispatch
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from dualflat import distributions as d
+from dualflat.distributions.base import is_poisoned, levi_civita
+from dualflat.distributions.binary import Successes
+from dualflat.distributions.categorical import Outcomes
+from dualflat.distributions.derived import DerivedFamily
+from dualflat.distributions.dirichlet import Proportions
+from dualflat.distributions.flat import check_same_family
+from dualflat.distributions.gamma import GammaShaped
+from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
+from dualflat.distributions.normal import Gaussian
+from dualflat.distributions.wishart import log_multigamma_gap
+from dualflat.geometry.flow import Spray
+from dualflat.geometry.normal_distance import squared_normal_distance
+from dualflat.geometry.shooting import connect, squared_length
+from dualflat.geometry.sources import FamilySource, PotentialSource, Source
+from dualflat.metrics import DenseMetric, Metric
+from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.derivatives import slope
+from dualflat.numerics.domains import first_index, poison
+from dualflat.numerics.errors import ConvergenceError, solver_dtype
+from dualflat.numerics.linalg import epsilon, matmul, safe_sqrt
+from dualflat.numerics.matrices import cholesky_ratio, matrix_log
+from dualflat.numerics.special import as_divergence, log_ratio, trigamma_gap
+from dualflat.numerics.tracing import is_concrete
+
+_NUMERICAL = (
+    GammaShaped,
+    Proportions,
+    d.VonMises,
+    d.Wishart,
+    d.MultivariateNormal,
+    d.NegativeBinomial,
+    DerivedFamily,
+)
+
+
+def fisher_rao_distance(
+    p: d.Distribution, q: d.Distribution, *, dtype: DTypeLike | None = None, throw: bool = True
+) -> Array:
+    """The length of the shortest path from p to q in their family, broadcast over batch axes.
+
+    Two Student's t with the same `df` are joined with `df` held. A family with no closed form needs
+    float64 or `dtype=jnp.float32`, and a failed solve raises `ConvergenceError` (NaN if
+    `throw=False`).
+    """
+    check_pair(p, q)
+    if type(p) is not type(q):
+        raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
+    q = check_same_family(p, q) if isinstance(p, d.ExponentialFamily) else q
+    p, q = in_precision((p, q), dtype)
+    distances = _distances(p, q, holds_df(p, q))
+    if throw and is_concrete(distances) and np.isnan(distances).any():
+        failed = np.isnan(distances) & ~np.asarray(is_poisoned(p) | is_poisoned(q))
+        if failed.any():
+            place = f" at index {first_index(failed)}" if failed.ndim else ""
+            raise ConvergenceError(
+                f"No geodesic was found between the two {type(p).__name__} distributions{place}. "
+                "The shortest path may run along the edge of the family."
+            )
+    return distances
+
+
+def pairwise_distances(members: d.Distribution, **options: Any) -> Array:
+    """The symmetric matrix of `fisher_rao_distance` among a batch, with each pair solved once."""
+    if len(getattr(members, "batch_shape", ())) != 1:
+        raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
+    count = members.batch_shape[0]
+    rows, columns = np.tril_indices(count, -1)
+    ends = (jax.tree.map(lambda a, index=index: a[index], members) for index in (rows, columns))
+    lower = fisher_rao_distance(*ends, **options)
+    table = jnp.zeros((count, count), lower.dtype).at[rows, columns].set(lower)
+    return table + table.T
+
+
+def in_precision(members: Any, dtype: DTypeLike | None) -> Any:
+    if dtype is None and not isinstance(members[0], _NUMERICAL):
+        return members
+    return jax.tree.map(lambda a: a.astype(solver_dtype(dtype)), members)
+
+
+def holds_df(p: d.Distribution, q: d.Distribution) -> bool:
+    """Whether it is known now that no `df` differs, so that no solver need be compiled for that."""
+    if not (isinstance(p, d.StudentT) and isinstance(q, d.StudentT)):
+        return True
+    return is_concrete((p.df, q.df)) and bool(np.all(np.asarray(p.df) == np.asarray(q.df)))
+
+
+@partial(jax.jit, static_argnums=2)
+def _distances(p: Any, q: Any, holds_df: bool) -> Array:
+    p, q = broadcast_pair(p, q)
+    squares = map_batch(squared_distance if holds_df else _with_any_df, p.batch_shape, p, q)
+    return poison(
+        safe_sqrt(as_divergence(squares, are_equal(p, q))), ~(is_poisoned(p) | is_poisoned(q))
+    )
+
+
+@singledispatch
+def squared_distance(p: Any, q: Any) -> Array:
+    """For one pair."""
+    raise TypeError(f"For {type(p).__name__}, choose coordinates and use `Geometry.from_model`.")
+
+
+def _half_plane(shift: Array, s: Array, t: Array, g_shift: Any, g_scale: Any) -> Array:
+    """For the metric (g_shift dx² + g_scale ds²) / s², between the heights s and t."""
+    chord = (g_shift / g_scale * (shift / s) * (shift / t) + (s - t) / s * ((s - t) / t)) / 4
+    return 4 * g_scale * _arcsinh_squared(chord)
+
+
+def _arcsinh_squared(square: Array) -> Array:
+    """arcsinh²(√square), which is smooth at 0."""
+    small = square < 1e-5
+    series = square * (1 - square / 3 + 8 * square**2 / 45)
+    return jnp.where(small, series, jnp.arcsinh(jnp.sqrt(jnp.where(small, 1, square))) ** 2)
+
+
+def _root_gaps(p: Array, q: Array, log_q_over_p: Array) -> Array:
+    """(√p − √q)²."""
+    near = jnp.abs(log_q_over_p) < 1
+    close = p * jnp.expm1(jnp.where(near, log_q_over_p, 0) / 2) ** 2
+    return jnp.where(near, close, (safe_sqrt(p) - safe_sqrt(q)) ** 2)
+
+
+@squared_distance.register
+def _(p: Gaussian, q: Gaussian) -> Array:
+    return _half_plane(p.loc - q.loc, p.scale, q.scale, 1, 2)
+
+
+@squared_distance.register
+def _(p: d.Cauchy, q: d.Cauchy) -> Array:
+    return _half_plane(p.loc - q.loc, p.scale, q.scale, 0.5, 0.5)
+
+
+@squared_distance.register
+def _(p: d.Logistic, q: d.Logistic) -> Array:
+    return _half_plane(p.loc - q.loc, p.scale, q.scale, 1 / 3, (math.pi**2 + 3) / 9)
+
+
+@squared_distance.register
+def _(p: d.StudentT, q: d.StudentT) -> Array:
+    return _half_plane(
+        p.loc - q.loc, p.scale, q.scale, (p.df + 1) / (p.df + 3), 2 * p.df / (p.df + 3)
+    )
+
+
+@squared_distance.register
+def _(p: d.Weibull, q: d.Weibull) -> Array:
+    s, t = 1 / p.concentration, 1 / q.concentration
+    shift = log_ratio(p.scale, q.scale) + (1 - jnp.euler_gamma) * (s - t)
+    return _half_plane(shift, s, t, 1, math.pi**2 / 6)
+
+
+@squared_distance.register
+def _(p: d.InverseGaussian, q: d.InverseGaussian) -> Array:
+    shift = 2 * jnp.expm1(log_ratio(q.mean, p.mean) / 2) / jnp.sqrt(q.mean)
+    return _half_plane(shift, p.concentration**-0.5, q.concentration**-0.5, 1, 2)
+
+
+@squared_distance.register
+def _(p: d.Exponential, q: d.Exponential) -> Array:
+    return log_ratio(p.rate, q.rate) ** 2
+
+
+@squared_distance.register
+def _(p: d.Poisson, q: d.Poisson) -> Array:
+    return 4 * _root_gaps(p.rate, q.rate, log_ratio(q.rate, p.rate))
+
+
+@squared_distance.register
+def _(p: d.Geometric, q: d.Geometric) -> Array:
+    return 4 * _arcsinh_squared(_root_gaps(*p._compare(q))[1] / p.probs / q.probs)
+
+
+@squared_distance.register(Successes)
+@squared_distance.register(Outcomes)
+def _(p: Any, q: Any) -> Array:
+    # 2√probs lies on a sphere.
+    sine2 = _root_gaps(*p._compare(q)).sum() / 4
+    series = sine2 * (1 + sine2 / 3 + 8 * sine2**2 / 45)
+    angle2 = jnp.where(sine2 < 1e-5, series, jnp.arcsin(jnp.sqrt(jnp.maximum(sine2, 1e-6))) ** 2)
+    return 16 * p._trials * angle2
+
+
+squared_distance.register(d.MultivariateNormal, squared_normal_distance)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solved(make: Callable[[], Source], start: Array, end: Array) -> Array:
+    spray = Spray(make())
+    return squared_length(spray, connect(spray, start, end))
+
+
+@_solved.defjvp
+def _first_variation(make: Callable[[], Source], ends: Any, moves: Any) -> tuple[Array, Array]:
+    spray = Spray(make())
+    nodes = connect(spray, *ends)
+    first, last = jax.vmap(lambda node: matmul(spray.metric(node[0]), node[1]))(
+        nodes[np.array([0, -1])]
+    )
+    return squared_length(spray, nodes), 2 * jnp.sum(last * moves[1] - first * moves[0])
+
+
+def _unless_close(p: Any, q: Any, solved: Array) -> Array:
+    """Logarithms blur close points. There, the symmetrised KL is the squared distance."""
+    symmetrised = p._kl(q) + q._kl(p)
+    return jnp.where(symmetrised < epsilon(solved) ** 0.5, symmetrised, solved)
+
+
+def _in_chart(chart: Callable[[Array], Any], start: Array, end: Array) -> Array:
+    return _solved(lambda: FamilySource(jax.tree_util.Partial(chart)), start, end)
+
+
+class _Warped(Source):
+    """The metric x ds² + curvature(e) de², with x = e + `offset`, in the coordinates (s, log e).
+
+    For a gamma, s is the log of the mean and e the shape. A Wishart's mean follows a geodesic of
+    the matrices, so it reduces to this too.
+    """
+
+    curvature: Callable[[Array], Array] = eqx.field(static=True)
+    offset: float = eqx.field(static=True)
+    point: Array | None = None
+
+    def at(self, point: Array, replica: int = 0) -> Any:
+        return _Warped(self.curvature, self.offset, point)
+
+    def _diagonal(self, t: Any) -> Array:
+        e = jnp.exp(t[1])
+        return jnp.stack([e + self.offset, self.curvature(e) * e**2])
+
+    def metric(self) -> Metric:
+        return DenseMetric(jnp.diag(self._diagonal(self.point)))
+
+    def connection(self, v: Array, alpha: None) -> Array:
+        def inner(t: Array, v: Array, w: Array) -> Array:
+            return jnp.sum(self._diagonal(t) * v * w)
+
+        return jax.grad(lambda w: levi_civita(inner, self.point, v, w))(v)
+
+
+def _warped(
+    curvature: Callable[[Array], Array], offset: float, span: Array, a: Array, b: Array
+) -> Array:
+    start, end = jnp.stack([0, jnp.log(a)]), jnp.stack([span, jnp.log(b)])
+    return _solved(lambda: _Warped(curvature, offset), start, end)
+
+
+@squared_distance.register
+def _(p: GammaShaped, q: GammaShaped) -> Array:
+    span = log_ratio(q.concentration, p.concentration) - log_ratio(q._rate, p._rate)
+    return _unless_close(p, q, _warped(trigamma_gap, 0.0, span, p.concentration, q.concentration))
+
+
+@squared_distance.register
+def _(p: d.Wishart, q: d.Wishart) -> Array:
+    root = cholesky_ratio(q.scale, p.scale)[0]
+    ratio = matmul(root, root.T) * (q.df / p.df)
+    curvature = slope(slope(partial(log_multigamma_gap, size=p._size)))
+    span = safe_sqrt(jnp.sum(matrix_log(ratio) ** 2))
+    return _warped(curvature, (p._size - 1) / 2, span, p._excess, q._excess)
+
+
+@squared_distance.register
+def _(p: Proportions, q: Proportions) -> Array:
+    ends = jnp.log(p.natural), jnp.log(q.natural)
+    return _unless_close(p, q, _in_chart(lambda t: d.Dirichlet(jnp.exp(t)), *ends))
+
+
+@squared_distance.register(d.VonMises)
+@squared_distance.register(DerivedFamily)
+def _(p: Any, q: Any) -> Array:
+    potential = p.potential
+    return _solved(
+        lambda: PotentialSource(potential, jax.tree_util.Partial(jnp.asarray)), p.natural, q.natural
+    )
+
+
+@squared_distance.register
+def _(p: d.NegativeBinomial, q: d.NegativeBinomial) -> Array:
+    ends = (jnp.log(jnp.stack([r.mean, r.concentration])) for r in (p, q))
+    return _in_chart(lambda t: d.NegativeBinomial(*jnp.exp(t)), *ends)
+
+
+def _with_any_df(p: d.StudentT, q: d.StudentT) -> Array:
+    start = jnp.stack([jnp.log(p.df), 0, 0])
+    end = jnp.stack([jnp.log(q.df), (q.loc - p.loc) / p.scale, log_ratio(q.scale, p.scale)])
+    held = p.df == q.df
+    free = _in_chart(
+        lambda t: d.StudentT(jnp.exp(t[0]), t[1], jnp.exp(t[2])), start, jnp.where(held, start, end)
+    )
+    return jnp.where(held, squared_distance(p, q), free)

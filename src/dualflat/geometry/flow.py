@@ -1,0 +1,155 @@
+"""Integrating the geodesic equation, with errors measured in the metric.
+
+A state has a position and a velocity as its first rows. Any further rows are transported along.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.geometry.sources import Source
+from dualflat.numerics.control import when
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import poison
+from dualflat.numerics.linalg import epsilon, or_one, solve_definite
+
+MAX_STEPS = 400
+
+
+class Spray(eqx.Module):
+    """The geodesic equation of one connection, and transport by another. `None` is α = 0."""
+
+    source: Source
+    alpha: Array | None = None
+    transport_alpha: Array | None = None
+
+    def metric(self, x: Array) -> Array:
+        return self.source.at(x).metric().dense()
+
+    def __call__(self, state: Array) -> tuple[Array, Array]:
+        """The state's rate of change, and the metric."""
+        x, v, *carried = state
+        local = self.source.at(x)
+        metric, forces = local.metric().dense(), [local.connection(v, self.alpha)]
+        for u in carried:
+            forces.append(
+                directional(lambda v: local.connection(v, self.transport_alpha), u)(v) / 2
+            )
+        return jnp.stack([v, *(-solve_definite(metric, force) for force in forces)]), metric
+
+
+def lengths(metric: Array, vectors: Array) -> Array:
+    products = vectors[..., :, None] * metric * vectors[..., None, :]
+    return jnp.sqrt(jnp.abs(products.sum((-2, -1))))
+
+
+def rounding(metric: Array, x: Array) -> Array:
+    """How far rounding moves a point."""
+    return epsilon(x) * jnp.sqrt(jnp.sum(jnp.diagonal(metric, 0, -2, -1) * x**2, axis=-1))
+
+
+def tight_tolerance(like: Array) -> float:
+    return epsilon(like) ** 0.62
+
+
+@cache
+def _tableau() -> tuple[np.ndarray, np.ndarray]:
+    """Dormand and Prince's method of order 8: its stages, then its result and two errors."""
+    from scipy.integrate import DOP853  # Slow to import.
+
+    method: Any = DOP853
+    return method.A, np.stack([method.B, method.E5[:-1], method.E3[:-1]])
+
+
+def _step(spray: Spray, state: Array, h: Array) -> tuple[Array, Array]:
+    """The change of the state, and its error relative to the speed."""
+    stages, results = (table.astype(state.dtype) for table in _tableau())
+
+    def stage(sums: Array, weights: Array) -> tuple[Array, Array]:
+        # Row 0 holds the increment for this stage, and each turn moves the rows up by one.
+        rate, metric = spray(state + h * sums[0])
+        sums += weights[:, None, None] * rate
+        return jnp.concatenate([sums[1:], jnp.zeros_like(sums[:1])]), metric
+
+    table = np.concatenate([stages, results])
+    weights = np.stack([np.pad(table[i:, i], (0, i)) for i in range(len(stages))])
+    sums, metrics = jax.lax.scan(stage, jnp.zeros((len(table), *state.shape), state.dtype), weights)
+    change, metric, sums = h * sums[0], *jax.lax.stop_gradient((metrics[0], sums))
+
+    old = jax.lax.stop_gradient(state)
+    sizes = or_one(lengths(metric, old.at[0].set(old[1])))
+    fifth, third = (jnp.max(lengths(metric, h * sums[k]) / sizes) for k in (1, 2))
+    error = fifth**2 / or_one(jnp.hypot(fifth, 0.1 * third))
+    # A geodesic can touch the edge of the domain and bounce back smoothly. It must end there.
+    onwards = jnp.sum(old[1, :, None] * metric * (old[1] + h * sums[0, 1])) >= 0
+    return change, jnp.where(onwards & jnp.isfinite(sums.sum()), error, jnp.inf)
+
+
+class Progress(NamedTuple):
+    state: Array
+    moved: Array
+    """The change of the state, free of the state's own rounding."""
+    left: Array
+    """The fraction of the duration that was not covered."""
+    trials: Array
+    h: Array
+    grid: Array
+    """The fraction that each trial covered."""
+
+
+def integrate(
+    spray: Spray, state: Array, duration: Any, tolerance: Any, budget: Any, record: int = 0
+) -> Progress:
+    """Adaptive steps, at most `budget` of them. It can be differentiated in forward mode."""
+
+    def trial(before: Progress) -> Progress:
+        h = jnp.minimum(before.h, before.left)
+        change, error = _step(spray, before.state, h * duration)
+        error = jax.lax.stop_gradient(error)
+        covered, change = (jnp.where(error <= tolerance, a, 0) for a in (h, change))
+        return Progress(
+            state=before.state + change,
+            moved=before.moved + change,
+            left=before.left - covered,
+            trials=before.trials + 1,
+            h=h * jnp.clip(0.8 * (tolerance / error) ** (1 / 8), 0.25, 5),
+            grid=before.grid.at[before.trials].set(covered) if record else before.grid,
+        )
+
+    def unfinished(now: Progress) -> Array:
+        return (now.left > 0) & (now.trials < budget) & (now.h > epsilon(state))
+
+    one = jnp.ones((), state.dtype)
+    first = Progress(
+        state, jnp.zeros_like(state), one, jnp.int32(0), one, jnp.zeros(record, state.dtype)
+    )
+    return jax.lax.while_loop(unfinished, trial, first)
+
+
+@jax.custom_jvp
+def flow(spray: Spray, state: Array, duration: Array) -> Array:
+    """The state after `duration`, or NaN if the geodesic ends before that."""
+    end = integrate(spray, state, duration, tight_tolerance(state), MAX_STEPS)
+    return poison(end.state, end.left == 0)
+
+
+@flow.defjvp
+def _flow_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    # An adaptive loop has no reverse mode, so its steps are recorded and taken again.
+    spray, state, duration = jax.lax.stop_gradient(primals)
+    end = integrate(spray, state, duration, tight_tolerance(state), MAX_STEPS, record=MAX_STEPS)
+    grid = end.grid[jnp.argsort(end.grid == 0, stable=True)]
+
+    def replay(spray: Spray, state: Array, duration: Array) -> Array:
+        @jax.checkpoint
+        def advance(state: Array, h: Array) -> tuple[Array, None]:
+            return when(h > 0, lambda: state + _step(spray, state, h * duration)[0], state), None
+
+        return poison(jax.lax.scan(advance, state, grid)[0], end.left == 0)
+
+    return jax.jvp(replay, primals, tangents)

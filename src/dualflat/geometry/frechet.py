@@ -1,0 +1,131 @@
+"""The Fréchet mean in the Fisher-Rao distance."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from dualflat.distributions import Distribution, ExponentialFamily, StudentT
+from dualflat.distributions.base import is_poisoned
+from dualflat.distributions.flat import check_same_family
+from dualflat.distributions.location_scale import LocationScale
+from dualflat.geometry.fisher_rao import holds_df, in_precision, squared_distance
+from dualflat.geometry.pullback import fisher_root
+from dualflat.metrics import RootMetric
+from dualflat.numerics.arrays import Numbers, as_weights, average
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.linalg import epsilon, matmul
+from dualflat.numerics.tracing import is_concrete
+
+D = TypeVar("D", bound=Distribution)
+
+_MAX_STEPS = 500
+
+
+def frechet_mean(
+    members: D, weights: Numbers | None = None, *, dtype: DTypeLike | None = None
+) -> D:
+    """The member c that minimises Σ wᵢ `fisher_rao_distance`(c, membersᵢ)²."""
+    if len(getattr(members, "batch_shape", ())) != 1:
+        raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
+    (members,) = in_precision((members,), dtype)
+    first = jax.tree.map(lambda a: a[0], members)
+    if isinstance(members, ExponentialFamily):
+        members = check_same_family(first, members)
+    if is_concrete(members) and not holds_df(first, members):
+        raise DomainError(
+            "The Fréchet mean of Student's t distributions needs them to share one `df`."
+        )
+    mean = _mean(members, as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype)))
+    if is_concrete(mean) and is_poisoned(mean):
+        raise ConvergenceError(
+            "The Fréchet mean was not found. It may lie on the edge of the family."
+        )
+    return mean
+
+
+def _chart(members: Any, weights: Array) -> tuple[Callable[[Array], Any], Array]:
+    """Free coordinates for the family, and a start."""
+    if isinstance(members, ExponentialFamily):
+        start = members._m_average(weights)
+        return (lambda theta: start._from_natural(theta, **start._fixed)), start.natural
+    own = members.parameters
+    held = {}
+    if isinstance(members, StudentT):
+        df = own.pop("df")
+        held = {"df": poison(df[0], (df == df[0]).all())}
+    origin = average(members.loc, weights) if isinstance(members, LocationScale) else 0
+
+    def chart(t: Array) -> Any:
+        free = {
+            name: origin + z if name == "loc" else jnp.exp(z)
+            for name, z in zip(own, t, strict=True)
+        }
+        return type(members)(**held, **free)
+
+    return chart, jnp.stack(
+        [0 * origin if name == "loc" else average(jnp.log(a), weights) for name, a in own.items()]
+    )
+
+
+class _Descent(NamedTuple):
+    point: Array
+    cost: Array
+    gradient: Array
+    direction: Array
+    """The natural gradient."""
+    rate: Array
+    steps: Array
+
+
+@jax.jit
+def _mean(members: Any, weights: Array) -> Any:
+    chart, start = _chart(members, weights)
+    eps = epsilon(start)
+
+    def cost(t: Array) -> Array:
+        c = chart(t)
+        squares = jax.vmap(squared_distance, (None, 0))(c, members)
+        return poison(matmul(weights, squares) / 2, ~is_poisoned(c))
+
+    def size(now: _Descent) -> Array:
+        return jnp.sqrt(jnp.sum(now.gradient * now.direction))
+
+    def step(now: _Descent) -> _Descent:
+        """Natural gradient with Barzilai and Borwein's rate, halved until the cost falls."""
+        point = now.point - now.rate * now.direction
+        value, gradient = jax.value_and_grad(cost)(point)
+        frame = RootMetric(fisher_root(chart, point)).invert().frame
+        assert frame is not None
+        direction = matmul(frame, matmul(gradient, frame))
+        bend = jnp.sum((now.gradient - gradient) * now.direction)
+        rate = jnp.where(bend > 0, jnp.minimum(now.rate * size(now) ** 2 / bend, 4), 1)
+        new = _Descent(point, value, gradient, direction, rate, now.steps + 1)
+        level = value < now.cost * (1 + eps**0.5)  # Close in, only the gradient tells.
+        better = jnp.isfinite(size(new)) & ((value < now.cost) | (level & (size(new) < size(now))))
+        retry = now._replace(rate=now.rate / 2, steps=now.steps + 1)
+        return jax.tree.map(lambda a, b: jnp.where(better, a, b), new, retry)
+
+    def unfinished(now: _Descent) -> Array:
+        small = size(now) <= eps**0.6 * jnp.sqrt(now.cost)
+        return (now.steps == 0) | (
+            ~small & (now.rate > 1e-9) & (now.steps < _MAX_STEPS) & (now.cost < jnp.inf)
+        )
+
+    def descend(_: Any, start: Array) -> Array:
+        zero, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
+        last = jax.lax.while_loop(
+            unfinished, step, _Descent(start, jnp.inf * one, zero, zero, one, jnp.int32(0))
+        )
+        return poison(
+            last.point, (last.cost < jnp.inf) & (size(last) <= eps**0.4 * (1 + jnp.sqrt(last.cost)))
+        )
+
+    def solve_linear(hessian: Callable[[Array], Array], v: Array) -> Array:
+        return jnp.linalg.solve(jax.jacfwd(hessian)(v), v)
+
+    return chart(jax.lax.custom_root(jax.grad(cost), start, descend, solve_linear))

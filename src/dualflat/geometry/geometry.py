@@ -1,0 +1,320 @@
+"""A metric at each point, with its α-connections."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from dualflat.geometry import operations
+from dualflat.geometry.construction import Builder, from_divergence, from_model, from_potential
+from dualflat.geometry.diagnosis import Diagnosis, diagnose
+from dualflat.geometry.faults import raise_for_point
+from dualflat.geometry.local import Defect
+from dualflat.geometry.sources import Source
+from dualflat.metrics import BatchedMetric, Metric
+from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.domains import REAL, first_index, poison
+from dualflat.numerics.errors import ConvergenceError, DomainError, solver_dtype
+from dualflat.numerics.tracing import is_concrete
+from dualflat.potentials import Potential
+
+Map = Callable[[Array], Array]
+
+
+class Geometry(eqx.Module):
+    """A metric g and the α-connections, in coordinates t that are vectors.
+
+    ```python
+    g = dfl.Geometry.from_model(lambda t: dfl.Gamma(t[0], t[1]))
+    g.metric([2.0, 3.0]).dense(), g.scalar_curvature([2.0, 3.0]), g.distance([2, 3], [5, 1])
+    ```
+
+    α = +1 is the exponential connection, α = −1 the mixture one, and α = 0 Levi-Civita's. Every
+    method broadcasts over leading axes, and can be compiled and differentiated. Where there is no
+    answer it raises an error that says why, or gives NaN under `jit`.
+    """
+
+    _build: Builder = eqx.field(static=True)
+    _chart: Map = eqx.field(static=True, default=jnp.asarray)
+
+    @classmethod
+    def from_divergence(cls, divergence: Callable[[Array, Array], Array]) -> "Geometry":
+        """g = −∂∂′D. α = −1 differentiates twice in the first argument, α = +1 in the second."""
+        return cls(from_divergence(divergence))
+
+    @classmethod
+    def from_potential(cls, potential: Potential | Map) -> "Geometry":
+        """g = ∇²ψ, with coordinates that are flat for α = +1. A matrix is its lower triangle."""
+        return cls(from_potential(potential))
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Callable[..., Any],
+        x: PyTree = None,
+        *,
+        points: Numbers | None = None,
+        interval: tuple[float, float] | None = None,
+        counts: bool = False,
+        key: Array | None = None,
+        samples: int = 10_000,
+    ) -> "Geometry":
+        """The Fisher geometry of `model(t)`, or of `model(t, row)` summed over the rows of `x`.
+
+        The model returns one of our distributions, another object with `log_prob` (NumPyro's,
+        distrax's), or a log-density function, which need not be normalised. A batch counts as
+        independent observations.
+
+        Args:
+            points, interval, counts: The support, as a list, a pair of ends or the nonnegative
+                integers. A bare function needs one of them; for an object it is found.
+            key: For Monte Carlo with `samples` draws, which multivariate densities need.
+        """
+        return cls(from_model(model, x, points, interval, counts, key, samples))
+
+    def pullback(self, function: Map) -> "Geometry":
+        """The geometry that `function` induces on its own arguments. It maps them to points t."""
+        return Geometry(self._build, lambda s: self._chart(jnp.asarray(function(s))))
+
+    def reparametrize(self, function: Map) -> "Geometry":
+        """The same geometry in new coordinates. `function` maps those to the present ones."""
+
+        def checked(s: Array) -> Array:
+            t = jnp.asarray(function(s))
+            if t.size != s.size:
+                raise ValueError(
+                    f"A change of coordinates keeps the dimension, but {s.size} became {t.size}. "
+                    "Use `pullback` for other maps."
+                )
+            return t
+
+        return self.pullback(checked)
+
+    def metric(self, t: Numbers) -> Metric:
+        """g(t), as an operator."""
+        members = self._apply(operations.metric, {"t": t}, needs_inverse=False)
+        batch = np.shape(t)[:-1]
+        return BatchedMetric(members, batch) if batch else members
+
+    def jeffreys_volume(self, t: Numbers) -> Array:
+        """√det g, the density of Jeffreys's prior up to a constant."""
+        return self._apply(operations.jeffreys_volume, {"t": t}, needs_inverse=False)
+
+    def natural_gradient(self, function: Map, t: Numbers) -> Array:
+        """g⁻¹ ∇function(t)."""
+        (t,) = _read({"t": t})
+        gradient = map_batch(jax.grad(function), t.shape[:-1], t)
+        return self._apply(operations.natural_gradient, {"t": t, "The gradient": gradient})
+
+    def cubic_tensor(self, t: Numbers) -> Array:
+        """Amari and Chentsov's tensor T = Γ⁽⁻¹⁾ − Γ⁽⁺¹⁾."""
+        return self._apply(operations.cubic_tensor, {"t": t}, needs_inverse=False)
+
+    def christoffel(self, t: Numbers, alpha: Numbers = 0.0) -> Array:
+        """Γ[i, j, k] = g(∇ᵢ∂ⱼ, ∂ₖ): the lowered index is last."""
+        return self._apply(operations.christoffel, {"t": t}, needs_inverse=False, alpha=alpha)
+
+    def connection(self, t: Numbers, v: Numbers, alpha: Numbers = 0.0) -> Array:
+        """Γ[i, j, k] v[i] v[j], with no tensor formed. This is all that an optimizer needs."""
+        return self._apply(
+            operations.connection, {"t": t, "v": v}, needs_inverse=False, alpha=alpha
+        )
+
+    def covariant_derivative(
+        self, field: Map, t: Numbers, v: Numbers, alpha: Numbers = 0.0
+    ) -> Array:
+        """The derivative of a vector field along v."""
+        t, v = _read({"t": t, "v": v})
+
+        def with_slope(t: Array, v: Array) -> tuple[Array, Array]:
+            return jax.jvp(lambda t: jnp.asarray(field(t), t.dtype), (t,), (v,))
+
+        value, slope = map_batch(with_slope, t.shape[:-1], t, v)
+        vectors = {"t": t, "v": v, "The field": value, "The field's derivative": slope}
+        return self._apply(operations.covariant_derivative, vectors, alpha=alpha)
+
+    def riemann(self, t: Numbers, alpha: Numbers = 0.0) -> Array:
+        """R[i, j, k, l] = g((∇ᵢ∇ⱼ − ∇ⱼ∇ᵢ) ∂ₖ, ∂ₗ)."""
+        return self._apply(operations.riemann, {"t": t}, alpha=alpha)
+
+    def ricci(self, t: Numbers, alpha: Numbers = 0.0) -> Array:
+        """Ric[j, k] = g⁻¹[i, l] R[i, j, k, l]."""
+        return self._apply(operations.ricci, {"t": t}, alpha=alpha)
+
+    def scalar_curvature(self, t: Numbers, alpha: Numbers = 0.0) -> Array:
+        """g⁻¹[j, k] Ric[j, k]. The normal family has −(1 − α²)."""
+        return self._apply(operations.scalar_curvature, {"t": t}, alpha=alpha)
+
+    def sectional_curvature(
+        self, t: Numbers, u: Numbers, v: Numbers, alpha: Numbers = 0.0
+    ) -> Array:
+        """R(u, v, v, u), divided by the squared area of the parallelogram of u and v."""
+        failure = DomainError("`u` and `v` must span a plane")
+        return self._apply(
+            operations.sectional_curvature, {"t": t, "u": u, "v": v}, failure, alpha=alpha
+        )
+
+    def error(self, t: Numbers) -> operations.Errors:
+        """The errors of the metric and the cubic tensor. If sampled, one standard error."""
+        return self._apply(operations.error, {"t": t}, needs_inverse=False)
+
+    def report(self, points: Numbers) -> Diagnosis:
+        """Conditioning, flatness and affine coordinates, and the optimizer that follows."""
+        (points,) = _read({"points": points})
+        points = points.reshape(-1, points.shape[-1])
+        return diagnose(self._source(points), points)
+
+    # Geodesics take `dtype` and `throw` as `fit` does. With `throw=False` a failure gives NaN.
+
+    def exp(
+        self,
+        t: Numbers,
+        v: Numbers,
+        alpha: Numbers = 0.0,
+        *,
+        dtype: DTypeLike | None = None,
+        throw: bool = True,
+    ) -> Array:
+        """Where the α-geodesic from t with velocity v is at time 1."""
+        failure = DomainError("The geodesic leaves the domain, or runs to infinity, before time 1")
+        vectors = {"t": t, "v": v}
+        return self._apply(
+            operations.exp, vectors, failure, solver_dtype(dtype), throw, alpha=alpha
+        )
+
+    def log(
+        self,
+        start: Numbers,
+        end: Numbers,
+        alpha: Numbers = 0.0,
+        *,
+        dtype: DTypeLike | None = None,
+        throw: bool = True,
+    ) -> Array:
+        """The velocity at `start` of the α-geodesic that reaches `end` at time 1."""
+        return self._join(operations.log, {"start": start, "end": end}, dtype, throw, alpha=alpha)
+
+    def geodesic(
+        self,
+        start: Numbers,
+        end: Numbers,
+        times: Numbers,
+        alpha: Numbers = 0.0,
+        *,
+        dtype: DTypeLike | None = None,
+        throw: bool = True,
+    ) -> Array:
+        """Its points at `times`, whose axes come after the batch axes. It reaches `end` at 1."""
+        ends = {"start": start, "end": end}
+        return self._join(operations.geodesic, ends, dtype, throw, times=times, alpha=alpha)
+
+    def transport(
+        self,
+        start: Numbers,
+        end: Numbers,
+        v: Numbers,
+        alpha: Numbers = 0.0,
+        *,
+        along: Numbers | None = None,
+        dtype: DTypeLike | None = None,
+        throw: bool = True,
+    ) -> Array:
+        """Carry v parallel in the α-connection, along the geodesic of α or of `along`."""
+        vectors, along = {"start": start, "end": end, "v": v}, alpha if along is None else along
+        return self._join(operations.transport, vectors, dtype, throw, alpha=alpha, along=along)
+
+    def distance(
+        self, start: Numbers, end: Numbers, *, dtype: DTypeLike | None = None, throw: bool = True
+    ) -> Array:
+        """The length of the Levi-Civita geodesic."""
+        return self._join(operations.distance, {"start": start, "end": end}, dtype, throw)
+
+    def _source(self, points: Array) -> Source:
+        return self._build(self._chart, jnp.zeros(points.shape[-1], points.dtype))
+
+    def _join(
+        self,
+        operation: Callable[..., Array],
+        vectors: dict[str, Numbers],
+        dtype: DTypeLike | None,
+        throw: bool,
+        **options: Numbers,
+    ) -> Array:
+        failure = ConvergenceError(
+            "No geodesic was found that stays in the domain. The search follows the straight line "
+            "between the points, so other coordinates may help"
+        )
+        return self._apply(operation, vectors, failure, solver_dtype(dtype), throw, **options)
+
+    def _apply(
+        self,
+        operation: Callable[..., Any],
+        vectors: dict[str, Numbers],
+        failure: Exception | None = None,
+        dtype: jnp.dtype | None = None,
+        throw: bool = True,
+        *,
+        needs_inverse: bool = True,
+        **options: Numbers,
+    ) -> Any:
+        arrays = _read(vectors, dtype)
+        source, points = self._source(arrays[0]), 1 + ("end" in vectors)
+        options = {name: _read_option(name, value, arrays[0]) for name, value in options.items()}
+        result, failed = _run(operation, source, points, arrays, options)
+        if not (throw and is_concrete(failed) and np.any(failed)):
+            return result
+        index = first_index(failed)
+        for array in arrays[:points]:
+            raise_for_point(source, array[index], needs_inverse=needs_inverse)
+        failure = failure or DomainError("The geometry is not smooth enough for this")
+        inputs = ", ".join(f"{name} = {a[index]}" for name, a in zip(vectors, arrays, strict=True))
+        raise type(failure)(f"{failure}. Got {inputs}.")
+
+
+def _read(vectors: dict[str, Numbers], dtype: jnp.dtype | None = None) -> list[Array]:
+    named = {f"`{name}`" if name.islower() else name: value for name, value in vectors.items()}
+    arrays = [
+        jnp.atleast_1d(REAL.guard(array if dtype is None else array.astype(dtype), name))
+        for name, array in zip(named, as_floats(named), strict=True)
+    ]
+    if len({array.shape[-1] for array in arrays}) > 1 or not arrays[0].shape[-1]:
+        shapes = ", ".join(f"{name} {a.shape}" for name, a in zip(named, arrays, strict=True))
+        raise ValueError(
+            f"Coordinates lie along a last axis of one length, but the shapes are {shapes}."
+        )
+    return list(jnp.broadcast_arrays(*arrays))
+
+
+def _read_option(name: str, value: Numbers, like: Array) -> Array | None:
+    if name != "times" and isinstance(value, int | float) and value == 0:
+        return None  # Levi-Civita's connection needs the metric alone.
+    array = REAL.guard(as_floats({f"`{name}`": value})[0], f"`{name}`")
+    if name != "times" and array.ndim:
+        raise ValueError(f"`{name}` must be one number, got shape {array.shape}. Use `jax.vmap`.")
+    return jnp.asarray(array, like.dtype)
+
+
+@eqx.filter_jit
+def _run(
+    operation: Callable[..., Any],
+    source: Source,
+    points: int,
+    arrays: list[Array],
+    options: dict[str, Any],
+) -> tuple[Any, Array]:
+    """The results for a batch, and which of them failed. The first `points` arrays are points."""
+
+    def checked(*vectors: Array) -> tuple[Any, Array]:
+        fixed, ends = jax.lax.stop_gradient((source, jnp.stack(vectors[:points])))
+        sound = jnp.all(jax.vmap(lambda t: fixed.at(t).defect())(ends) == Defect.NONE)
+        result = jax.tree.map(partial(poison, valid=sound), operation(source, *vectors, **options))
+        return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
+
+    return map_batch(checked, arrays[0].shape[:-1], *arrays)

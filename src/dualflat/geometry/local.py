@@ -1,0 +1,212 @@
+"""A geometry near one point.
+
+Every geometry here comes from a function ρ(a, b) of two points, which is −D for a divergence:
+
+    g = ∂∂′ρ,    Γ⁽⁻¹⁾ = ∂∂∂′ρ,    Γ⁽⁺¹⁾ = ∂′∂′∂ρ,
+
+where a prime marks the second argument. A model or a potential gives ρ as a dot product.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.metrics import DenseMetric, Metric
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import check_size
+from dualflat.numerics.linalg import einsum, epsilon, finite_part, matmul, or_one
+from dualflat.numerics.matrices import symmetric
+
+
+class Defect(IntEnum):
+    NONE = 0
+    OUTSIDE = 1
+    NOT_ZERO = 2
+    NOT_STATIONARY = 3
+    NOT_SMOOTH = 4
+    INDEFINITE = 5
+
+
+class Tensors(NamedTuple):
+    """In some frame. Connections have their lowered index last."""
+
+    metric: Array
+    mixture: Array
+    exponential: Array
+
+    @property
+    def cubic(self) -> Array:
+        return self.mixture - self.exponential
+
+    def christoffel(self, alpha: Array | float) -> Array:
+        return (1 + alpha) / 2 * self.exponential + (1 - alpha) / 2 * self.mixture
+
+    def raised(self, tensor: Array) -> Array:
+        return einsum("ijk,km->ijm", tensor, jnp.linalg.inv(self.metric))
+
+
+class Local(ABC):
+    """The columns of a `frame` are the directions in which components are taken."""
+
+    point: Array
+
+    @abstractmethod
+    def metric(self) -> Metric: ...
+
+    @abstractmethod
+    def connection(self, v: Array, alpha: Array | None) -> Array:
+        """Γ(v, v) with its index lowered, with no tensor formed. `None` stands for α = 0."""
+
+    @abstractmethod
+    def tensors(self, frame: Array) -> Tensors: ...
+
+    @abstractmethod
+    def bending(self, frame: Array) -> tuple[Tensors, Array]:
+        """The tensors, and B[i, l, j, k] = ∂ᵢ∂ₗ∂′ⱼ∂′ₖρ less the product of the two connections."""
+
+    def defect(self) -> Array:
+        """Why there is no geometry at this point, as a `Defect`."""
+        return _defect_of(self.metric())
+
+    def riemann(self, frame: Array, alpha: Array) -> tuple[Tensors, Array]:
+        """The tensors, and R[i, j, k, l] = g(R(∂ᵢ, ∂ⱼ) ∂ₖ, ∂ₗ)."""
+        size = frame.shape[1]
+        check_size(size**2, size**2, "The curvature tensor", "Restrict it with `pullback`.")
+        tensors, bending = self.bending(frame)
+        cubic = tensors.cubic
+        products = einsum("ilm,jkm->iljk", tensors.raised(cubic), cubic)
+        both = (1 + alpha) / 2 * bending + (1 - alpha) / 2 * einsum("jkil->iljk", bending)
+        half = einsum("iljk->ijkl", both - (1 - alpha**2) / 4 * products)
+        return tensors, half - half.swapaxes(0, 1)
+
+
+def _defect_of(metric: Metric) -> Array:
+    finite, indefinite = jnp.isfinite(metric.diagonal()).all(), False
+    if isinstance(metric, DenseMetric):
+        scale = or_one(jnp.sqrt(jnp.abs(metric.diagonal())))
+        lowest = jnp.linalg.eigvalsh(finite_part(metric.matrix / scale / scale[:, None]))[0]
+        indefinite = lowest < -(epsilon(scale) ** 0.5)
+    return jnp.where(finite, jnp.where(indefinite, Defect.INDEFINITE, Defect.NONE), Defect.OUTSIDE)
+
+
+def _check_cube(size: int) -> None:
+    check_size(size, size**2, "The tensor", "`connection` and `metric` form none.")
+
+
+class Contrast(Local):
+    """The geometry of a divergence."""
+
+    def __init__(self, divergence: Callable[[Array, Array], Array], point: Array):
+        self.divergence, self.point = divergence, point
+
+    def metric(self) -> Metric:
+        check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
+        t = self.point
+        mixed = jax.jacfwd(jax.grad(self.divergence, 1))(t, t)
+        return DenseMetric(poison(-symmetric(mixed), jnp.isfinite(self.divergence(t, t))))
+
+    def connection(self, v: Array, alpha: Array | None) -> Array:
+        def twice_in(divergence: Callable[[Array, Array], Array]) -> Array:
+            def slope(a: Array) -> Array:
+                return -jax.grad(divergence, 1)(a, self.point)
+
+            return directional(directional(slope, v), v)(self.point)
+
+        mixture, exponential = (
+            twice_in(self.divergence),
+            twice_in(lambda a, b: self.divergence(b, a)),
+        )
+        a = 0 if alpha is None else alpha
+        return (1 + a) / 2 * exponential + (1 - a) / 2 * mixture
+
+    def tensors(self, frame: Array) -> Tensors:
+        _check_cube(frame.shape[1])
+        zero = jnp.zeros(frame.shape[1], frame.dtype)
+
+        def metric(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            value = self._mixed(frame)(*ends)
+            return value, value
+
+        (first, second), value = jax.jacfwd(metric, has_aux=True)((zero, zero))
+        return Tensors(symmetric(value), einsum("ikj->ijk", first), einsum("kij->ijk", second))
+
+    def bending(self, frame: Array) -> tuple[Tensors, Array]:
+        zero, tensors = jnp.zeros(frame.shape[1], frame.dtype), self.tensors(frame)
+        fourth = jax.jacfwd(jax.jacfwd(self._mixed(frame), 0), 1)(zero, zero)
+        products = einsum("ilm,jkm->iljk", tensors.raised(tensors.mixture), tensors.exponential)
+        return tensors, einsum("ijlk->iljk", fourth) - products
+
+    def defect(self) -> Array:
+        t, metric = self.point, self.metric()
+        value, slopes = jax.value_and_grad(self.divergence, (0, 1))(t, t)
+        second = jax.jacfwd(jax.grad(self.divergence, 1), 1)(t, t)
+        norms, eps = jnp.sqrt(jnp.abs(metric.diagonal())), epsilon(t)
+        rounding = eps**0.5 + 1e3 * eps * jnp.sum((norms * t) ** 2)
+        mismatch = jnp.abs(second - metric.dense())
+        return jnp.select(
+            [
+                ~jnp.isfinite(value),
+                jnp.abs(value) > rounding,
+                (jnp.abs(jnp.stack(slopes)) > rounding * norms + 1e3 * eps).any(),
+                ~(mismatch <= eps**0.25 * (norms * norms[:, None]) + 1e3 * eps).all(),
+            ],
+            [Defect.OUTSIDE, Defect.NOT_ZERO, Defect.NOT_STATIONARY, Defect.NOT_SMOOTH],
+            _defect_of(metric),
+        )
+
+    def _mixed(self, frame: Array) -> Callable[[Array, Array], Array]:
+        """∂ᵢ∂′ⱼρ, as a function of two displacements in the frame."""
+
+        def contrast(a: Array, b: Array) -> Array:
+            return -self.divergence(self.point + matmul(frame, a), self.point + matmul(frame, b))
+
+        return jax.jacfwd(jax.jacfwd(contrast, 0), 1)
+
+
+class Embedded(Local):
+    """ρ(a, b) = m(a)·e(b), where `embed` gives m and e: the probabilities and their logarithms at
+    some nodes, or expectation and natural parameters."""
+
+    def __init__(self, embed: Callable[[Array], tuple[Array, Array]], point: Array):
+        self.embed, self.point = embed, point
+
+    def metric(self) -> Metric:
+        check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
+        m, e = jax.jacfwd(self.embed)(self.point)
+        return DenseMetric(symmetric(matmul(m.T, e)))
+
+    def connection(self, v: Array, alpha: Array | None) -> Array:
+        a = 0 if alpha is None else alpha
+        m, e = directional(directional(self.embed, v), v)(self.point)
+        return jax.vjp(self.embed, self.point)[1](((1 + a) / 2 * e, (1 - a) / 2 * m))[0]
+
+    def tensors(self, frame: Array) -> Tensors:
+        return self._jets(frame)[0]
+
+    def bending(self, frame: Array) -> tuple[Tensors, Array]:
+        # Gauss's equation. The connections are removed before the product, so less cancels.
+        tensors, (m1, e1), (m2, e2) = self._jets(frame)
+        m2 -= einsum("ijk,nk->nij", tensors.raised(tensors.mixture), m1)
+        e2 -= einsum("ijk,nk->nij", tensors.raised(tensors.exponential), e1)
+        return tensors, einsum("nil,njk->iljk", m2, e2)
+
+    def _jets(self, frame: Array) -> tuple[Tensors, tuple[Array, Array], tuple[Array, Array]]:
+        size, embed = frame.shape[1], self.embed
+        _check_cube(size)
+        rows = jax.eval_shape(embed, self.point)[0].size
+        check_size(rows, size**2, "The second derivatives", "`connection` and `metric` form none.")
+
+        def slopes(z: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+            first = jax.jacfwd(lambda z: embed(self.point + matmul(frame, z)))(z)
+            return first, first
+
+        (m2, e2), (m1, e1) = jax.jacfwd(slopes, has_aux=True)(jnp.zeros(size, frame.dtype))
+        metric = symmetric(matmul(m1.T, e1))
+        tensors = Tensors(metric, einsum("nij,nk->ijk", m2, e1), einsum("nij,nk->ijk", e2, m1))
+        return tensors, (m1, e1), (m2, e2)

@@ -1,0 +1,163 @@
+"""The geodesic between two points, by multiple shooting.
+
+The path is cut into segments, so that errors cannot grow exponentially along it, and Newton's
+method joins them up. If that fails, the far end is first moved only part of the way from the start.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.geometry.flow import (
+    MAX_STEPS,
+    Spray,
+    flow,
+    integrate,
+    lengths,
+    rounding,
+    tight_tolerance,
+)
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import SizeError
+from dualflat.numerics.linalg import epsilon, safe_sqrt
+
+SEGMENTS = 6
+MAX_DIMENSION = 200
+_MAX_TURNS = 800
+_MAX_TRIES = 8
+_LOOSE_TOLERANCE = 1e-4
+
+
+def connect(spray: Spray, start: Array, end: Array) -> Array:
+    """The states at the times k / `SEGMENTS`, or NaN. They are differentiated implicitly."""
+    if start.size > MAX_DIMENSION:
+        raise SizeError(f"A geodesic between points is limited to {MAX_DIMENSION} dimensions.")
+    duration = jnp.asarray(1 / SEGMENTS, start.dtype)
+
+    def mismatch(nodes: Array) -> Array:
+        arrivals = jax.vmap(flow, (None, 0, None))(spray, nodes[:-1], duration)
+        return _mismatch(nodes, arrivals - nodes[:-1], start, end)
+
+    def solve_linear(linear: Callable[[Array], Array], v: Array) -> Array:
+        matrix = jax.jacfwd(linear)(v).reshape(v.size, v.size)
+        return jnp.linalg.solve(matrix, v.ravel()).reshape(v.shape)
+
+    at_rest = jnp.broadcast_to(
+        jnp.stack([start, jnp.zeros_like(start)]), (SEGMENTS + 1, 2, start.size)
+    )
+    return jax.lax.custom_root(
+        mismatch, at_rest, lambda _, nodes: _shoot(spray, nodes, end), solve_linear
+    )
+
+
+def squared_length(spray: Spray, nodes: Array) -> Array:
+    x, v = nodes[SEGMENTS // 2]
+    return jnp.sum(v[:, None] * spray.metric(x) * v)
+
+
+def distance(spray: Spray, start: Array, end: Array) -> Array:
+    return safe_sqrt(squared_length(spray, connect(spray, start, end)))
+
+
+def _mismatch(nodes: Array, moves: Array, start: Array, end: Array) -> Array:
+    """Row 0 holds the misses at the two ends, and row k the gap before node k."""
+    return jnp.concatenate(
+        [
+            jnp.stack([nodes[0, 0] - start, nodes[-1, 0] - end])[None],
+            jnp.diff(nodes, axis=0) - moves,
+        ]
+    )
+
+
+def _correction(mismatch: Array, jacobians: Array, units: Array) -> Array:
+    """Newton's step. `units` are the lengths of the coordinates at each node."""
+    count, size = len(mismatch), mismatch[0].size
+    half, scales = size // 2, jnp.tile(units, 2)
+    blocks = jacobians.reshape(-1, size, size) * scales[1:, :, None] / scales[:-1, None, :]
+    constant = np.eye(count * size, dtype=units.dtype)
+    constant[half:size] = np.roll(constant[half:size], (count - 1) * size - half, axis=1)
+    below = (
+        np.eye(count, k=-1, dtype=units.dtype)[:, None, :, None]
+        * jnp.pad(blocks, ((1, 0), (0, 0), (0, 0)))[:, :, None]
+    )
+    rows = scales.at[0, half:].set(units[-1])
+    solution = jnp.linalg.solve(
+        constant - below.reshape(constant.shape), (mismatch.reshape(count, size) * rows).ravel()
+    )
+    return -(solution.reshape(count, size) / scales).reshape(mismatch.shape)
+
+
+class _Search(NamedTuple):
+    nodes: Array
+    reached: Array
+    """The last geodesic that was found, to some point on the way."""
+    stride: Array
+    """The fraction of the rest of the way that is being tried."""
+    size: Array
+    """Of the last correction."""
+    tries: Array
+    budget: Array
+    """The integrator's steps per segment. A bad guess must not use many."""
+    is_polishing: Array
+    turns: Array
+    done: Array
+
+
+def _shoot(spray: Spray, at_rest: Array, end: Array) -> Array:
+    start, eps = at_rest[0, 0], epsilon(end)
+
+    def turn(now: _Search) -> _Search:
+        tolerance = jnp.where(now.is_polishing, tight_tolerance(end), _LOOSE_TOLERANCE)
+        budget = jnp.where(now.is_polishing, MAX_STEPS // 4, now.budget)
+        budget = jnp.where(now.done, 0, budget)  # Under `vmap`, a finished pair holds up no other.
+
+        def segment(state: Array) -> tuple[Array, tuple[Array, Array]]:
+            run = integrate(spray, state, 1 / SEGMENTS, tolerance, budget)
+            return run.state, (poison(run.moved, run.left == 0), run.trials)
+
+        jacobians, (moves, trials) = jax.vmap(jax.jacfwd(segment, has_aux=True))(now.nodes[:-1])
+        metrics, is_last = jax.vmap(spray.metric)(now.nodes[:, 0]), now.stride == 1
+        target = jnp.where(
+            is_last, end, now.reached[-1, 0] + now.stride * (end - now.reached[-1, 0])
+        )
+        units = jnp.sqrt(jnp.diagonal(metrics, 0, -2, -1))
+        correction = _correction(_mismatch(now.nodes, moves, start, target), jacobians, units)
+        nodes = (now.nodes + correction).at[0, 0].set(start).at[-1, 0].set(target)
+
+        size = jnp.max(lengths(metrics[:, None], correction) / np.array([1, SEGMENTS], end.dtype))
+        scale = jnp.minimum(1, lengths(metrics[0], nodes[0, 1]))
+        noise = 16 * rounding(metrics, nodes[:, 0]).max()
+        settled = size <= jnp.where(now.is_polishing, eps**0.35, 0.05) * scale + noise
+        failed = ~settled & (~(size < 0.9 * now.size) | (now.tries == _MAX_TRIES))
+        moves_on, restarts = settled & ~is_last, failed | (settled & ~now.is_polishing)
+        # A point that lies just outside the domain shows only at the next turn.
+        failed_at_once = failed & (now.tries == 0) & ~now.is_polishing
+        return _Search(
+            nodes=jnp.where(failed, now.reached, nodes),
+            reached=jnp.where(moves_on, nodes, now.reached),
+            stride=jnp.select(
+                [failed, moves_on], [now.stride / 3, jnp.minimum(2 * now.stride, 1)], now.stride
+            ),
+            size=jnp.where(restarts, jnp.inf, size),
+            tries=jnp.where(restarts, 0, now.tries + 1),
+            budget=jnp.select(
+                [failed_at_once, failed, moves_on],
+                [2 * now.budget, now.budget + 1, 2 * trials.max() + 1],
+                now.budget,
+            ).clip(0, MAX_STEPS // 8),
+            is_polishing=(now.is_polishing | (settled & is_last)) & ~failed,
+            turns=now.turns + 1,
+            done=settled & now.is_polishing,
+        )
+
+    def unfinished(now: _Search) -> Array:
+        return ~now.done & (now.turns < _MAX_TURNS) & (now.stride > eps)
+
+    one, zero, no = jnp.ones((), end.dtype), jnp.int32(0), jnp.array(False)
+    first = _Search(at_rest, at_rest, one, jnp.inf * one, zero, zero + 3, no, zero, no)
+    last = jax.lax.while_loop(unfinished, turn, first)
+    return poison(last.nodes, last.done)

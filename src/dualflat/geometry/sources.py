@@ -1,0 +1,121 @@
+"""What a geometry is derived from: a divergence, a potential, or a model of our distributions."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import Distribution, ExponentialFamily, Mixture
+from dualflat.distributions.base import levi_civita
+from dualflat.distributions.derived import DerivedFamily
+from dualflat.distributions.integrals import log_density, rule_for
+from dualflat.geometry.local import Contrast, Embedded, Local, Tensors
+from dualflat.geometry.pullback import Chart, christoffel, fisher_root
+from dualflat.metrics import Metric, RootMetric
+from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.errors import check_size
+from dualflat.potentials import Potential
+from dualflat.potentials.base import to_vector
+
+
+class Source(eqx.Module):
+    """A pytree that can be passed to `jit`."""
+
+    replicas: ClassVar[int] = 1
+    """How many versions of an approximation there are to estimate its error from."""
+
+    @abstractmethod
+    def at(self, point: Array, replica: int = 0) -> Local: ...
+
+
+class DivergenceSource(Source):
+    divergence: Callable[[Array, Array], Array]
+
+    def at(self, point: Array, replica: int = 0) -> Local:
+        return Contrast(self.divergence, point)
+
+
+class PotentialSource(Source):
+    potential: Potential
+    chart: Callable[[Array], Array]
+
+    def at(self, point: Array, replica: int = 0) -> Local:
+        def embed(t: Array) -> tuple[Array, Array]:
+            x = self.potential.domain.guard(self.chart(t), "The point")
+            return to_vector(self.potential._gradient(x), dual=True), to_vector(x)
+
+        return Embedded(embed, point)
+
+
+class FamilySource(Source):
+    chart: Chart
+
+    replicas: ClassVar = 2
+
+    def at(self, point: Array, replica: int = 0) -> Local:
+        local = FamilyLocal(self.chart, point, parts=replica + 1)
+        return local.embedded if isinstance(local.anchor, DerivedFamily | Mixture) else local
+
+
+class FamilyLocal(Local):
+    """The metric and the geodesics come from the family's closed forms, as they do in `fit`."""
+
+    def __init__(self, chart: Chart, point: Array, parts: int):
+        self.chart, self.point, self.parts = chart, point, parts
+        self.anchor = jax.lax.stop_gradient(chart(point))
+
+    def metric(self) -> Metric:
+        rows = sum(leaf.size for leaf in jax.tree.leaves(self.anchor))
+        check_size(rows, self.point.size, "The metric's square root", "Use fewer examples.")
+        return RootMetric(fisher_root(self.chart, self.point))
+
+    def connection(self, v: Array, alpha: Array | None) -> Array:
+        if alpha is not None and not isinstance(self.anchor, ExponentialFamily):
+            return self.embedded.connection(v, alpha)
+
+        def inner(t: Array, v: Array, w: Array) -> Array:
+            p, push = jax.linearize(self.chart, t)
+            return p.inner(push(v), push(w)).sum()
+
+        def against(w: Array) -> Array:
+            metric_part = levi_civita(inner, self.point, v, w)
+            if alpha is None:
+                return metric_part
+            return (1 + alpha) * metric_part - alpha * christoffel(self.chart, self.point, v, w)
+
+        return jax.grad(against)(v)
+
+    def tensors(self, frame: Array) -> Tensors:
+        return self.embedded.tensors(frame)
+
+    def bending(self, frame: Array) -> tuple[Tensors, Array]:
+        return self.embedded.bending(frame)
+
+    @cached_property
+    def embedded(self) -> Embedded:
+        anchor, batch = self.anchor, self.anchor.batch_shape
+
+        def member(t: Array) -> Any:
+            return self.chart(t)._relative_to(anchor)
+
+        if isinstance(anchor, ExponentialFamily):
+            return Embedded(
+                lambda t: jax.tree.map(jnp.ravel, member(t)._dual_coordinates()), self.point
+            )
+        rules = map_batch(
+            lambda p: rule_for(p, parts=self.parts), batch, anchor._relative_to(anchor)
+        )
+
+        def at_nodes(p: Distribution, rule: Any) -> tuple[Array, Array]:
+            logs = log_density(p, rule.nodes)
+            return jnp.exp(logs + rule.log_weights), logs
+
+        return Embedded(
+            lambda t: jax.tree.map(jnp.ravel, map_batch(at_nodes, batch, member(t), rules)),
+            self.point,
+        )
