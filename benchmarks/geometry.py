@@ -65,16 +65,18 @@ def distances(seed):
         first = seconds(ours)
         rounds = [(seconds(ours, at_least=0.5), *_peer(family, points)) for _ in range(3)]
         warm, theirs = np.median([times[:2] for times in rounds], axis=0)
-        gap = np.abs(np.array(rounds[0][2]) / ours()[np.tril_indices(20, -1)] - 1).max()
+        gap = np.abs(np.array(rounds[0][2]) / ours()[np.tril_indices(20, -1)] - 1)
         ratio = np.median([b / a for a, b, _ in rounds])
-        rows.append([family, *(f"{a:.3g}" for a in (first, warm, theirs, ratio)), f"{gap:.0e}"])
+        rows.append(
+            [family, *(f"{a:.3g}" for a in (first, warm, theirs, ratio)), (~(gap < 0.01)).sum()]
+        )
     header = [
         "",
         "first call (s)",
         "warm (s)",
         "geomstats (s)",
         "median ratio",
-        "largest difference",
+        "differ by 1%",
     ]
     table("190 Fisher-Rao distances", header, rows)
 

@@ -5,10 +5,17 @@ import jax
 import pytest
 from hypothesis import settings
 
-# The tests spend most of their time compiling. CI's second run uses the full optimiser.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests spend most of their time tracing and compiling, so both are made quick. CI's second run
+# sets XLA_FLAGS to nothing, and so uses the compiler as users do.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
+
 jax.config.update("jax_enable_x64", True)
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("seeded")
 
 

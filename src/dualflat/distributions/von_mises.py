@@ -15,7 +15,7 @@ from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import ANGLE, NONNEGATIVE, REAL, poison
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.newton import InverseTable, invert_power_law
-from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_series, scalar_bregman
+from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_of_square, scalar_bregman
 
 _GUESS_CONCENTRATION = InverseTable(lambda k: i1e(k) / (i0e(k) - i1e(k)))
 
@@ -97,11 +97,7 @@ class VonMises(ExponentialFamily):
 
     @classmethod
     def _log_partition(cls, theta: Array, **_: Any) -> Array:
-        square = jnp.sum(theta**2, axis=-1)
-        small, large = jnp.where(square < 1, square, 0), jnp.where(square < 1, 1, square)
-        return LOG_2PI + jnp.where(
-            square < 1, log_bessel_series(small), log_bessel(jnp.sqrt(large))
-        )
+        return LOG_2PI + log_bessel_of_square(jnp.sum(theta**2, axis=-1))
 
     @classmethod
     def _from_natural(cls, theta: Array, **_: Any) -> Self:

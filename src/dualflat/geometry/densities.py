@@ -21,7 +21,7 @@ from dualflat.geometry.local import Embedded, Local
 from dualflat.geometry.sources import FamilySource, Source
 from dualflat.numerics.errors import DomainError, SizeError
 from dualflat.numerics.linalg import epsilon, generic
-from dualflat.numerics.quadrature import Rule, adaptive_rule, is_weighty, point_rule, tolerance
+from dualflat.numerics.quadrature import Rule, adaptive_rule, is_weighty, point_rule
 from dualflat.numerics.tracing import Staged, outputs_that_vary
 
 _WINDOW = 8192  # How many counts are summed, around the mode.
@@ -71,8 +71,7 @@ class DensitySource(Source):
 
         def at_nodes(t: Array, row: PyTree, rule: Rule) -> tuple[Array, Array]:
             logs = self._logs(t, row, rule.nodes)
-            if not self.is_normalised:
-                logs -= jax.nn.logsumexp(logs + rule.log_weights)
+            logs -= jax.nn.logsumexp(logs + rule.log_weights)
             return jnp.exp(logs + rule.log_weights), logs
 
         def embed(t: Array) -> tuple[Array, Array]:
@@ -87,7 +86,10 @@ class DensitySource(Source):
         log_total = jax.nn.logsumexp(logs + rule.log_weights)
         masses = jnp.exp(logs + rule.log_weights - log_total)
         sound = jnp.isfinite(rule.total(masses * (1 + scores**2)))
-        return sound & (jnp.abs(log_total) < tolerance(masses)) if self.is_normalised else sound
+        # Other libraries' normalising constants can be off in the seventh digit.
+        return (
+            sound & (jnp.abs(log_total) < epsilon(masses) ** 0.35) if self.is_normalised else sound
+        )
 
 
 class Summed(DensitySource):

@@ -60,7 +60,7 @@ def null_directions(metric: Metric) -> np.ndarray:
     pivots = np.sort(qr(basis, pivoting=True)[-1][:count])
     basis = np.linalg.solve(basis[:, pivots], basis)
     directions = np.where(np.abs(basis) > 1e-6, basis, 0) / scale
-    return directions / np.abs(directions).max(axis=1, keepdims=True)
+    return directions / np.take_along_axis(directions, np.abs(directions).argmax(1)[:, None], 1)
 
 
 def describe(directions: np.ndarray) -> str:

@@ -34,7 +34,7 @@ from dualflat.numerics.domains import first_index, poison
 from dualflat.numerics.errors import ConvergenceError, solver_dtype
 from dualflat.numerics.linalg import epsilon, matmul, safe_sqrt
 from dualflat.numerics.matrices import cholesky_ratio, matrix_log
-from dualflat.numerics.special import as_divergence, log_ratio, trigamma_gap
+from dualflat.numerics.special import as_divergence, log_bessel_of_square, log_ratio, trigamma_gap
 from dualflat.numerics.tracing import is_concrete
 
 _NUMERICAL = (
@@ -223,39 +223,48 @@ def _in_chart(chart: Callable[[Array], Any], start: Array, end: Array) -> Array:
     return _solved(lambda: FamilySource(jax.tree_util.Partial(chart)), start, end)
 
 
-class _Warped(Source):
-    """The metric x ds² + curvature(e) de², with x = e + `offset`, in the coordinates (s, log e).
+class _Riemannian(Source):
+    """A metric `inner(t, v, w)` alone: all that a distance needs, and the quickest to evaluate."""
 
-    For a gamma, s is the log of the mean and e the shape. A Wishart's mean follows a geodesic of
-    the matrices, so it reduces to this too.
-    """
-
-    curvature: Callable[[Array], Array] = eqx.field(static=True)
-    offset: float = eqx.field(static=True)
-    point: Array | None = None
+    inner: Callable[[Array, Array, Array], Array] = eqx.field(static=True)
+    point: Any = None
 
     def at(self, point: Array, replica: int = 0) -> Any:
-        return _Warped(self.curvature, self.offset, point)
-
-    def _diagonal(self, t: Any) -> Array:
-        e = jnp.exp(t[1])
-        return jnp.stack([e + self.offset, self.curvature(e) * e**2])
+        return _Riemannian(self.inner, point)
 
     def metric(self) -> Metric:
-        return DenseMetric(jnp.diag(self._diagonal(self.point)))
+        basis = jnp.eye(self.point.size, dtype=self.point.dtype)
+        return DenseMetric(jax.vmap(lambda v: jax.grad(self.inner, 2)(self.point, v, v))(basis))
 
     def connection(self, v: Array, alpha: None) -> Array:
-        def inner(t: Array, v: Array, w: Array) -> Array:
-            return jnp.sum(self._diagonal(t) * v * w)
-
-        return jax.grad(lambda w: levi_civita(inner, self.point, v, w))(v)
+        return jax.grad(lambda w: levi_civita(self.inner, self.point, v, w))(v)
 
 
 def _warped(
     curvature: Callable[[Array], Array], offset: float, span: Array, a: Array, b: Array
 ) -> Array:
+    """For the metric (e + offset) ds² + curvature(e) de², from (0, a) to (span, b).
+
+    For a gamma, s is the log of the mean and e the shape. A Wishart's mean follows a geodesic of
+    the matrices, so it reduces to this too.
+    """
+
+    def inner(t: Array, v: Array, w: Array) -> Array:
+        e = jnp.exp(t[1])
+        return (e + offset) * v[0] * w[0] + curvature(e) * e**2 * v[1] * w[1]
+
     start, end = jnp.stack([0, jnp.log(a)]), jnp.stack([span, jnp.log(b)])
-    return _solved(lambda: _Warped(curvature, offset), start, end)
+    return _solved(lambda: _Riemannian(inner), start, end)
+
+
+def _dirichlet_inner(t: Array, v: Array, w: Array) -> Array:
+    """In log-concentrations, with the leading terms of the trigamma functions combined."""
+    alpha = jnp.exp(t)
+    total = alpha.sum()
+    gaps = trigamma_gap(jnp.append(alpha, total))
+    mean_v, mean_w = jnp.sum(alpha * v) / total, jnp.sum(alpha * w) / total
+    terms = alpha * (v - mean_v) * (w - mean_w) + gaps[:-1] * alpha**2 * v * w
+    return terms.sum() - gaps[-1] * total**2 * mean_v * mean_w
 
 
 @squared_distance.register
@@ -276,12 +285,22 @@ def _(p: d.Wishart, q: d.Wishart) -> Array:
 @squared_distance.register
 def _(p: Proportions, q: Proportions) -> Array:
     ends = jnp.log(p.natural), jnp.log(q.natural)
-    return _unless_close(p, q, _in_chart(lambda t: d.Dirichlet(jnp.exp(t)), *ends))
+    return _unless_close(p, q, _solved(lambda: _Riemannian(_dirichlet_inner), *ends))
 
 
-@squared_distance.register(d.VonMises)
-@squared_distance.register(DerivedFamily)
-def _(p: Any, q: Any) -> Array:
+@squared_distance.register
+def _(p: d.VonMises, q: d.VonMises) -> Array:
+    def inner(t: Array, v: Array, w: Array) -> Array:
+        # ψ depends on ‖θ‖² alone. Unlike the angle, θ is a smooth coordinate at the uniform.
+        square = jnp.sum(t**2)
+        first, second = jax.jvp(slope(log_bessel_of_square), (square,), (jnp.ones_like(square),))
+        return 2 * first * jnp.sum(v * w) + 4 * second * jnp.sum(t * v) * jnp.sum(t * w)
+
+    return _solved(lambda: _Riemannian(inner), p.natural, q.natural)
+
+
+@squared_distance.register
+def _(p: DerivedFamily, q: DerivedFamily) -> Array:
     potential = p.potential
     return _solved(
         lambda: PotentialSource(potential, jax.tree_util.Partial(jnp.asarray)), p.natural, q.natural

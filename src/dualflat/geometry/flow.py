@@ -16,7 +16,7 @@ from dualflat.geometry.sources import Source
 from dualflat.numerics.control import when
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.domains import poison
-from dualflat.numerics.linalg import epsilon, or_one, solve_definite
+from dualflat.numerics.linalg import epsilon, matmul, or_one, solve_definite
 
 MAX_STEPS = 400
 
@@ -70,23 +70,24 @@ def _step(spray: Spray, state: Array, h: Array) -> tuple[Array, Array]:
     """The change of the state, and its error relative to the speed."""
     stages, results = (table.astype(state.dtype) for table in _tableau())
 
-    def stage(sums: Array, weights: Array) -> tuple[Array, Array]:
-        # Row 0 holds the increment for this stage, and each turn moves the rows up by one.
-        rate, metric = spray(state + h * sums[0])
-        sums += weights[:, None, None] * rate
-        return jnp.concatenate([sums[1:], jnp.zeros_like(sums[:1])]), metric
+    def combine(weights: Array, rates: Array) -> Array:
+        return h * matmul(jnp.asarray(weights), rates).reshape(*weights.shape[:-1], *state.shape)
 
-    table = np.concatenate([stages, results])
-    weights = np.stack([np.pad(table[i:, i], (0, i)) for i in range(len(stages))])
-    sums, metrics = jax.lax.scan(stage, jnp.zeros((len(table), *state.shape), state.dtype), weights)
-    change, metric, sums = h * sums[0], *jax.lax.stop_gradient((metrics[0], sums))
+    def stage(rates: Array, index: Array) -> tuple[Array, Array]:
+        rate, metric = spray(state + combine(jnp.asarray(stages)[index], rates))
+        return jax.lax.dynamic_update_index_in_dim(rates, rate.ravel(), index, 0), metric
+
+    blank = jnp.zeros((len(stages), state.size), state.dtype)
+    rates, metrics = jax.lax.scan(stage, blank, jnp.arange(len(stages)))
+    change = combine(results[0], rates)
+    metric, sums = jax.lax.stop_gradient((metrics[0], combine(results, rates)))
 
     old = jax.lax.stop_gradient(state)
     sizes = or_one(lengths(metric, old.at[0].set(old[1])))
-    fifth, third = (jnp.max(lengths(metric, h * sums[k]) / sizes) for k in (1, 2))
+    fifth, third = (jnp.max(lengths(metric, sums[k]) / sizes) for k in (1, 2))
     error = fifth**2 / or_one(jnp.hypot(fifth, 0.1 * third))
     # A geodesic can touch the edge of the domain and bounce back smoothly. It must end there.
-    onwards = jnp.sum(old[1, :, None] * metric * (old[1] + h * sums[0, 1])) >= 0
+    onwards = jnp.sum(old[1, :, None] * metric * (old[1] + sums[0, 1])) >= 0
     return change, jnp.where(onwards & jnp.isfinite(sums.sum()), error, jnp.inf)
 
 

@@ -267,7 +267,8 @@ class Geometry(eqx.Module):
         arrays = _read(vectors, dtype)
         source, points = self._source(arrays[0]), 1 + ("end" in vectors)
         options = {name: _read_option(name, value, arrays[0]) for name, value in options.items()}
-        result, failed = _run(operation, source, points, arrays, options)
+        sound = [_is_sound(*jax.lax.stop_gradient((source, t))) for t in arrays[:points]]
+        result, failed = _run(operation, source, sound, arrays, options)
         if not (throw and is_concrete(failed) and np.any(failed)):
             return result
         index = first_index(failed)
@@ -301,20 +302,25 @@ def _read_option(name: str, value: Numbers, like: Array) -> Array | None:
     return jnp.asarray(array, like.dtype)
 
 
+@jax.jit
+def _is_sound(source: Source, t: Array) -> Array:
+    return map_batch(lambda t: source.at(t).defect() == Defect.NONE, t.shape[:-1], t)
+
+
 @eqx.filter_jit
 def _run(
     operation: Callable[..., Any],
     source: Source,
-    points: int,
+    sound: list[Array],
     arrays: list[Array],
     options: dict[str, Any],
 ) -> tuple[Any, Array]:
-    """The results for a batch, and which of them failed. The first `points` arrays are points."""
+    """The results for a batch, and which of them failed."""
 
-    def checked(*vectors: Array) -> tuple[Any, Array]:
-        fixed, ends = jax.lax.stop_gradient((source, jnp.stack(vectors[:points])))
-        sound = jnp.all(jax.vmap(lambda t: fixed.at(t).defect())(ends) == Defect.NONE)
-        result = jax.tree.map(partial(poison, valid=sound), operation(source, *vectors, **options))
+    def checked(sound: list[Array], *vectors: Array) -> tuple[Any, Array]:
+        result = jax.tree.map(
+            partial(poison, valid=jnp.array(sound).all()), operation(source, *vectors, **options)
+        )
         return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
 
-    return map_batch(checked, arrays[0].shape[:-1], *arrays)
+    return map_batch(checked, arrays[0].shape[:-1], sound, *arrays)

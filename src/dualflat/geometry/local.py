@@ -143,9 +143,15 @@ class Contrast(Local):
         return tensors, einsum("ijlk->iljk", fourth) - products
 
     def defect(self) -> Array:
-        t, metric = self.point, self.metric()
-        value, slopes = jax.value_and_grad(self.divergence, (0, 1))(t, t)
-        second = jax.jacfwd(jax.grad(self.divergence, 1), 1)(t, t)
+        t = self.point
+        check_size(t.size, t.size, "The metric", "Restrict it with `pullback`.")
+
+        def slope(ends: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+            both = jax.value_and_grad(self.divergence, 1)(*ends)
+            return both[1], both
+
+        (mixed, second), (value, slopes) = jax.jacfwd(slope, has_aux=True)((t, t))
+        metric = DenseMetric(-symmetric(mixed))
         norms, eps = jnp.sqrt(jnp.abs(metric.diagonal())), epsilon(t)
         rounding = eps**0.5 + 1e3 * eps * jnp.sum((norms * t) ** 2)
         mismatch = jnp.abs(second - metric.dense())
@@ -153,7 +159,7 @@ class Contrast(Local):
             [
                 ~jnp.isfinite(value),
                 jnp.abs(value) > rounding,
-                (jnp.abs(jnp.stack(slopes)) > rounding * norms + 1e3 * eps).any(),
+                (jnp.abs(slopes) > rounding * norms + 1e3 * eps).any(),
                 ~(mismatch <= eps**0.25 * (norms * norms[:, None]) + 1e3 * eps).all(),
             ],
             [Defect.OUTSIDE, Defect.NOT_ZERO, Defect.NOT_STATIONARY, Defect.NOT_SMOOTH],

@@ -21,6 +21,7 @@ from dualflat.geometry.flow import (
     rounding,
     tight_tolerance,
 )
+from dualflat.numerics.control import any_in_batch, select
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import SizeError
 from dualflat.numerics.linalg import epsilon, safe_sqrt
@@ -113,7 +114,10 @@ def _shoot(spray: Spray, at_rest: Array, end: Array) -> Array:
     def turn(now: _Search) -> _Search:
         tolerance = jnp.where(now.is_polishing, tight_tolerance(end), _LOOSE_TOLERANCE)
         budget = jnp.where(now.is_polishing, MAX_STEPS // 4, now.budget)
-        budget = jnp.where(now.done, 0, budget)  # Under `vmap`, a finished pair holds up no other.
+        # Under `vmap` a turn costs what its slowest pair needs, so the pairs polish together.
+        others_search = any_in_batch(unfinished(now) & ~now.is_polishing)
+        waits = ~unfinished(now) | (now.is_polishing & others_search)
+        budget = jnp.where(waits, 0, budget)
 
         def segment(state: Array) -> tuple[Array, tuple[Array, Array]]:
             run = integrate(spray, state, 1 / SEGMENTS, tolerance, budget)
@@ -134,9 +138,9 @@ def _shoot(spray: Spray, at_rest: Array, end: Array) -> Array:
         settled = size <= jnp.where(now.is_polishing, eps**0.35, 0.05) * scale + noise
         failed = ~settled & (~(size < 0.9 * now.size) | (now.tries == _MAX_TRIES))
         moves_on, restarts = settled & ~is_last, failed | (settled & ~now.is_polishing)
-        # A point that lies just outside the domain shows only at the next turn.
+        # Then even the last geodesic was not followed, for want of steps.
         failed_at_once = failed & (now.tries == 0) & ~now.is_polishing
-        return _Search(
+        after = _Search(
             nodes=jnp.where(failed, now.reached, nodes),
             reached=jnp.where(moves_on, nodes, now.reached),
             stride=jnp.select(
@@ -153,6 +157,7 @@ def _shoot(spray: Spray, at_rest: Array, end: Array) -> Array:
             turns=now.turns + 1,
             done=settled & now.is_polishing,
         )
+        return select(waits, now, after)
 
     def unfinished(now: _Search) -> Array:
         return ~now.done & (now.turns < _MAX_TURNS) & (now.stride > eps)

@@ -34,7 +34,7 @@ def when(needed: Any, update: Callable[[], T], otherwise: T) -> T:
     if _in_python(needed):
         return update() if needed else otherwise
     return jax.lax.cond(
-        _any_in_batch(needed), lambda: select(needed, update(), otherwise), lambda: otherwise
+        any_in_batch(needed), lambda: select(needed, update(), otherwise), lambda: otherwise
     )
 
 
@@ -71,7 +71,7 @@ def repeat(
 
     def turn(carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
         state, extra = body(carry[1])
-        return _any_in_batch(unfinished(state)), state, extra
+        return any_in_batch(unfinished(state)), state, extra
 
     blank = None
     if not _in_python(state):
@@ -81,7 +81,8 @@ def repeat(
     return while_loop(lambda carry: carry[0], turn, first)[1:]
 
 
-def _any_in_batch(flag: Array) -> Array:
+def any_in_batch(flag: Array) -> Array:
+    """The flag itself, or under `vmap` whether it is set for any member of the batch."""
     return flag if _in_python(flag) else _any_under_vmap(flag)
 
 

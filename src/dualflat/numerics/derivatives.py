@@ -34,6 +34,12 @@ def batched_value_and_gradient(
     return both
 
 
+def with_value(accurate: Array, formula: Array) -> Array:
+    """The value of `accurate`, with the derivatives of a simpler `formula` for it."""
+    formula = jnp.where(jnp.isfinite(formula), formula, 0)
+    return jax.lax.stop_gradient(accurate) + (formula - jax.lax.stop_gradient(formula))
+
+
 def differentiated_as(smooth: Callable[..., Array]) -> Callable[[Callable], Callable[..., Array]]:
     """Decorate a function to take its derivatives from another formula for the same value."""
 

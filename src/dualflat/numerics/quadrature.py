@@ -208,12 +208,18 @@ def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
     """Map the line onto an interval. The log-slope is −∞ where the image rounds to an end."""
     lower, upper = (jnp.asarray(end, u.dtype) for end in bounds)
     has_lower, has_upper = lower > -jnp.inf, upper < jnp.inf
-    inset = (upper - lower) * jax.nn.sigmoid(-jnp.abs(u))
-    between = jnp.where(u < 0, lower + inset, upper - inset)
-    outside = jnp.where(has_lower, lower + jnp.exp(u), jnp.where(has_upper, upper - jnp.exp(u), u))
-    x = jnp.where(has_lower & has_upper, between, outside)
-    squeeze = jnp.log(upper - lower) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
-    log_slope = jnp.where(has_lower & has_upper, squeeze, u * (has_lower | has_upper))
+    is_bounded, is_half = has_lower & has_upper, has_lower ^ has_upper
+    width, reach = jnp.where(is_bounded, upper - lower, 1), jnp.exp(jnp.where(is_half, u, 0))
+    between = jnp.where(
+        u < 0, lower + width * jax.nn.sigmoid(u), upper - width * jax.nn.sigmoid(-u)
+    )
+    x = jnp.where(
+        is_half,
+        jnp.where(has_lower, lower + reach, upper - reach),
+        jnp.where(is_bounded, between, u),
+    )
+    squeeze = jnp.log(width) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
+    log_slope = jnp.where(is_bounded, squeeze, u * is_half)
     return x, jnp.where((x > lower) & (x < upper), log_slope, -jnp.inf)
 
 

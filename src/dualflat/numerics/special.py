@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dualflat.numerics.derivatives import slope
+from dualflat.numerics.derivatives import slope, with_value
 from dualflat.numerics.quadrature import EXPONENTIAL_RULE, gauss_legendre
 
 LOG_2PI = math.log(2 * math.pi)
@@ -27,10 +27,24 @@ _SERIES_RADIUS = 0.25
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """c₀ + c₁x + c₂x² + ..., by Horner's rule."""
+    return _horner(tuple(coefficients), x)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _horner(coefficients: tuple[float, ...], x: Array) -> Array:
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+@_horner.defjvp
+def _horner_jvp(
+    coefficients: tuple[float, ...], x: tuple[Array], dx: tuple[Array]
+) -> tuple[Array, Array]:
+    # Autodiff would double the length of the program with each order.
+    derived = [k * c for k, c in enumerate(coefficients)][1:] or [0]
+    return _horner(coefficients, x[0]), polynomial(derived, x[0]) * dx[0]
 
 
 @jax.custom_jvp
@@ -84,11 +98,12 @@ def scalar_bregman(
     x, y = jnp.broadcast_arrays(x, y)
     difference = x - y if difference is None else difference
     near = jnp.abs(difference) <= jnp.minimum(x, y)
-    stride = jnp.where(near, difference, 0)
+    start, stride = jax.lax.stop_gradient((y, jnp.where(near, difference, 0)))
     t, weights = gauss_legendre(12, x.dtype)
-    curvatures = jax.vmap(lambda t: slope(slope(f))(y + t * stride), out_axes=-1)(t)
+    curvatures = jax.vmap(lambda t: slope(slope(f))(start + t * stride), out_axes=-1)(t)
     close = stride**2 * jnp.sum(weights * (1 - t) * curvatures, axis=-1)
-    return jnp.where(near, close, f(x) - f(y) - slope(f)(y) * difference)
+    direct = f(x) - jnp.add(*jax.jvp(f, (y,), (jnp.broadcast_to(difference, y.shape),)))
+    return with_value(jnp.where(near, close, direct), direct)
 
 
 def as_divergence(value: Array, equal: Array) -> Array:
@@ -212,23 +227,37 @@ def tetragamma_gap(x: Array) -> Array:
     return stirling(x, 3) - x**-3
 
 
-def log_bessel_series(square: Array) -> Array:
-    """log I₀(√`square`), for a square up to 1."""
-    coefficients = [1 / (4**k * math.factorial(k) ** 2) for k in range(1, 12)]
-    return jnp.log1p(square * polynomial(coefficients, square))
-
-
 def log_bessel(x: Array, tilt: Array | float = 0.0) -> Array:
     """log I₀(x) − `tilt` x. JAX's own Bessel functions have wrong derivatives at 0 and far out."""
-    small, sharp = x < 1, x > 25
-    # The midpoint rule for ∫ exp(−2x sin² a) da. A sharp peak is integrated in sin a instead, as
-    # far as exp(−50).
+    series = _bessel_series(jnp.where(x < 1, x, 0) ** 2)
+    return jnp.where(x < 1, series - tilt * x, _scaled_bessel(x) + (1 - tilt) * x)
+
+
+def log_bessel_of_square(square: Array) -> Array:
+    """log I₀(√`square`), which is smooth at 0."""
+    series, x = (
+        _bessel_series(jnp.where(square < 1, square, 0)),
+        jnp.sqrt(jnp.where(square < 1, 1, square)),
+    )
+    return jnp.where(square < 1, series, _scaled_bessel(x) + x)
+
+
+def _bessel_series(square: Array) -> Array:
+    coefficients = (0, *(1 / (4**k * math.factorial(k) ** 2) for k in range(1, 12)))
+    return jnp.log1p(polynomial(coefficients, square))
+
+
+def _scaled_bessel(x: Array) -> Array:
+    """log I₀(x) − x, by the midpoint rule for ∫ exp(−2x sin² a) da.
+
+    A sharp peak is integrated in sin a instead, as far as exp(−50).
+    """
+    sharp = x > 25
     t, reach2 = (np.arange(32) + 0.5) / 32, 25 / jnp.where(sharp, x, 25)
     sines2, bell, t2 = np.array([np.sin(t * np.pi / 2) ** 2, np.exp(-50 * t**2), t**2], x.dtype)
     wide = jnp.exp(-2 * jnp.where(sharp, 25, x)[..., None] * sines2).mean(-1)
     narrow = jnp.mean(bell * jax.lax.rsqrt(1 - reach2[..., None] * t2), axis=-1) * (2 / math.pi)
-    large = jnp.log(jnp.where(sharp, narrow, wide)) + jnp.log(reach2) / 2 + (1 - tilt) * x
-    return jnp.where(small, log_bessel_series(jnp.where(small, x, 0) ** 2) - tilt * x, large)
+    return jnp.log(jnp.where(sharp, narrow, wide)) + jnp.log(reach2) / 2
 
 
 def scaled_exponential_integral(x: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dualflat.numerics.derivatives import batched_value_and_gradient
+from dualflat.numerics.derivatives import batched_value_and_gradient, with_value
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon
 
@@ -32,6 +32,12 @@ def bregman(psi: Callable[[Array], Array], x: Array, y: Array, ndim: int) -> Arr
     is the more accurate of the two.
     """
     x, y = jnp.broadcast_arrays(x, y)
+    accurate = _integrated(psi, jax.lax.stop_gradient(x), jax.lax.stop_gradient(y), ndim)
+    direct = psi(x) - jnp.add(*jax.jvp(psi, (y,), (x - y,)))
+    return poison(with_value(accurate, direct), ~jnp.isnan(accurate))
+
+
+def _integrated(psi: Callable[[Array], Array], x: Array, y: Array, ndim: int) -> Array:
     d, axes, eps = x - y, tuple(range(-ndim, 0)), epsilon(x)
     between = y + _NODES[1:-1].astype(x.dtype).reshape(-1, *[1] * x.ndim) * d
     (values, gradients), (_, bends) = jax.vmap(
