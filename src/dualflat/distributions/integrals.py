@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +49,9 @@ def check_integrable(*members: Distribution) -> None:
 
 
 def _points(*members: Distribution) -> Array | None:
-    first, *others = (p._points() for p in members)
-    same = all(type(p) is type(members[0]) for p in members)
-    return first if same and all(np.shape(other) == np.shape(first) for other in others) else None
+    sets: list[Any] = [p._points() for p in members]
+    alike = len({(type(p), np.shape(points)) for p, points in zip(members, sets, strict=True)}) == 1
+    return sets[0] if alike else None
 
 
 def rule_for(*members: Distribution, emphasis: Integrand | None = None, parts: int = 1) -> Rule:
@@ -59,7 +60,7 @@ def rule_for(*members: Distribution, emphasis: Integrand | None = None, parts: i
     It also adapts to the integrand whose logarithm is `emphasis`. More `parts` make it finer.
     """
     check_integrable(*members)
-    members, support, failed = jax.lax.stop_gradient(members), members[0].support, False
+    members, support, failed = jax.lax.stop_gradient(members), members[0].support, jnp.array(False)
     if (points := _points(*members)) is not None:
         rule = point_rule(points)
     elif support.is_discrete:

@@ -143,9 +143,8 @@ def _integrated_renyi(p: Distribution, q: Distribution, a: Array) -> Array:
 
 def _jensen_shannon(p: Distribution, q: Distribution) -> Array:
     rule = rule_for(p, q, emphasis=lambda x: jnp.log(_shannon_terms(*_logs(p, q, x), floor=1e-4)))
-    return rule.total(
-        _shannon_terms(*(logs + rule.log_weights for logs in _logs(p, q, rule.nodes)))
-    )
+    log_p, log_q = _logs(p, q, rule.nodes)
+    return rule.total(_shannon_terms(log_p + rule.log_weights, log_q + rule.log_weights))
 
 
 def _shannon_terms(log_p: Array, log_q: Array, floor: float = 0.0) -> Array:

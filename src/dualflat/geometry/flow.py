@@ -70,7 +70,7 @@ def _step(spray: Spray, state: Array, h: Array) -> tuple[Array, Array]:
     """The change of the state, and its error relative to the speed."""
     stages, results = (table.astype(state.dtype) for table in _tableau())
 
-    def combine(weights: Array, rates: Array) -> Array:
+    def combine(weights: Any, rates: Array) -> Array:
         return h * matmul(jnp.asarray(weights), rates).reshape(*weights.shape[:-1], *state.shape)
 
     def stage(rates: Array, index: Array) -> tuple[Array, Array]:
