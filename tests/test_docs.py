@@ -25,5 +25,5 @@ def test_page(page):
 
 
 def test_the_readme_shows_what_the_demo_prints(capsys):
-    runpy.run_path(ROOT / "examples" / "engel.py")
+    runpy.run_path(str(ROOT / "examples" / "engel.py"))
     assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")

@@ -230,7 +230,9 @@ def test_a_parameter_is_not_flung_onto_a_plateau():
         x = rng.normal(size=60)
         y = 1e6 + 1e5 * (5 * x + rng.standard_t(5, 60))
         informed = dfl.fit(model, [1e6, 5e5, 11.5, 1.5], x, y)
-        assert dfl.fit(model, np.zeros(4), x, y).loss == pytest.approx(informed.loss, abs=1e-8)
+        assert dfl.fit(model, np.zeros(4), x, y).loss == pytest.approx(
+            float(informed.loss), abs=1e-8
+        )
 
 
 def test_derivatives_that_fail_on_the_way_are_named():

@@ -28,7 +28,7 @@ def test_ising_ring():
     fitted = dfl.fit_distribution(Ising, draws).params
     assert_allclose(fitted.expectation, p.statistics(draws).mean(0), atol=1e-12)
     with pytest.raises(dfl.NoOptimumError, match="convex hull"):
-        dfl.fit_distribution(Ising, np.abs(draws).at[0].set(-1))
+        dfl.fit_distribution(Ising, jnp.abs(draws).at[0].set(-1))
 
 
 @pytest.mark.jax_version

@@ -11,7 +11,7 @@ from dualflat.distributions.base import Shape
 from dualflat.distributions.flat import ExponentialFamily, coordinates, split
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import OPEN_SIMPLEX, OPEN_UNIT_INTERVAL, POSITIVE, poison, vectors
-from dualflat.numerics.linalg import at_least_tiny, epsilon
+from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.newton import invert_by
 from dualflat.numerics.special import (
     burg,
@@ -136,7 +136,8 @@ class Dirichlet(Proportions):
         return self.mean * rest / (_total(self.concentration) + 1)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return at_least_tiny(jax.random.dirichlet(key, self.concentration, shape, self.dtype))
+        draws = jax.random.dirichlet(key, self.concentration, shape, self.dtype)
+        return jnp.maximum(draws, 4 * jnp.finfo(self.dtype).tiny)  # A part can round to 0.
 
     @classmethod
     def _parts(cls, x: Array) -> Array:

@@ -11,6 +11,8 @@ from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.derivatives import with_value
+from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.quadrature import (
     Integrand,
     Rule,
@@ -130,3 +132,10 @@ def integrate_kl(p: Distribution, q: Distribution) -> Array:
         )
 
     return map_batch(of_pair, p.batch_shape, p, q)
+
+
+def integrate_own_kl(p: Distribution, q: Distribution) -> Array:
+    """Within a family whose metric is known. For the closest pairs, that is the more accurate."""
+    step = jax.tree.map(jnp.subtract, q, p)
+    quadratic, integral = p.inner(step, step) / 2, integrate_kl(p, q)
+    return with_value(jnp.where(quadratic < epsilon(integral), quadratic, integral), integral)

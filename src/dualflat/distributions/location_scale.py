@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution, Shape
-from dualflat.distributions.integrals import integrate_kl
+from dualflat.distributions.integrals import integrate_own_kl
 from dualflat.numerics.arrays import Numbers, average, weighted_median
 from dualflat.numerics.domains import POSITIVE, REAL, Domain
 from dualflat.numerics.linalg import epsilon
@@ -30,7 +30,7 @@ class LocationScale(Distribution):
         self._assign(loc=loc, scale=scale)
 
     def _kl(self, other: Self) -> Array:
-        return integrate_kl(self, other)
+        return integrate_own_kl(self, other)
 
     def _relative_to(self, anchor: Self) -> Self:
         return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)

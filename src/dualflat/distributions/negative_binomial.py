@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution, Shape, levi_civita
-from dualflat.distributions.integrals import integrate_entropy, integrate_kl
+from dualflat.distributions.integrals import integrate_entropy, integrate_own_kl
 from dualflat.distributions.poisson import draw_poisson
 from dualflat.numerics.arrays import Numbers, average
 from dualflat.numerics.domains import COUNT, POSITIVE
@@ -88,7 +88,7 @@ class NegativeBinomial(Distribution):
         return integrate_entropy(self)
 
     def _kl(self, other: Self) -> Array:
-        return integrate_kl(self, other)
+        return integrate_own_kl(self, other)
 
     @classmethod
     def _estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
