@@ -1,5 +1,6 @@
 """Divergences against SciPy's quadrature, and the geometry that each one induces."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -77,6 +78,8 @@ def test_close_far_and_infinite():
     p = dfl.Normal(0, 1)
     assert_allclose(D.hellinger_squared(p, dfl.Normal(1e-9, 1)), 1e-18 / 8)
     assert_allclose(D.renyi(p, dfl.Normal(1e3, 1), 1 + 1e-12), 5e5)
+    slope = jax.grad(lambda order: D.renyi(p, dfl.Normal(1, 1), order))
+    assert_allclose([slope(0.9), slope(1.0)], [0.5, np.nan])
     assert D.chi_squared(p, dfl.Normal(0, 0.5)) == np.inf
     assert_allclose(D.jensen_shannon(p, dfl.Normal([1e-7, 1e4], 1)), [1e-14 / 8, np.log(2)])
 

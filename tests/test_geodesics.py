@@ -151,3 +151,12 @@ def test_the_frechet_mean_of_two_gammas_is_their_midpoint():
     mean = dfl.frechet_mean(ends)
     halves = [dfl.fisher_rao_distance(mean, dfl.Gamma(*end)) for end in ([1, 0.01], [100, 100])]
     assert_allclose(halves, 6.9713 / 2, atol=3e-5)
+
+
+def test_only_the_squared_distance_is_smooth_at_zero():
+    def distance(loc, **options):
+        return dfl.fisher_rao_distance(dfl.Normal(0, 1), dfl.Normal(loc, 1), **options)
+
+    assert_allclose(jax.hessian(lambda loc: distance(loc, squared=True))(0.0), 2)
+    assert jax.grad(distance)(0.0) == 0
+    assert np.isnan(jax.hessian(lambda loc: distance(loc) ** 2)(0.0))

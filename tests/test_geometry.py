@@ -189,6 +189,30 @@ def test_anything_with_a_log_density(name):
     assert_allclose(g.christoffel(T, -0.5), expected, atol=1e-9 * abs(expected).max())
 
 
+def test_a_kink_leaves_the_metric_and_no_more():
+    g = Geometry.from_model(lambda t: pyro.Laplace(*t))
+    assert_allclose(g.metric([0, 2]).dense(), np.eye(2) / 4, atol=1e-12)
+    with pytest.raises(dfl.DomainError, match="kink"):
+        g.scalar_curvature([0, 2])
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "t"),
+    [
+        (lambda t: distrax.Uniform(0, t[0]), {}, 2),
+        (lambda t: pyro.Bernoulli(t[0]), {}, 1.2),
+        (
+            lambda t: lambda k: jnp.logaddexp(-k * t[0], -((k - 1e4) ** 2) / 1e4),
+            {"counts": True},
+            1,
+        ),
+    ],
+)
+def test_a_moving_support_an_invalid_point_and_a_distant_mode(model, options, t):
+    with pytest.raises(dfl.DomainError, match="no Fisher metric"):
+        Geometry.from_model(model, **options).metric(t)
+
+
 def test_approximations_report_their_error():
     def family(build):
         return lambda t: build(t, jnp.diag(t))

@@ -39,9 +39,12 @@ def test_quartic_density():
         x, spacing = np.linspace(-reach, reach, 20_001, retstep=True)
         exact.append(special.logsumexp(np.polyval([*theta[::-1], 0], x), b=spacing))
     assert_allclose(Quartic(thetas[0]).potential(thetas), exact, rtol=1e-12)
-    assert dfl.check_family(Quartic(thetas[0]))
     with pytest.raises(dfl.DomainError, match="not finite"):
         Quartic([0, -1, 0, 1e-9])
+
+
+def test_the_quartic_family_obeys_the_identities():
+    assert dfl.check_family(Quartic([0.5, 2, -0.3, -1]))
 
 
 def test_a_family_on_a_half_line_is_the_gamma():

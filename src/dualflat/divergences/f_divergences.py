@@ -20,6 +20,7 @@ from dualflat.distributions.integrals import log_density, rule_for, standardised
 from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
 from dualflat.distributions.paths import between
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.derivatives import without_slope
 from dualflat.numerics.domains import POSITIVE, REAL, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon
@@ -58,12 +59,14 @@ def jensen_shannon(p: Distribution, q: Distribution) -> Array:
 def renyi(p: Distribution, q: Distribution, order: Numbers) -> Array:
     """log ∫ pᵃ q¹⁻ᵃ / (a − 1) for a = `order` > 0. At order 1 it is KL(p ‖ q)."""
     a = _read_number(order, "`order`", p, POSITIVE)
+    a = without_slope(a, a == 1)
     return a * _scaled_renyi(p, q, a)
 
 
 def alpha_divergence(p: Distribution, q: Distribution, alpha: Numbers) -> Array:
     """Amari's (1 − ∫ pᵃ q¹⁻ᵃ) / (a (1 − a)), with a = (1 − α)/2. At α = −1 it is KL(p ‖ q)."""
     a = (1 - _read_number(alpha, "`alpha`", p, REAL)) / 2
+    a = without_slope(a, (a == 0) | (a == 1))
     scaled, factor = _scaled_renyi(p, q, a), a * (a - 1)
     exponent = factor * jnp.where(factor == 0, 0, scaled)
     return jnp.where(factor == 0, scaled, jnp.expm1(exponent) / jnp.where(factor == 0, 1, factor))

@@ -18,7 +18,9 @@ from dualflat.numerics.domains import PROBABILITY, poison
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.quadrature import bisect
 from dualflat.numerics.special import as_divergence, exp_gap, log_ratio
+from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Burg, Potential, Tsallis
+from dualflat.potentials.base import as_potential
 
 
 def jeffreys(p: Distribution, q: Distribution) -> Array:
@@ -26,8 +28,11 @@ def jeffreys(p: Distribution, q: Distribution) -> Array:
     return kl(p, q) + kl(q, p)
 
 
-def jensen(potential: Potential, x: Numbers, y: Numbers, weight: Numbers = 0.5) -> Array:
+def jensen(
+    potential: Potential | Callable[[Array], Array], x: Numbers, y: Numbers, weight: Numbers = 0.5
+) -> Array:
     """w ψ(x) + (1 − w) ψ(y) − ψ(w x + (1 − w) y), accurate also for close points."""
+    potential = as_potential(potential)
     ready, (x, y) = potential._read(x=x, y=y)
     w = jnp.asarray(PROBABILITY.guard(as_floats({"`weight`": weight}, like=x)[0], "`weight`"))
     share = w.reshape(w.shape + (1,) * ready.domain.ndim)
@@ -94,9 +99,7 @@ def _balance(p: ExponentialFamily, q: ExponentialFamily) -> Array:
 
 def bregman(potential: Potential | Callable[[Array], Array], x: Numbers, y: Numbers) -> Array:
     """ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩, for a `Potential` or a convex function."""
-    return (potential if isinstance(potential, Potential) else Potential(potential)).divergence(
-        x, y
-    )
+    return as_potential(potential).divergence(x, y)
 
 
 def beta_divergence(x: Numbers, y: Numbers, beta: float) -> Array:
@@ -104,6 +107,8 @@ def beta_divergence(x: Numbers, y: Numbers, beta: float) -> Array:
 
     At β = 2 it is half the squared distance, at 1 the generalised KL, and at 0 Itakura and Saito's.
     """
+    if not is_concrete(beta):
+        raise TypeError("`beta` chooses the formula, so it must be a plain number and not traced.")
     if beta > 0:
         return Tsallis(beta).divergence(x, y) / beta
     _, (x, y) = Burg()._read(x=x, y=y)

@@ -19,7 +19,7 @@ from dualflat.numerics.linalg import matmul
 from dualflat.numerics.newton import solve_gradient
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential
-from dualflat.potentials.base import to_point, to_vector
+from dualflat.potentials.base import as_potential, to_point, to_vector
 
 Side = Literal["left", "right", "jeffreys"]
 
@@ -48,6 +48,7 @@ def bregman_centroid(
     potential: Potential, points: Numbers, weights: Numbers | None = None, *, side: Side = "right"
 ) -> Array:
     """The c that minimises Σ wᵢ B(xᵢ, c) ("right"), Σ wᵢ B(c, xᵢ) ("left") or both ("jeffreys")."""
+    potential = as_potential(potential)
     potential, (points,) = potential._read(points=points)
     if points.ndim != potential.domain.ndim + 1:
         raise ValueError(f"`points` must have one batch axis, got shape {points.shape}.")

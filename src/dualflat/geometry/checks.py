@@ -21,7 +21,7 @@ from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.linalg import epsilon, generic, or_one
 from dualflat.numerics.tracing import compiled
 from dualflat.potentials import Potential
-from dualflat.potentials.base import FunctionPotential
+from dualflat.potentials.base import as_potential
 
 _DRAWS = 20_000
 _STANDARD_ERRORS = 6
@@ -80,7 +80,7 @@ def check_potential(
 
     Raises `CheckError`, which names the identities that fail, unless `throw=False`.
     """
-    potential = potential if isinstance(potential, Potential) else FunctionPotential(potential)
+    potential = as_potential(potential)
     ready, (x,) = potential._read(points=points)
     if x.ndim != ready.domain.ndim + 1 or len(x) < 2:
         raise ValueError(f"`points` must list two or more points, got shape {x.shape}.")

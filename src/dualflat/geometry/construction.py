@@ -17,6 +17,7 @@ from dualflat.numerics.errors import DomainError
 from dualflat.numerics.matrices import unpack
 from dualflat.numerics.tracing import Staged, is_concrete
 from dualflat.potentials import Potential
+from dualflat.potentials.base import as_potential
 
 Map = Callable[[Array], Array]
 Builder = Callable[[Map, Array], Source]
@@ -40,7 +41,7 @@ def from_divergence(divergence: Callable[[Array, Array], Array]) -> Builder:
 
 def from_potential(given: Potential | Map) -> Builder:
     _check_callable(given, "potential")
-    potential = given if isinstance(given, Potential) else Potential(given)
+    potential = as_potential(given)
     if potential.is_constrained:
         raise ValueError(
             f"The domain of {type(potential).__name__} has no free coordinates. Choose some, as in "

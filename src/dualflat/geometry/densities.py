@@ -19,8 +19,10 @@ from dualflat.distributions.integrals import is_integrable
 from dualflat.distributions.sample_spaces import Interval, Points
 from dualflat.geometry.local import Embedded, Local
 from dualflat.geometry.sources import FamilySource, Source
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import DomainError, SizeError
-from dualflat.numerics.linalg import epsilon, generic
+from dualflat.numerics.linalg import epsilon, generic, matmul
 from dualflat.numerics.quadrature import Rule, adaptive_rule, is_weighty, point_rule
 from dualflat.numerics.tracing import Staged, outputs_that_vary
 
@@ -57,17 +59,19 @@ class DensitySource(Source):
     def at(self, point: Array, replica: int = 0) -> Local:
         fixed, anchor = jax.lax.stop_gradient((self, point))
 
-        def checked_rule(row: PyTree, index: Array) -> Rule:
+        def checked_rule(row: PyTree, index: Array) -> tuple[Rule, Array]:
             rule = fixed._rule(anchor, row, index, replica)
             failed = jnp.isnan(rule.log_weights).any()
             log_masses = fixed._logs(anchor, row, rule.nodes) + rule.log_weights
             failed |= ~fixed._is_sound(anchor, row, rule.keep(is_weighty(log_masses)))
             # Far out in a heavy tail, a formula's higher derivatives overflow.
             matters = log_masses > jnp.nanmax(log_masses) + 3 * math.log(epsilon(point))
-            return rule.keep(matters).unless(failed)
+            rule = rule.keep(matters)
+            roughness = fixed._roughness(anchor, row, rule)
+            return rule.unless(failed | (roughness == jnp.inf)), ~(roughness > 0.01)
 
         indices = jnp.arange(len(jax.tree.leaves(self.rows)[0]))
-        rules = jax.vmap(checked_rule)(fixed.rows, indices)
+        rules, smooth = jax.vmap(checked_rule)(fixed.rows, indices)
 
         def at_nodes(t: Array, row: PyTree, rule: Rule) -> tuple[Array, Array]:
             logs = self._logs(t, row, rule.nodes)
@@ -77,7 +81,11 @@ class DensitySource(Source):
         def embed(t: Array) -> tuple[Array, Array]:
             return jax.tree.map(jnp.ravel, jax.vmap(at_nodes, (None, 0, 0))(t, self.rows, rules))
 
-        return Embedded(embed, point)
+        return Embedded(embed, point, smooth.all())
+
+    def _roughness(self, point: Array, row: PyTree, rule: Rule) -> Array:
+        """The share of the log-density's bend that autodiff misses. ∞ if the support moves."""
+        return jnp.zeros((), point.dtype)
 
     def _is_sound(self, point: Array, row: PyTree, rule: Rule) -> Array:
         """Whether the rule holds all the mass, and the information in it is finite."""
@@ -112,10 +120,15 @@ class Counted(DensitySource):
             first_two = jnp.exp(self._logs(point, row, jnp.arange(2, dtype=point.dtype))).sum()
             upper = jnp.where(jnp.abs(first_two - 1) < 8 * epsilon(point), 1, upper)
         ladder = lower + jnp.round(jnp.expm1(jnp.linspace(0, 14, 4096, dtype=point.dtype)))
-        first = jnp.maximum(ladder[jnp.argmax(logs(ladder))] - _WINDOW // 2, lower)
+        heights = logs(ladder)
+        first = jnp.maximum(ladder[jnp.argmax(heights)] - _WINDOW // 2, lower)
+        outside = (ladder < first) | (ladder >= first + _WINDOW)
+        missed = (outside & (heights > heights.max() + math.log(epsilon(point)))).any()
         counts = first + jnp.arange(_WINDOW, dtype=point.dtype)
         is_outer = (counts > first + _WINDOW - 256) | ((counts < first + 256) & (first > lower))
-        return Rule(counts, jnp.where(counts <= upper, 0, -jnp.inf).astype(point.dtype), is_outer)
+        return Rule(
+            counts, jnp.where(counts <= upper, 0, -jnp.inf).astype(point.dtype), is_outer
+        ).unless(missed)
 
 
 class Integrated(DensitySource):
@@ -126,6 +139,19 @@ class Integrated(DensitySource):
     def _rule(self, point: Array, row: PyTree, index: Array, replica: int) -> Rule:
         log_density = jnp.vectorize(lambda x: self.log_prob(point, row, x))
         return adaptive_rule(log_density, self.bounds(point, row), point.dtype, parts=replica + 1)
+
+    def _roughness(self, point: Array, row: PyTree, rule: Rule) -> Array:
+        def logs(t: Array) -> Array:
+            return self._logs(t, row, rule.nodes)
+
+        masses, scores = jax.nn.softmax(logs(point) + rule.log_weights), jax.jacfwd(logs)(point)
+        deviations = jnp.sqrt(matmul(masses, (scores - matmul(masses, scores)) ** 2))
+        units = jnp.minimum(1 / deviations, jnp.maximum(jnp.abs(point), 1))
+        v = 0.02 * units * jnp.sign(generic(point.shape, point.dtype)) / point.size**0.5
+        behind, here, ahead = jax.vmap(logs)(jnp.stack([point - v, point, point + v]))
+        bend = directional(directional(logs, v), v)(point)
+        missed = jnp.where(masses > 1e-6, jnp.abs(ahead + behind - 2 * here - bend), 0)
+        return matmul(masses, missed) / (matmul(masses, jnp.abs(bend)) + 0.02**2)
 
 
 class Sampled(DensitySource):
@@ -164,7 +190,8 @@ def model_source(model: Model, rows: PyTree, support: Support, point: Array) -> 
     def log_prob(t: Array, row: PyTree, x: Array) -> Array:
         p = model(t, row)
         x = x.astype(facts.dtype) if facts.is_discrete else x
-        return jnp.sum(p.log_prob(x) if hasattr(p, "log_prob") else p(x)).astype(t.dtype)
+        value = jnp.sum(p.log_prob(x) if hasattr(p, "log_prob") else p(x)).astype(t.dtype)
+        return poison(value, _obeys_constraints(p))
 
     observation = jax.ShapeDtypeStruct(facts.batch_shape + event_shape, point.dtype)
     shared = Staged(log_prob, point, row, observation), rows, facts.has_log_prob
@@ -230,6 +257,17 @@ def _inspect(model: Model, point: Array, row: PyTree) -> _Facts:
     return facts[0]
 
 
+def _obeys_constraints(p: Any) -> Array:
+    """NumPyro declares the domains of its parameters, but under `jit` may clamp them instead."""
+    declared, given = getattr(p, "arg_constraints", {}), getattr(p, "__dict__", {})
+    known = [
+        name
+        for name in declared
+        if name in given and "Dependent" not in type(declared[name]).__name__
+    ]
+    return jnp.array([jnp.all(declared[name](given[name])) for name in known]).all()
+
+
 def _sample(p: Any, key: Array, shape: tuple[int, ...]) -> Array:
     if "seed" in inspect.signature(p.sample).parameters:  # As in distrax.
         return p.sample(seed=key, sample_shape=shape)
@@ -278,7 +316,7 @@ class _Member:
             )
 
     def log_prob(self, x: Array) -> Array:
-        return self._pick(self._batch.log_prob(x))
+        return poison(self._pick(self._batch.log_prob(x)), _obeys_constraints(self._batch))
 
     def sample(self, key: Array, shape: tuple[int, ...]) -> Array:
         return _sample(self._batch, key, shape).reshape(*shape, -1)[..., self._index]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from dualflat.geometry.densities import Sampled
-from dualflat.geometry.faults import describe, examine, null_directions, raise_for_point
+from dualflat.geometry.faults import describe, examine, has_kink, null_directions, raise_for_point
 from dualflat.geometry.operations import frame_of
 from dualflat.geometry.sources import Source
 from dualflat.numerics.linalg import epsilon
@@ -64,7 +64,8 @@ def diagnose(source: Source, points: Array) -> Diagnosis:
         frame, norms = np.asarray(frame_of(metric)), np.asarray(metric.norms())
         conditions.append([np.linalg.cond(frame) ** 2, np.linalg.cond(frame * norms[:, None]) ** 2])
     condition, scaled = map(float, np.max(conditions, axis=0))
-    if isinstance(source, Sampled):  # Noise would look like curvature.
+    # Noise would look like curvature, and a kink hides it.
+    if isinstance(source, Sampled) or any(has_kink(source, point) for point in points):
         return Diagnosis(condition, scaled, directions, None, None)
     tolerance = epsilon(points) ** 0.5 + 100 * epsilon(points) * scaled
     curvature, exponential, mixture = np.asarray(_departures(source, points)).max(0) < tolerance

@@ -1,6 +1,7 @@
 """Why a geometry gave no number at a point. This runs only after a failure."""
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -27,6 +28,11 @@ def examine(source: Source, point: Array) -> tuple[Array, Metric]:
     return local.defect(), local.metric()
 
 
+@eqx.filter_jit
+def has_kink(source: Source, point: Array) -> Array:
+    return jnp.logical_not(source.at(point).is_smooth)
+
+
 def raise_for_point(source: Source, point: Array, *, needs_inverse: bool) -> None:
     code, metric = examine(source, point)
     if defect := Defect(int(code)):
@@ -34,8 +40,8 @@ def raise_for_point(source: Source, point: Array, *, needs_inverse: bool) -> Non
         if isinstance(source, DensitySource):
             reason = (
                 "The model has no Fisher metric that can be computed here. Its parameters may be "
-                "invalid, its information infinite, or its support another (give `points`, "
-                "`interval` or `counts`, or a `key` for Monte Carlo)"
+                "invalid, its information infinite, or its support moving or another (give "
+                "`points`, `interval` or `counts`, or a `key` for Monte Carlo)"
             )
         elif defect == Defect.OUTSIDE and isinstance(source, DivergenceSource):
             reason = "This point lies outside the domain: D(t, t) is not finite"

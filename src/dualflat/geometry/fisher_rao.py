@@ -29,12 +29,18 @@ from dualflat.geometry.shooting import connect, squared_length
 from dualflat.geometry.sources import FamilySource, PotentialSource, Source
 from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.arrays import map_batch
-from dualflat.numerics.derivatives import slope
+from dualflat.numerics.derivatives import safe_sqrt, slope, without_slope
 from dualflat.numerics.domains import first_index, poison
 from dualflat.numerics.errors import ConvergenceError, solver_dtype
-from dualflat.numerics.linalg import epsilon, matmul, safe_sqrt
+from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.matrices import cholesky_ratio, matrix_log
-from dualflat.numerics.special import as_divergence, log_bessel_of_square, log_ratio, trigamma_gap
+from dualflat.numerics.special import (
+    as_divergence,
+    log_bessel_of_square,
+    log_ratio,
+    polynomial,
+    trigamma_gap,
+)
 from dualflat.numerics.tracing import is_concrete
 
 _NUMERICAL = (
@@ -49,9 +55,16 @@ _NUMERICAL = (
 
 
 def fisher_rao_distance(
-    p: d.Distribution, q: d.Distribution, *, dtype: DTypeLike | None = None, throw: bool = True
+    p: d.Distribution,
+    q: d.Distribution,
+    *,
+    squared: bool = False,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
 ) -> Array:
     """The length of the shortest path from p to q in their family, broadcast over batch axes.
+
+    Ask for it `squared` to have derivatives at p = q.
 
     Two Student's t with the same `df` are joined with `df` held. A family with no closed form needs
     float64 or `dtype=jnp.float32`, and a failed solve raises `ConvergenceError` (NaN if
@@ -62,16 +75,16 @@ def fisher_rao_distance(
         raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
     q = check_same_family(p, q) if isinstance(p, d.ExponentialFamily) else q
     p, q = in_precision((p, q), dtype)
-    distances = _distances(p, q, holds_df(p, q))
-    if throw and is_concrete(distances) and np.isnan(distances).any():
-        failed = np.isnan(distances) & ~np.asarray(is_poisoned(p) | is_poisoned(q))
+    squares = _squares(p, q, holds_df(p, q))
+    if throw and is_concrete(squares) and np.isnan(squares).any():
+        failed = np.isnan(squares) & ~np.asarray(is_poisoned(p) | is_poisoned(q))
         if failed.any():
             place = f" at index {first_index(failed)}" if failed.ndim else ""
             raise ConvergenceError(
                 f"No geodesic was found between the two {type(p).__name__} distributions{place}. "
                 "The shortest path may run along the edge of the family."
             )
-    return distances
+    return squares if squared else safe_sqrt(squares)
 
 
 def pairwise_distances(members: d.Distribution, **options: Any) -> Array:
@@ -100,12 +113,10 @@ def holds_df(p: d.Distribution, q: d.Distribution) -> bool:
 
 
 @partial(jax.jit, static_argnums=2)
-def _distances(p: Any, q: Any, holds_df: bool) -> Array:
+def _squares(p: Any, q: Any, holds_df: bool) -> Array:
     p, q = broadcast_pair(p, q)
     squares = map_batch(squared_distance if holds_df else _with_any_df, p.batch_shape, p, q)
-    return poison(
-        safe_sqrt(as_divergence(squares, are_equal(p, q))), ~(is_poisoned(p) | is_poisoned(q))
-    )
+    return poison(as_divergence(squares, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
 
 
 @singledispatch
@@ -279,7 +290,7 @@ def _(p: d.Wishart, q: d.Wishart) -> Array:
     ratio = matmul(root, root.T) * (q.df / p.df)
     curvature = slope(slope(partial(log_multigamma_gap, size=p._size)))
     span = safe_sqrt(jnp.sum(matrix_log(ratio) ** 2))
-    return _warped(curvature, (p._size - 1) / 2, span, p._excess, q._excess)
+    return _unless_close(p, q, _warped(curvature, (p._size - 1) / 2, span, p._excess, q._excess))
 
 
 @squared_distance.register
@@ -290,13 +301,27 @@ def _(p: Proportions, q: Proportions) -> Array:
 
 @squared_distance.register
 def _(p: d.VonMises, q: d.VonMises) -> Array:
-    def inner(t: Array, v: Array, w: Array) -> Array:
-        # ψ depends on ‖θ‖² alone. Unlike the angle, θ is a smooth coordinate at the uniform.
-        square = jnp.sum(t**2)
-        first, second = jax.jvp(slope(log_bessel_of_square), (square,), (jnp.ones_like(square),))
-        return 2 * first * jnp.sum(v * w) + 4 * second * jnp.sum(t * v) * jnp.sum(t * w)
+    # In the plane of z = arcsinh(κ) (cos loc, sin loc), which is smooth also at κ = 0.
+    def inner(z: Array, v: Array, w: Array) -> Array:
+        def concentration2(radius2: Array) -> Array:
+            return radius2 * _sinh_ratio(radius2) ** 2
 
-    return _solved(lambda: _Riemannian(inner), p.natural, q.natural)
+        radius2, one = jnp.sum(z**2), jnp.ones((), z.dtype)
+        square, growth = jax.jvp(concentration2, (radius2,), (one,))
+        first, second = jax.jvp(slope(log_bessel_of_square), (square,), (one,))
+        stretch, widening = jax.jvp(_sinh_ratio, (radius2,), (one,))
+        radial = 4 * second * growth**2 + 8 * first * widening * (stretch + radius2 * widening)
+        return 2 * first * stretch**2 * jnp.sum(v * w) + radial * jnp.sum(z * v) * jnp.sum(z * w)
+
+    ends = (jnp.arcsinh(r.concentration) * r._centre_of(r.loc) for r in (p, q))
+    return _solved(lambda: _Riemannian(inner), *ends)
+
+
+def _sinh_ratio(square: Array) -> Array:
+    """sinh(x) / x, as a function of x²."""
+    series = polynomial([1 / math.factorial(2 * k + 1) for k in range(10)], square)
+    x = jnp.sqrt(jnp.where(square < 1, 1, square))
+    return jnp.where(square < 1, series, (jnp.exp(x) - jnp.exp(-x)) / (2 * x))
 
 
 @squared_distance.register
@@ -320,4 +345,6 @@ def _with_any_df(p: d.StudentT, q: d.StudentT) -> Array:
     free = _in_chart(
         lambda t: d.StudentT(jnp.exp(t[0]), t[1], jnp.exp(t[2])), start, jnp.where(held, start, end)
     )
+    # The distance jumps where df stops being held, so it has no derivative in df there.
+    p, q = (eqx.tree_at(lambda r: r.df, r, without_slope(r.df, held)) for r in (p, q))
     return jnp.where(held, squared_distance(p, q), free)

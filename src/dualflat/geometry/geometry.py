@@ -15,11 +15,12 @@ from jaxtyping import PyTree
 from dualflat.geometry import operations
 from dualflat.geometry.construction import Builder, from_divergence, from_model, from_potential
 from dualflat.geometry.diagnosis import Diagnosis, diagnose
-from dualflat.geometry.faults import raise_for_point
+from dualflat.geometry.faults import has_kink, raise_for_point
 from dualflat.geometry.local import Defect
 from dualflat.geometry.sources import Source
 from dualflat.metrics import BatchedMetric, Metric
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.derivatives import safe_sqrt
 from dualflat.numerics.domains import REAL, first_index, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError, solver_dtype
 from dualflat.numerics.tracing import is_concrete
@@ -231,10 +232,17 @@ class Geometry(eqx.Module):
         return self._join(operations.transport, vectors, dtype, throw, alpha=alpha, along=along)
 
     def distance(
-        self, start: Numbers, end: Numbers, *, dtype: DTypeLike | None = None, throw: bool = True
+        self,
+        start: Numbers,
+        end: Numbers,
+        *,
+        squared: bool = False,
+        dtype: DTypeLike | None = None,
+        throw: bool = True,
     ) -> Array:
-        """The length of the Levi-Civita geodesic."""
-        return self._join(operations.distance, {"start": start, "end": end}, dtype, throw)
+        """The length of the Levi-Civita geodesic. Only its square is smooth at 0."""
+        square = self._join(operations.squared_distance, {"start": start, "end": end}, dtype, throw)
+        return square if squared else safe_sqrt(square)
 
     def _source(self, points: Array) -> Source:
         return self._build(self._chart, jnp.zeros(points.shape[-1], points.dtype))
@@ -274,7 +282,8 @@ class Geometry(eqx.Module):
         index = first_index(failed)
         for array in arrays[:points]:
             raise_for_point(source, array[index], needs_inverse=needs_inverse)
-        failure = failure or DomainError("The geometry is not smooth enough for this")
+        if failure is None or has_kink(source, arrays[0][index]):
+            failure = DomainError("The geometry is not smooth enough for this: look for a kink")
         inputs = ", ".join(f"{name} = {a[index]}" for name, a in zip(vectors, arrays, strict=True))
         raise type(failure)(f"{failure}. Got {inputs}.")
 

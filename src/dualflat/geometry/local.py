@@ -10,7 +10,7 @@ where a prime marks the second argument. A model or a potential gives ρ as a do
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +55,8 @@ class Local(ABC):
     """The columns of a `frame` are the directions in which components are taken."""
 
     point: Array
+    is_smooth: Any = True
+    """False where autodiff misses a part of the second derivatives, so only the metric is right."""
 
     @abstractmethod
     def metric(self) -> Metric: ...
@@ -179,8 +181,10 @@ class Embedded(Local):
     """ρ(a, b) = m(a)·e(b), where `embed` gives m and e: the probabilities and their logarithms at
     some nodes, or expectation and natural parameters."""
 
-    def __init__(self, embed: Callable[[Array], tuple[Array, Array]], point: Array):
-        self.embed, self.point = embed, point
+    def __init__(
+        self, embed: Callable[[Array], tuple[Array, Array]], point: Array, is_smooth: Any = True
+    ):
+        self.embed, self.point, self.is_smooth = embed, point, is_smooth
 
     def metric(self) -> Metric:
         check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
@@ -190,7 +194,8 @@ class Embedded(Local):
     def connection(self, v: Array, alpha: Array | None) -> Array:
         a = 0 if alpha is None else alpha
         m, e = directional(directional(self.embed, v), v)(self.point)
-        return jax.vjp(self.embed, self.point)[1](((1 + a) / 2 * e, (1 - a) / 2 * m))[0]
+        pull = jax.vjp(self.embed, self.point)[1]
+        return poison(pull(((1 + a) / 2 * e, (1 - a) / 2 * m))[0], self.is_smooth)
 
     def tensors(self, frame: Array) -> Tensors:
         return self._jets(frame)[0]
@@ -213,6 +218,6 @@ class Embedded(Local):
             return first, first
 
         (m2, e2), (m1, e1) = jax.jacfwd(slopes, has_aux=True)(jnp.zeros(size, frame.dtype))
-        metric = symmetric(matmul(m1.T, e1))
+        metric, m2, e2 = symmetric(matmul(m1.T, e1)), *(poison(a, self.is_smooth) for a in (m2, e2))
         tensors = Tensors(metric, einsum("nij,nk->ijk", m2, e1), einsum("nij,nk->ijk", e2, m1))
         return tensors, (m1, e1), (m2, e2)

@@ -168,5 +168,6 @@ def transport(
     return jax.lax.scan(carry, v, nodes[:-1])[0]
 
 
-def distance(source: Source, start: Array, end: Array) -> Array:
-    return shooting.distance(Spray(source), start, end)
+def squared_distance(source: Source, start: Array, end: Array) -> Array:
+    spray = Spray(source)
+    return shooting.squared_length(spray, shooting.connect(spray, start, end))

@@ -23,6 +23,7 @@ from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.newton import Outcome, solve_gradient
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential, SimplexEntropy
+from dualflat.potentials.base import as_potential
 
 _FAILURES = {
     Outcome.BAD_START: "The point to project lies on the edge of the domain.",
@@ -98,6 +99,7 @@ def bregman_projection(
     potential: Potential, x: Numbers, constraints: Numbers, values: Numbers
 ) -> Array:
     """The y nearest to x, in B(y, x), with ⟨`constraints`[k], y⟩ = `values`[k] for each k."""
+    potential = as_potential(potential)
     ready, (x,) = potential._read(x=x)
     if x.ndim != ready.domain.ndim:
         raise ValueError(f"`x` must be one point, got shape {x.shape}. Use `jax.vmap` for a batch.")

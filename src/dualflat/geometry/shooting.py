@@ -24,7 +24,7 @@ from dualflat.geometry.flow import (
 from dualflat.numerics.control import any_in_batch, select
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import SizeError
-from dualflat.numerics.linalg import epsilon, safe_sqrt
+from dualflat.numerics.linalg import epsilon
 
 SEGMENTS = 6
 MAX_DIMENSION = 200
@@ -58,10 +58,6 @@ def connect(spray: Spray, start: Array, end: Array) -> Array:
 def squared_length(spray: Spray, nodes: Array) -> Array:
     x, v = nodes[SEGMENTS // 2]
     return jnp.sum(v[:, None] * spray.metric(x) * v)
-
-
-def distance(spray: Spray, start: Array, end: Array) -> Array:
-    return safe_sqrt(squared_length(spray, connect(spray, start, end)))
 
 
 def _mismatch(nodes: Array, moves: Array, start: Array, end: Array) -> Array:

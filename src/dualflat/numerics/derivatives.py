@@ -62,6 +62,28 @@ def _(reason: str, *_: object) -> NoReturn:
     raise TypeError(f"{reason} Put `jax.lax.stop_gradient` around the inputs.")
 
 
+@jax.custom_jvp
+def without_slope(x: Array, where: Array) -> Array:
+    """x itself, with a NaN derivative where a formula in x would give a wrong one."""
+    return x
+
+
+without_slope.defjvps(lambda tangent, _, x, where: tangent * jnp.where(where, jnp.nan, 1), None)
+
+
+@jax.custom_jvp
+def safe_sqrt(x: Array) -> Array:
+    """At 0 its slope is 0, as a distance has no better one, and higher derivatives are NaN."""
+    return jnp.sqrt(x)
+
+
+safe_sqrt.defjvps(
+    lambda tangent, root, x: (
+        tangent * without_slope((x != 0) / jnp.where(x == 0, 1, 2 * root), x == 0)
+    )
+)
+
+
 def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | None = None) -> Array:
     """The Jacobian of a map between vectors, by columns or by rows, whichever are fewer."""
     y, push = jax.linearize(function, x)

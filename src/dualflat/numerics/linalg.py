@@ -56,11 +56,6 @@ def solve_definite(matrix: Array, v: Array) -> Array:
     return jnp.append(v[0] / pivot - jnp.sum(ratios * rest), rest)
 
 
-def safe_sqrt(x: Array) -> Array:
-    """With a zero derivative at 0, as a distance has no better one there."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
 def norm(v: Array) -> Array:
     """The Euclidean length along the last axis."""
     return namespace(v).sqrt((v**2).sum(-1))

@@ -213,6 +213,10 @@ class Potential(eqx.Module):
         return None if solved else FAILURES[Outcome.UNREACHABLE]
 
 
+def as_potential(given: Potential | Callable[[Array], Array]) -> Potential:
+    return given if isinstance(given, Potential) else FunctionPotential(given)
+
+
 def to_vector(point: Array, *, dual: bool = False) -> Array:
     """The free entries of one point, which for a symmetric matrix are its lower triangle."""
     return pack(point, dual=dual) if point.ndim == 2 else point.ravel()

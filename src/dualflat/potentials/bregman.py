@@ -33,7 +33,8 @@ def bregman(psi: Callable[[Array], Array], x: Array, y: Array, ndim: int) -> Arr
     """
     x, y = jnp.broadcast_arrays(x, y)
     accurate = _integrated(psi, jax.lax.stop_gradient(x), jax.lax.stop_gradient(y), ndim)
-    direct = psi(x) - jnp.add(*jax.jvp(psi, (y,), (x - y,)))
+    values, slopes = jax.vmap(lambda end: jax.jvp(psi, (end,), (x - y,)))(jnp.stack([x, y]))
+    direct = values[0] - values[1] - slopes[1]
     return poison(with_value(accurate, direct), ~jnp.isnan(accurate))
 
 
