@@ -160,3 +160,12 @@ def test_only_the_squared_distance_is_smooth_at_zero():
     assert_allclose(jax.hessian(lambda loc: distance(loc, squared=True))(0.0), 2)
     assert jax.grad(distance)(0.0) == 0
     assert np.isnan(jax.hessian(lambda loc: distance(loc) ** 2)(0.0))
+
+
+def test_a_wishart_distance_grows_at_unit_speed():
+    def wishart(t):
+        return dfl.Wishart(t[0], jnp.array([[t[1], t[2]], [t[2], t[3]]]))
+
+    start, end = np.array([[3, 1, 0.2, 2], [9, 4, -1, 0.5]])
+    slope = jax.jit(jax.grad(lambda t: dfl.fisher_rao_distance(wishart(start), wishart(t))))(end)
+    assert_allclose(slope @ Geometry.from_model(wishart).metric(end).solve(slope), 1, rtol=1e-7)

@@ -189,6 +189,12 @@ def test_anything_with_a_log_density(name):
     assert_allclose(g.christoffel(T, -0.5), expected, atol=1e-9 * abs(expected).max())
 
 
+def test_a_model_with_covariates():
+    x = np.array([[1, 0], [1, 2], [1, 5]])
+    g = Geometry.from_model(lambda w, x: dfl.Poisson(jnp.exp(x @ w)), x.tolist())
+    assert_allclose(g.metric(V).dense(), x.T * np.exp(x @ V) @ x)
+
+
 def test_a_kink_leaves_the_metric_and_no_more():
     g = Geometry.from_model(lambda t: pyro.Laplace(*t))
     assert_allclose(g.metric([0, 2]).dense(), np.eye(2) / 4, atol=1e-12)

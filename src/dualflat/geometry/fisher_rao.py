@@ -74,6 +74,8 @@ def fisher_rao_distance(
     if type(p) is not type(q):
         raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
     q = check_same_family(p, q) if isinstance(p, d.ExponentialFamily) else q
+    if is_concrete((p, q)) and not holds_df(p, q):
+        dtype = solver_dtype(dtype)
     p, q = in_precision((p, q), dtype)
     squares = _squares(p, q, holds_df(p, q))
     if throw and is_concrete(squares) and np.isnan(squares).any():
