@@ -35,7 +35,7 @@ from dualflat.distributions import (
     mixture_path,
 )
 from dualflat.divergences import chernoff
-from dualflat.fitting import Result, fit, fit_distribution, least_squares
+from dualflat.fitting import Minimum, Result, fit, fit_distribution, least_squares, minimize
 from dualflat.geometry import (
     Geometry,
     Report,
@@ -66,6 +66,7 @@ from dualflat.numerics.errors import (
     SizeError,
 )
 from dualflat.optim.state import Status
+from dualflat.optim.transformations import mirror_descent, trust_region
 from dualflat.potentials import Potential
 
 __all__ = [
@@ -91,6 +92,7 @@ __all__ = [
     "Logistic",
     "LowRankMetric",
     "Metric",
+    "Minimum",
     "Mixture",
     "MixtureFamily",
     "Multinomial",
@@ -134,7 +136,10 @@ __all__ = [
     "m_projection",
     "match_moments",
     "maximum_entropy",
+    "minimize",
+    "mirror_descent",
     "mixture_path",
     "pairwise_distances",
     "potentials",
+    "trust_region",
 ]

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.parameters import Parameters
-from dualflat.fitting.result import Result
+from dualflat.fitting.result import Minimum, Result
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.errors import ConvergenceError, DomainError, NoOptimumError, check_size
 from dualflat.numerics.linalg import matmul, namespace
@@ -21,6 +21,8 @@ from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.driver import Solution, solve
 from dualflat.optim.objective import Objective
 from dualflat.optim.state import Status
+
+R = TypeVar("R", Result, Minimum)
 
 _ERRORS = {Status.NO_OPTIMUM: NoOptimumError}
 
@@ -61,15 +63,7 @@ def estimate(
     """Run the driver. `explain` puts a concrete failure into words."""
     if sandwich and estimator.is_wide:
         raise ValueError("Sandwich errors need at least as many observations as parameters.")
-    # Under `jit`, even an operation on concrete arrays gives a traced one.
-    start: Any = jax.device_put(parameters.start)
-    traced = not is_concrete((estimator, start))
-    if throw and traced:
-        raise TypeError(
-            "A fit under `jit` or `vmap` cannot raise an error if it fails. "
-            "Pass `throw=False`, and check `result.status`."
-        )
-    start = start if traced else np.asarray(start)
+    start = start_for(estimator, parameters.start, throw)
     solution = solve(estimator, start, **options)
     with np.errstate(all="ignore"):
         fields = _conclude(estimator, solution, parameters.unravel, sandwich)
@@ -79,18 +73,32 @@ def estimate(
         )
     fields["params"] = eqx.combine(fields["params"], parameters.fixed)
     result = Result(**fields, observations=estimator.observations, labels=parameters.labels)
-    if not traced and result.status != Status.CONVERGED:
+    if is_concrete(solution) and result.status != Status.CONVERGED:
         result = replace(result, message=explain(solution, result.names))
     return deliver(result, throw)
 
 
-def deliver(result: Result, throw: bool) -> Result:
+def start_for(problem: PyTree, start: Array, throw: bool) -> Any:
+    """The start as a NumPy array if the solve can be driven from Python, and otherwise JAX's."""
+    start = jax.device_put(start)  # Under `jit`, even this gives a traced array.
+    if is_concrete((problem, start)):
+        return np.asarray(start)
+    if throw:
+        raise TypeError(
+            "A solver under `jit` or `vmap` cannot raise an error if it fails. "
+            "Pass `throw=False`, and check `result.status`."
+        )
+    return start
+
+
+def deliver(result: R, throw: bool) -> R:
     """Give a concrete result plain Python counts, and raise its failure if asked to."""
     if not is_concrete(result):
         return result
     status, steps = Status(int(result.status)), int(result.steps)
-    history = np.asarray(result.history)[:steps]
-    result = replace(result, status=status, steps=steps, rank=int(result.rank), history=history)
+    result = replace(result, status=status, steps=steps, history=np.asarray(result.history)[:steps])
+    if isinstance(result, Result):
+        result = replace(result, rank=int(result.rank))
     if status == Status.CONVERGED or not throw:
         return result
     if status == Status.BAD_START:

@@ -14,10 +14,15 @@ from dualflat.fitting.likelihood import Likelihood
 from dualflat.fitting.summary import listing
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.errors import DomainError
+from dualflat.optim.descent import Descent
 from dualflat.optim.driver import Solution
 from dualflat.optim.state import Status
 from dualflat.optim.verdict import Cause
 
+_OUT_OF_STEPS = (
+    "The limit of {} steps was reached without convergence. Raise `max_steps`, or start again from "
+    "the `params` of the partial result."
+)
 _NO_DERIVATIVE = (
     "but its derivatives are not. Look for a square root, a power or a norm at 0, an `exp` that "
     "overflows, or a `where` with NaN in its other branch."
@@ -28,10 +33,7 @@ def explain_stop(solution: Solution, names: list[str]) -> str:
     """A failure that is not about the start, in terms that fit any loss."""
     state, verdict = solution
     if state.status == Status.MAX_STEPS:
-        return (
-            f"The limit of {int(state.steps)} steps was reached without convergence. Raise "
-            "`max_steps`, or start again from the `params` of the partial result."
-        )
+        return _OUT_OF_STEPS.format(state.steps)
     if state.status == Status.NO_DERIVATIVE:
         return f"The way down leads to points where the loss is finite, {_NO_DERIVATIVE}"
     if state.status == Status.STALLED:
@@ -53,6 +55,30 @@ def explain_stop(solution: Solution, names: list[str]) -> str:
         )
     moves = [f"{names[i]} -> {'+' if escape[i] > 0 else '-'}inf" for i in leading]
     return f"No optimum exists: the fit keeps improving as {listing(moves)}."
+
+
+def explain_descent(state: Descent) -> str:
+    """A failure of `minimize`."""
+    loss, gap = state.last.loss, state.last.gap
+    if state.status == Status.MAX_STEPS:
+        return _OUT_OF_STEPS.format(state.steps)
+    if state.status == Status.BAD_START:
+        if not np.isfinite(loss):
+            return f"The loss is {loss} at the start. Start where it is finite."
+        if np.isfinite(state.last.gradient).all():
+            return "The start lies outside the geometry's domain: the metric is not finite there."
+        return f"The loss is finite at the start, {_NO_DERIVATIVE}"
+    if state.status == Status.STALLED:
+        left = f"the duality gap is {gap:.2g}" if np.isfinite(gap) else "its gradient is not zero"
+        return (
+            f"No step lowers the loss after {state.steps} steps, yet {left}. The loss may have a "
+            "kink or be noisy here, or this may be the edge of its domain. To keep within a set, "
+            "give that set's potential as the `geometry`."
+        )
+    return (
+        "No minimum exists: the loss has no lower bound, or nears it only at infinity or at the "
+        f"edge of the geometry's domain. It fell from {state.first.loss:.6g} to {loss:.6g}."
+    )
 
 
 def explain_residuals(residuals: Array) -> str:

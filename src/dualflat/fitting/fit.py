@@ -13,7 +13,7 @@ from dualflat.fitting.data import read_data, to_device
 from dualflat.fitting.estimator import check_problem_size, estimate
 from dualflat.fitting.explain import explain_likelihood
 from dualflat.fitting.likelihood import Likelihood
-from dualflat.fitting.model import stage_model, stage_prior
+from dualflat.fitting.model import stage_model, stage_scalar
 from dualflat.fitting.parameters import label_by_columns, read_parameters
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import Numbers
@@ -81,7 +81,7 @@ def fit(
         parameters = label_by_columns(parameters, model, x, data.tables)
     likelihood = Likelihood(
         model=staged,
-        log_prior=None if log_prior is None else stage_prior(log_prior, parameters),
+        log_prior=None if log_prior is None else stage_scalar(log_prior, parameters, "`log_prior`"),
         x=x,
         y=y,
         weights=None if data.weights is None else to_device(data.weights, dtype),

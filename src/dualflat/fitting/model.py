@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,16 +134,21 @@ def _match_response(
     return p.broadcast_to(common[: len(common) - events]), common
 
 
-def stage_prior(log_prior: Callable[[PyTree], Array], parameters: Parameters) -> Staged:
-    def flat_prior(point: Array) -> Array:
-        value = jnp.asarray(log_prior(parameters.unflatten(point)))
-        if value.shape != ():
-            raise ValueError(
-                f"`log_prior` must return a scalar, got shape {value.shape}. Sum its terms."
-            )
-        return with_precision(value, point.dtype, "`log_prior`")
+def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, name: str) -> Staged:
+    """A prior or a loss, as a function of flat parameters."""
 
-    return stage_checked(flat_prior, parameters.start, "`log_prior`")
+    def flat(point: Array) -> Array:
+        value = function(parameters.unflatten(point))
+        if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
+            got = (
+                f"{value.dtype} of shape {value.shape}"
+                if eqx.is_array(value)
+                else f"a {type(value).__name__}"
+            )
+            raise ValueError(f"{name} must return a scalar, got {got}. Sum its terms.")
+        return with_precision(jnp.asarray(value), point.dtype, name)
+
+    return stage_checked(flat, parameters.start, name)
 
 
 def stage_checked(function: Callable[[Array], Array], start: Array, name: str) -> Staged:

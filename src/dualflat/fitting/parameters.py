@@ -40,20 +40,20 @@ class Parameters(NamedTuple):
         )
 
 
-def read_parameters(params: PyTree, dtype: jnp.dtype) -> Parameters:
+def read_parameters(params: PyTree, dtype: jnp.dtype, argument: str = "params") -> Parameters:
     """Every number in `params` is a parameter. A list of plain numbers is read as an array."""
     free, fixed = eqx.partition(params, _is_numeric, is_leaf=_is_list_of_numbers)
     leaves, structure = jax.tree.flatten_with_path(free, is_leaf=_is_list_of_numbers)
     arrays, labels = [], []
     for path, leaf in leaves:
-        name = f"The start `params{jax.tree_util.keystr(path)}`"
+        name = f"The start `{argument}{jax.tree_util.keystr(path)}`"
         arrays.append(as_array(leaf, name).astype(dtype))
         if is_concrete(leaf):
             REAL.check(arrays[-1], name)
         is_series = hasattr(leaf, "iloc") and leaf.ndim == 1
         labels.append(tuple(map(str, leaf.index)) if is_series else None)
     if not sum(array.size for array in arrays):
-        raise ValueError("`params` holds no numbers, so there is nothing to fit.")
+        raise ValueError(f"`{argument}` holds no numbers, so there is nothing to fit.")
     start, unravel = ravel_pytree(jax.tree.unflatten(structure, arrays))
     return Parameters(start, unravel, fixed, tuple(labels))
 

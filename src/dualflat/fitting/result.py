@@ -1,4 +1,4 @@
-"""The result of a fit."""
+"""The results of a fit and of a minimisation."""
 
 from itertools import compress
 from typing import Any
@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.parameters import Labels, parameter_names
-from dualflat.fitting.summary import Text, summarize
+from dualflat.fitting.summary import Text, outcome, summarize
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import SizeError
 from dualflat.optim.state import Status
@@ -96,3 +96,29 @@ class Result(eqx.Module):
                 f"This result holds a batch of fits, of shape {np.shape(self.status)}. "
                 "Take one with `jax.tree.map(lambda leaf: leaf[i], result)`."
             )
+
+
+class Minimum(eqx.Module):
+    """What `minimize` found. It is a pytree: under `vmap`, every array gains a leading axis."""
+
+    params: PyTree
+    loss: Array
+    gap: Array
+    """The duality gap: a convex loss lies at most this far above its minimum. It is ∞ unless every
+    leaf's domain is bounded: a simplex, a box, or the matrices of trace 1."""
+    status: Any
+    steps: Any
+    history: Any
+    """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
+    method: str = eqx.field(static=True)
+    """The method that was chosen, in words."""
+    message: str = eqx.field(static=True, default="")
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    def summary(self) -> Text:
+        gap = f"   duality gap {float(self.gap):.2g}" if np.isfinite(self.gap) else ""
+        lines = [f"{outcome(self)} of {self.method}", f"loss {float(self.loss):.12g}{gap}"]
+        return Text("\n".join([*lines, self.message]).strip())

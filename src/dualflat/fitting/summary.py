@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from dualflat.optim.state import Status
 
 if TYPE_CHECKING:
-    from dualflat.fitting.result import Result
+    from dualflat.fitting.result import Minimum, Result
 
 _MAX_TABLE_ROWS = 200
 
@@ -26,6 +26,11 @@ class Text(str):
 def listing(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def outcome(result: "Result | Minimum") -> str:
+    word = "Converged" if result.converged else f"NOT CONVERGED ({Status(int(result.status)).name})"
+    return f"{word} after {int(result.steps)} steps"
 
 
 def summarize(result: "Result") -> Text:
@@ -45,10 +50,8 @@ def summarize(result: "Result") -> Text:
         for i, name in enumerate(names[:_MAX_TABLE_ROWS])
     ]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    status = Status(int(result.status))
-    outcome = "Converged" if result.converged else f"NOT CONVERGED ({status.name})"
     lines = [
-        f"{outcome} after {int(result.steps)} steps, on {result.observations:,} observations",
+        f"{outcome(result)}, on {result.observations:,} observations",
         f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}",
         "",
         *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),

@@ -83,6 +83,21 @@ class DensitySource(Source):
 
         return Embedded(embed, point, smooth.all())
 
+    def divergence(self, a: Array, b: Array) -> Array:
+        def of_row(row: PyTree, index: Array) -> Array:
+            def normalize(t: Array) -> tuple[Rule, Array, Array]:
+                rule = self._rule(t, row, index, 0)
+                logs = self._logs(t, row, rule.nodes)
+                return rule, logs, jax.nn.logsumexp(logs + rule.log_weights)
+
+            (rule, logs, log_total), (*_, other_total) = normalize(a), normalize(b)
+            masses = jnp.exp(logs + rule.log_weights - log_total)
+            ratios = logs - log_total - self._logs(b, row, rule.nodes) + other_total
+            return jnp.sum(masses * jnp.where(masses == 0, 0, ratios))
+
+        indices = jnp.arange(len(jax.tree.leaves(self.rows)[0]))
+        return jax.vmap(of_row)(self.rows, indices).sum()
+
     def _roughness(self, point: Array, row: PyTree, rule: Rule) -> Array:
         """The share of the log-density's bend that autodiff misses. ∞ if the support moves."""
         return jnp.zeros((), point.dtype)

@@ -29,6 +29,10 @@ from dualflat.potentials import Potential
 Map = Callable[[Array], Array]
 
 
+def _same(t: Array) -> Array:
+    return t
+
+
 class Geometry(eqx.Module):
     """A metric g and the α-connections, in coordinates t that are vectors.
 
@@ -43,7 +47,7 @@ class Geometry(eqx.Module):
     """
 
     _build: Builder = eqx.field(static=True)
-    _chart: Map = eqx.field(static=True, default=jnp.asarray)
+    _chart: Map = eqx.field(static=True, default=_same)
 
     @classmethod
     def from_divergence(cls, divergence: Callable[[Array, Array], Array]) -> "Geometry":
@@ -244,8 +248,9 @@ class Geometry(eqx.Module):
         square = self._join(operations.squared_distance, {"start": start, "end": end}, dtype, throw)
         return square if squared else safe_sqrt(square)
 
-    def _source(self, points: Array) -> Source:
-        return self._build(self._chart, jnp.zeros(points.shape[-1], points.dtype))
+    def _source(self, points: Array, unflatten: Map = _same) -> Source:
+        example = jnp.zeros(points.shape[-1], points.dtype)
+        return self._build(lambda t: self._chart(unflatten(t)), example)
 
     def _join(
         self,

@@ -61,6 +61,17 @@ class Local(ABC):
     @abstractmethod
     def metric(self) -> Metric: ...
 
+    def operator(self) -> Callable[[Array], Array]:
+        """v ↦ g v, with no matrix formed."""
+        return jax.linearize(lambda t: self.secant(t, -1), self.point)[1]
+
+    def secant(self, other: Array, alpha: float) -> Array:
+        """g v, for the v whose α-geodesic reaches `other`, with α = ±1.
+
+        It is exact for the canonical divergence of a flat space, and otherwise to second order.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def connection(self, v: Array, alpha: Array | None) -> Array:
         """Γ(v, v) with its index lowered, with no tensor formed. `None` stands for α = 0."""
@@ -113,19 +124,17 @@ class Contrast(Local):
         mixed = jax.jacfwd(jax.grad(self.divergence, 1))(t, t)
         return DenseMetric(poison(-symmetric(mixed), jnp.isfinite(self.divergence(t, t))))
 
+    def secant(self, other: Array, alpha: float) -> Array:
+        if alpha > 0:
+            return -jax.grad(self.divergence, 0)(self.point, other)
+        return -jax.grad(self.divergence, 1)(other, self.point)
+
     def connection(self, v: Array, alpha: Array | None) -> Array:
-        def twice_in(divergence: Callable[[Array, Array], Array]) -> Array:
-            def slope(a: Array) -> Array:
-                return -jax.grad(divergence, 1)(a, self.point)
+        def bend(side: float) -> Array:
+            return directional(directional(lambda t: self.secant(t, side), v), v)(self.point)
 
-            return directional(directional(slope, v), v)(self.point)
-
-        mixture, exponential = (
-            twice_in(self.divergence),
-            twice_in(lambda a, b: self.divergence(b, a)),
-        )
         a = 0 if alpha is None else alpha
-        return (1 + a) / 2 * exponential + (1 - a) / 2 * mixture
+        return (1 + a) / 2 * bend(1) + (1 - a) / 2 * bend(-1)
 
     def tensors(self, frame: Array) -> Tensors:
         _check_cube(frame.shape[1])
@@ -190,6 +199,13 @@ class Embedded(Local):
         check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
         m, e = jax.jacfwd(self.embed)(self.point)
         return DenseMetric(symmetric(matmul(m.T, e)))
+
+    def secant(self, other: Array, alpha: float) -> Array:
+        flat, dual = (1, 0) if alpha > 0 else (0, 1)
+        _, pull, here = jax.vjp(
+            lambda t: ((e := self.embed(t))[dual], e[flat]), self.point, has_aux=True
+        )
+        return pull(self.embed(other)[flat] - here)[0]
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
         a = 0 if alpha is None else alpha

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions import Distribution, ExponentialFamily, Mixture
-from dualflat.distributions.base import levi_civita
+from dualflat.distributions import Distribution, ExponentialFamily, Mixture, kl
+from dualflat.distributions.base import is_poisoned, levi_civita
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import log_density, rule_for
 from dualflat.geometry.local import Contrast, Embedded, Local, Tensors
-from dualflat.geometry.pullback import Chart, christoffel, fisher_root
+from dualflat.geometry.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.metrics import Metric, RootMetric
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.errors import check_size
@@ -32,12 +32,22 @@ class Source(eqx.Module):
     @abstractmethod
     def at(self, point: Array, replica: int = 0) -> Local: ...
 
+    def divergence(self, a: Array, b: Array) -> Array:
+        """The divergence that gives this geometry. For a model it is KL(a ‖ b)."""
+        raise NotImplementedError
+
+    def contains(self, point: Array) -> Array:
+        return jnp.isfinite(self.divergence(point, point))
+
 
 class DivergenceSource(Source):
-    divergence: Callable[[Array, Array], Array]
+    function: Callable[[Array, Array], Array]
 
     def at(self, point: Array, replica: int = 0) -> Local:
-        return Contrast(self.divergence, point)
+        return Contrast(self.function, point)
+
+    def divergence(self, a: Array, b: Array) -> Array:
+        return self.function(a, b)
 
 
 class PotentialSource(Source):
@@ -51,6 +61,13 @@ class PotentialSource(Source):
 
         return Embedded(embed, point)
 
+    def divergence(self, a: Array, b: Array) -> Array:
+        return self.potential._divergence(self.chart(b), self.chart(a))
+
+    def contains(self, point: Array) -> Array:
+        x = self.chart(point)
+        return self.potential.domain.contains(x) & jnp.isfinite(self.potential._gradient(x)).all()
+
 
 class FamilySource(Source):
     chart: Chart
@@ -60,6 +77,12 @@ class FamilySource(Source):
     def at(self, point: Array, replica: int = 0) -> Local:
         local = FamilyLocal(self.chart, point, parts=replica + 1)
         return local.embedded if isinstance(local.anchor, DerivedFamily | Mixture) else local
+
+    def divergence(self, a: Array, b: Array) -> Array:
+        return kl(self.chart(a), self.chart(b)).sum()
+
+    def contains(self, point: Array) -> Array:
+        return ~is_poisoned(self.chart(point)).any()
 
 
 class FamilyLocal(Local):
@@ -73,6 +96,13 @@ class FamilyLocal(Local):
         rows = sum(leaf.size for leaf in jax.tree.leaves(self.anchor))
         check_size(rows, self.point.size, "The metric's square root", "Use fewer examples.")
         return RootMetric(fisher_root(self.chart, self.point))
+
+    def operator(self) -> Callable[[Array], Array]:
+        root = whitened_differential(self.chart, self.point)
+        return lambda v: jax.linear_transpose(root, v)(root(v))[0]
+
+    def secant(self, other: Array, alpha: float) -> Array:
+        return self.embedded.secant(other, alpha)
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
         if alpha is not None and not isinstance(self.anchor, ExponentialFamily):

@@ -29,6 +29,13 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def first_that_holds(cases: list[tuple[Any, int]], otherwise: int) -> Array:
+    """The code of the first case whose condition is true."""
+    conditions, codes = zip(*cases, strict=True)
+    xp = namespace(*conditions)
+    return xp.select(list(conditions), list(codes), otherwise).astype(xp.int32)
+
+
 def when(needed: Any, update: Callable[[], T], otherwise: T) -> T:
     """`update() if needed else otherwise`."""
     if _in_python(needed):

@@ -65,6 +65,11 @@ def epsilon(x: Any) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
+def huge(x: Any) -> float:
+    """A size whose square is about to overflow."""
+    return float(jnp.finfo(x.dtype).max) ** 0.45
+
+
 def or_one(x: Array) -> Array:
     """`x` where it is positive and 1 elsewhere: a safe divisor."""
     return namespace(x).where(x > 0, x, 1)

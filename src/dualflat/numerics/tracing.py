@@ -135,13 +135,14 @@ def compiled(owner: Any, method: str, *args: Any, **options: Any) -> Any:
 
 
 def kernel(method: Callable[..., T]) -> Callable[..., T]:
-    """Compile a method of a module with a `dtype`. Given NumPy arrays, it returns NumPy arrays."""
+    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them."""
     jitted = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
 
     @wraps(method)
     def call(self: Any, *arrays: Any, **static: Hashable) -> T:
-        result = jitted(self, *(array.astype(self.dtype) for array in arrays), **static)
-        return jax.tree.map(np.asarray, result) if namespace(*arrays) is np else result
+        arrays = jax.tree.map(lambda a: a.astype(self.dtype) if a.dtype.kind == "f" else a, arrays)
+        result, xp = jitted(self, *arrays, **static), namespace(*jax.tree.leaves(arrays))
+        return jax.tree.map(np.asarray, result) if xp is np else result
 
     return call
 

@@ -1,14 +1,14 @@
-"""The driver loop.
+"""The driver loop: take steps until they end, judge that point, and go on if there is a way down.
 
-It has two stages, which take the same steps. The quick one forms the metric as a matrix and uses
-Cholesky, and most problems end there. Whatever it cannot certify goes on to the robust one, which
-works on the metric's square root and examines the point where it ends.
+A fit runs it in two stages, which take the same steps. The quick one forms the metric as a matrix
+and uses Cholesky, and most problems end there. Whatever it cannot certify goes on to the robust
+one, which works on the metric's square root.
 """
 
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,10 +18,19 @@ from tqdm import tqdm
 from dualflat.numerics.control import repeat, select, when
 from dualflat.numerics.derivatives import refuse_derivatives
 from dualflat.numerics.linalg import namespace
-from dualflat.optim.objective import Local, Objective
+from dualflat.optim import descent
+from dualflat.optim.descent import Descent
+from dualflat.optim.objective import Objective
+from dualflat.optim.problem import Problem
+from dualflat.optim.review import review
 from dualflat.optim.state import RUNNING, State, Status, begin, resume
 from dualflat.optim.step import step
 from dualflat.optim.verdict import Verdict, is_saddle, judge, screen
+
+S = TypeVar("S", State, Descent)
+T = TypeVar("T")
+Extra = TypeVar("Extra")
+Report = Callable[[Any], None]
 
 _PROGRESS_DELAY = 3  # Seconds before a run counts as long.
 _MAX_WARM_UP_STEPS = 60
@@ -35,32 +44,79 @@ class Solution(NamedTuple):
 def solve(
     objective: Objective, start: Array, *, max_steps: int, geodesic: bool, progress: bool
 ) -> Solution:
-    """Minimise an objective, evaluating its metric at most `max_steps` times.
+    """Minimise an objective whose metric stands in for its Hessian."""
+    return _launch(_fit, objective, start, max_steps, progress, geodesic)
 
-    A NumPy start gives a solve driven from Python. A JAX start gives one compiled loop.
-    """
+
+def descend(problem: Problem, start: Array, *, max_steps: int, progress: bool) -> Descent:
+    """Minimise any loss."""
+    return _launch(_descend, problem, start, max_steps, progress)
+
+
+def _drive(
+    step: Callable[[S], tuple[S, Extra]],
+    judge: Callable[[S, Extra], tuple[S, T]],
+    state: S,
+    report: Report,
+) -> tuple[S, T]:
+    return repeat(lambda state: judge(*_steps(step, state, report)), state, _is_running)
+
+
+def _steps(step: Callable[[S], tuple[S, Extra]], state: S, report: Report) -> tuple[S, Extra]:
+    def advance(state: S) -> tuple[S, Extra]:
+        state, extra = step(state)
+        report(state)
+        return state, extra
+
+    return repeat(advance, state, _is_running)
+
+
+def _launch(
+    run: Callable[..., T],
+    problem: Any,
+    start: Array,
+    max_steps: int,
+    progress: bool,
+    *options: bool,
+) -> T:
+    """A NumPy start gives a solve driven from Python. A JAX start gives one compiled loop."""
     if not isinstance(max_steps, Integral) or max_steps < 1:
         raise ValueError(f"`max_steps` must be a positive integer, got {max_steps!r}.")
     if namespace(start) is not np:
-        reason = "A fit cannot be differentiated: its iterations have another derivative."
-        objective, start = refuse_derivatives(reason, (objective, start))
-        return _solve_traced(objective, start, int(max_steps), geodesic)
+        reason = "A solver cannot be differentiated: its iterations have another derivative."
+        return _traced(run, *refuse_derivatives(reason, (problem, start)), int(max_steps), options)
 
     with (
         tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar,
         np.errstate(all="ignore"),
     ):
 
-        def report(state: State) -> None:
+        def report(state: State | Descent) -> None:
             bar.set_postfix_str(f"loss {float(state.last.loss):.10g}", refresh=False)
             bar.update()
 
-        state = begin(start, max_steps)
-        if (warm := _warm_up(objective, state, geodesic)) is not None:
-            solution = _solve(objective, warm, geodesic, report)
-            if solution.state.status != Status.BAD_START:
-                return solution
-        return _solve(objective, state, geodesic, report)
+        return run(problem, start, max_steps, report, *options)
+
+
+@partial(jax.jit, static_argnums=(0, 3, 4))
+def _traced(run: Callable[..., T], problem: Any, start: Array, max_steps: int, options: tuple) -> T:
+    return run(problem, start, max_steps, lambda _: None, *options)
+
+
+def _descend(problem: Problem, start: Array, max_steps: int, report: Report) -> Descent:
+    state = descent.begin(start, max_steps)
+    return _drive(partial(descent.step, problem), partial(review, problem), state, report)[0]
+
+
+def _fit(
+    objective: Objective, start: Array, max_steps: int, report: Report, geodesic: bool
+) -> Solution:
+    state = begin(start, max_steps)
+    if namespace(start) is np and (warm := _warm_up(objective, state, geodesic)) is not None:
+        solution = _in_stages(objective, warm, geodesic, report)
+        if solution.state.status != Status.BAD_START:
+            return solution
+    return _in_stages(objective, state, geodesic, report)
 
 
 def _warm_up(objective: Objective, state: State, geodesic: bool) -> State | None:
@@ -78,28 +134,17 @@ def _warm_up(objective: Objective, state: State, geodesic: bool) -> State | None
     return state._replace(point=rough.point, damping=rough.damping)
 
 
-def _solve(
-    objective: Objective,
-    state: State,
-    geodesic: bool,
-    report: Callable[[State], None] = lambda _: None,
-) -> Solution:
-    def descend(state: State, *, robust: bool) -> tuple[State, Local]:
-        def advance(state: State) -> tuple[State, Local]:
-            state, local = step(objective, state, robust=robust, geodesic=geodesic)
-            report(state)
-            return state, local
-
-        return repeat(advance, state, _is_running)
+def _in_stages(objective: Objective, state: State, geodesic: bool, report: Report) -> Solution:
+    quickly, robustly = (
+        partial(step, objective, robust=r, geodesic=geodesic) for r in (False, True)
+    )
 
     def solve_robustly(state: State) -> Solution:
-        return Solution(
-            *repeat(lambda s: judge(objective, *descend(s, robust=True)), state, _is_running)
-        )
+        return Solution(*_drive(robustly, partial(judge, objective), state, report))
 
     if objective.is_wide:
         return solve_robustly(state)
-    state, local = descend(state, robust=False)
+    state, local = _steps(quickly, state, report)
     verdict, doubtful, may_be_saddle = screen(objective, state.status, local)
     frame = verdict.inverse.frame
     assert frame is not None
@@ -109,12 +154,7 @@ def _solve(
     )
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _solve_traced(objective: Objective, start: Array, max_steps: int, geodesic: bool) -> Solution:
-    return _solve(objective, begin(start, max_steps), geodesic)
-
-
-def _is_running(state: State) -> Array:
+def _is_running(state: State | Descent) -> Array:
     return state.status == RUNNING
 
 

@@ -1,5 +1,6 @@
 """Following the loss along rays from a point, to learn what it does first in each direction."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
@@ -8,7 +9,7 @@ from dualflat.numerics.control import map_rows, while_loop
 from dualflat.numerics.linalg import epsilon, namespace, norm, or_one
 from dualflat.optim.objective import Local, Objective
 
-_REACH = 16  # The length of a ray, as a multiple of the lengths of the point and the start.
+REACH = 16  # The length of a ray, as a multiple of the lengths of the point and the start.
 _MAX_BISECTIONS = 60
 
 
@@ -25,7 +26,7 @@ class Survey(NamedTuple):
     escape: Array
 
 
-class _Ray(NamedTuple):
+class Ray(NamedTuple):
     turns: Array
     level: Array
     """The logarithm of a time at which the loss has not yet changed."""
@@ -43,10 +44,14 @@ def survey(
     """Look both ways along each direction."""
     xp, count = namespace(local.point), len(directions)
     threshold = 1e3 * local.noise
-    reach = _REACH * or_one(norm(scale * local.point) + norm(scale * start))
+    reach = REACH * or_one(norm(scale * local.point) + norm(scale * start))
     directions = directions * (reach / or_one(norm(scale * directions)))[:, None]
     directions = xp.concatenate([directions, -directions])
-    rays = map_rows(lambda d: _follow(objective, local, d, threshold), directions)
+
+    def look(direction: Array) -> Ray:
+        return follow(lambda t: objective.loss(local.point + t * direction) - local.loss, threshold)
+
+    rays = map_rows(look, directions)
 
     times = xp.exp(rays.departed)
     falls = rays.change < -threshold
@@ -65,17 +70,17 @@ def survey(
     )
 
 
-def _follow(objective: Objective, local: Local, direction: Array, threshold: Array) -> _Ray:
+def follow(change_at: Callable[[Array], Array], threshold: Array) -> Ray:
     """Bisect the logarithm of the time, since nothing says on which scale the loss changes."""
-    xp = namespace(direction)
+    xp = namespace(threshold)
 
-    def bisect(ray: _Ray) -> _Ray:
+    def bisect(ray: Ray) -> Ray:
         at_end = ray.turns == 0
         middle = xp.where(at_end, ray.departed, (ray.level + ray.departed) / 2)
-        change = objective.loss(local.point + xp.exp(middle) * direction) - local.loss
+        change = change_at(xp.exp(middle))
         departed = ~(xp.abs(change) <= threshold)
         found = xp.where(departed, xp.abs(change) < 1e3 * threshold, at_end)
-        return _Ray(
+        return Ray(
             turns=ray.turns + 1,
             level=xp.where(departed, ray.level, middle),
             departed=xp.where(departed, middle, ray.departed),
@@ -84,7 +89,7 @@ def _follow(objective: Objective, local: Local, direction: Array, threshold: Arr
             done=found | (ray.turns == _MAX_BISECTIONS),
         )
 
-    zero = xp.zeros_like(local.loss)
+    zero = xp.zeros_like(threshold)
     shortest = zero + 2 * xp.log(epsilon(zero))
-    first = _Ray(xp.int32(0), shortest, zero, zero, zero, xp.array(False))
+    first = Ray(xp.int32(0), shortest, zero, zero, zero, xp.array(False))
     return while_loop(lambda ray: ~ray.done, bisect, first)

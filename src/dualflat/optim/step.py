@@ -1,11 +1,10 @@
 """One step of the driver: evaluate the metric, decide whether to stop, and otherwise move."""
 
-import numpy as np
 from jax import Array
 
 from dualflat.metrics import DenseMetric
 from dualflat.numerics.control import select, with_entry
-from dualflat.numerics.linalg import epsilon, namespace, or_one
+from dualflat.numerics.linalg import epsilon, huge, namespace, or_one
 from dualflat.optim.control import damping_scale, search
 from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import RUNNING, State, Status, Visit
@@ -95,10 +94,8 @@ def step(
 
 def is_overflowing(state: State, local: Local) -> Array:
     """Whether the loss has fallen, or the metric grown, to where squares are about to overflow."""
-    huge = np.finfo(local.point.dtype).max ** 0.45
-    return (local.loss < -huge) | (
-        (local.norms > huge) & (local.norms > 1e3 * state.first_norms)
-    ).any()
+    limit, norms = huge(local.point), local.norms
+    return (local.loss < -limit) | ((norms > limit) & (norms > 1e3 * state.first_norms)).any()
 
 
 def _is_negligible(decrement: Array, local: Local) -> Array:

@@ -137,6 +137,22 @@ class Potential(eqx.Module):
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
         return self._divergence(self._inverse_gradient(y), self._inverse_gradient(x))
 
+    def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
+        """The derivative of `inverse_gradient` at y."""
+        return jax.linearize(self.conjugate._gradient, y)[1]
+
+    def _tangential(self, x: Array, covector: Array) -> Array:
+        """A covector at x without the part that no move within the domain can feel."""
+        return symmetric(covector) if self.domain.ndim == 2 else covector
+
+    def _gap(self, x: Array, gradient: Array) -> Array:
+        """The largest ⟨gradient, x − z⟩ over z in the domain, or ∞ if that is unbounded."""
+        return jnp.full((), jnp.inf, x.dtype)
+
+    def _started_at(self, x: Array) -> Self:
+        """This potential, told of some points in its domain."""
+        return self
+
     def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
         """The first of some simple points where ψ is finite, and if possible curves upwards."""
         unit = np.eye(shape[0]) if len(shape) == 2 else np.ones(shape)
@@ -306,6 +322,10 @@ class FunctionPotential(Potential):
         scale = or_one(jnp.sqrt(jnp.abs(matrix.diagonal(0, -2, -1))))
         lowest = jnp.linalg.eigvalsh(matrix / scale[..., None] / scale[..., None, :])[..., 0]
         return poison(hessian, lowest >= -(epsilon(x) ** 0.5))
+
+    def _started_at(self, x: Array) -> Any:
+        start = x.reshape(-1, *self._point_shape(x))[0] if self.start is None else self.start
+        return FunctionPotential(self.psi, ndim=self.ndim, start=start)
 
     def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
         if self.start is None:

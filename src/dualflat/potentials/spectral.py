@@ -1,5 +1,6 @@
 """Potentials on positive definite matrices, in closed form."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -18,6 +19,7 @@ from dualflat.numerics.matrices import (
     log_det_gap,
     matrix_exp,
     matrix_log,
+    symmetric,
 )
 from dualflat.numerics.special import entropy_gap, log_ratio
 from dualflat.potentials.base import Potential
@@ -96,6 +98,30 @@ class VonNeumann(Potential):
 
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
         return bregman(self._conjugate, x, y, ndim=2)
+
+    def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
+        # In the eigenvectors' frame it scales each entry by a logarithmic mean of two eigenvalues.
+        logs, axes = jnp.linalg.eigh(y)
+        logs = jax.nn.log_softmax(logs) if self.unit_trace else logs
+        a, b = logs[..., :, None], logs[..., None, :]
+        apart = jnp.abs(a - b)
+        means = jnp.exp(jnp.maximum(a, b)) * jnp.where(apart > 0, -jnp.expm1(-apart) / apart, 1)
+        x = matmul(axes * jnp.exp(b), axes.mT)
+
+        def apply(covector: Array) -> Array:
+            turned = matmul(axes.mT, matmul(self._tangential(x, covector), axes))
+            return matmul(axes, matmul(means * turned, axes.mT))
+
+        return apply
+
+    def _tangential(self, x: Array, covector: Array) -> Array:
+        across = self.unit_trace * self.pairing(x, covector)
+        return symmetric(covector) - across[..., None, None] * identity_like(x)
+
+    def _gap(self, x: Array, gradient: Array) -> Array:
+        if not self.unit_trace:
+            return super()._gap(x, gradient)
+        return jnp.abs(self.pairing(x, gradient) - jnp.linalg.eigvalsh(gradient)[..., 0])
 
 
 def _shifted_exp(y: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Potentials on vectors, in closed form."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import equinox as eqx
@@ -140,6 +141,16 @@ class SimplexEntropy(Potential):
         change = softmax_log_ratio(log_p, log_q, x - y)
         return entropy_gap(jnp.exp(log_p), jnp.exp(log_q), change).sum(-1)
 
+    def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
+        x = self._inverse_gradient(y)
+        return lambda covector: x * self._tangential(x, covector)
+
+    def _tangential(self, x: Array, covector: Array) -> Array:
+        return covector - self.pairing(x, covector)[..., None]
+
+    def _gap(self, x: Array, gradient: Array) -> Array:
+        return self.pairing(x, gradient - gradient.min(-1, keepdims=True))
+
 
 class Burg(Potential):
     """−Σ log x on x > 0. Its divergence is Itakura and Saito's."""
@@ -200,6 +211,9 @@ class FermiDirac(Potential):
         pairs = (jnp.stack([jnp.zeros_like(z), z], axis=-1) for z in (x, y))
         each = SimplexEntropy()._conjugate_divergence(*pairs)
         return jnp.sum((self.upper - self.lower) * each, axis=-1)
+
+    def _gap(self, x: Array, gradient: Array) -> Array:
+        return self.pairing(x - jnp.where(gradient > 0, self.lower, self.upper), gradient)
 
 
 class PNorm(Potential):

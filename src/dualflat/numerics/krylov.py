@@ -1,0 +1,104 @@
+"""Solving with an operator that is known only through its products."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from dualflat.numerics.linalg import matmul, or_one
+
+Linear = Callable[[Array], Array]
+
+_MEMORY = 2**14  # Entries of earlier residuals. More would cost more than a cheap product.
+
+
+class Krylov(NamedTuple):
+    solution: Array
+    residual: Array
+    """Its length in the preconditioner's norm, relative to that of the right-hand side."""
+    direction: Array
+    """The last one that was searched."""
+    is_indefinite: Array
+    """Whether the operator failed to curve upwards along it."""
+    steps: Array
+
+
+class _Carry(NamedTuple):
+    result: Krylov
+    residual: Array
+    square: Array
+    earlier: tuple[Array, Array]
+    """The first residuals, and rows that give a vector's components along them."""
+
+
+def conjugate_gradient(
+    operator: Linear,
+    rhs: Array,
+    precondition: Linear,
+    *,
+    tolerance: ArrayLike,
+    max_steps: ArrayLike,
+    weigh: Linear = lambda v: v,
+) -> Krylov:
+    """operator⁻¹ rhs, for an operator that is symmetric in the inner product a·weigh(b).
+
+    Unlike the solvers of JAX and lineax, it ends at negative curvature, after a last step that
+    counts it as positive. So the solution always has a positive product with `rhs`. It also keeps
+    the residuals orthogonal as far as memory allows, which ill-conditioned problems need.
+    """
+
+    def remember(earlier: Any, index: Any, residual: Array) -> tuple[Array, Array, Any]:
+        guess = precondition(residual)
+        weighed = weigh(guess)
+        square = jnp.abs(matmul(residual, weighed))
+        rows = zip(earlier, (residual, weighed / or_one(square)), strict=True)
+        return guess, square, tuple(array.at[index].set(row, mode="drop") for array, row in rows)
+
+    def advance(carry: _Carry) -> _Carry:
+        before, steps = carry.result, carry.result.steps + 1
+        direction, image = before.direction, operator(before.direction)
+        curvature = matmul(image, weigh(direction))
+        size = carry.square / jnp.abs(curvature)
+        is_convex = (curvature > 0) & (size < jnp.inf)
+        residual = carry.residual - jnp.where(is_convex, size * image, 0)
+        residual -= is_convex * matmul(matmul(carry.earlier[1], residual), carry.earlier[0])
+        guess, square, earlier = remember(carry.earlier, steps, residual)
+        after = Krylov(
+            solution=before.solution + jnp.where(size < jnp.inf, size, 0) * direction,
+            residual=jnp.sqrt(square / first_square),
+            direction=jnp.where(is_convex, guess + square / carry.square * direction, direction),
+            is_indefinite=~is_convex,
+            steps=steps,
+        )
+        return _Carry(after, residual, square, earlier)
+
+    def unfinished(carry: _Carry) -> Array:
+        state = carry.result
+        return (state.residual > tolerance) & ~state.is_indefinite & (state.steps < max_steps)
+
+    blank = jnp.zeros((max(1, min(rhs.size, _MEMORY // rhs.size)), rhs.size), rhs.dtype)
+    guess, first_square, earlier = remember((blank, blank), 0, rhs)
+    left = first_square / or_one(first_square)
+    first = Krylov(jnp.zeros_like(rhs), left, guess, jnp.array(False), jnp.int32(0))
+    return jax.lax.while_loop(unfinished, advance, _Carry(first, rhs, first_square, earlier)).result
+
+
+def estimate_diagonal(operator: Linear, like: Array) -> Array:
+    """A stand-in for the diagonal of a positive semidefinite operator, from 24 products.
+
+    It is the scaling that gives each row length 1. Unlike Hutchinson's estimate it cannot be
+    negative, and it too is exact for a diagonal operator.
+    """
+
+    def refine(scale: Array, key: Array) -> tuple[Array, None]:
+        signs = jax.random.rademacher(key, (8, like.size), like.dtype)
+        images = jax.lax.map(lambda z: operator(z / or_one(scale)) / or_one(scale), signs)
+        largest = jnp.abs(images).max(0)  # Taken out, so that squares cannot overflow.
+        lengths = largest * jnp.sqrt(jnp.mean((images / or_one(largest)) ** 2, axis=0))
+        return scale * jnp.sqrt(lengths), None
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    return jax.lax.scan(refine, jnp.ones_like(like), keys)[0] ** 2

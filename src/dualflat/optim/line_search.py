@@ -1,0 +1,86 @@
+"""Control without a step size: how far to follow a path."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.numerics.control import select
+from dualflat.numerics.linalg import huge
+
+_MAX_TRIALS = 60
+
+
+class Trial(NamedTuple):
+    time: Array
+    point: Array
+    loss: Array
+    slope: Array
+    """Of the loss, with respect to the time."""
+
+
+class _Bracket(NamedTuple):
+    best: Trial
+    short: Array
+    short_slope: Array
+    long: Array
+    long_slope: Array
+    time: Array
+    trials: Array
+    done: Array
+
+
+def line_search(
+    probe: Callable[[Array], Trial],
+    here: Trial,
+    *,
+    noise: Array,
+    flatness: Array,
+    limit: Array,
+    wanted: Array,
+) -> Trial:
+    """A time up to `limit` where the loss is lower, and its slope `flatness` times as steep.
+
+    Failing that it gives the lowest trial, which may be `here`. Losses within `noise` count as
+    equal, so that slopes lead the way where the loss cannot. Its strides grow ever faster, since
+    the loss may be in any units.
+    """
+
+    def advance(before: _Bracket) -> _Bracket:
+        trial, best, stride = probe(before.time), before.best, 2.0 ** (before.trials + 2)
+        is_sound = jnp.isfinite(trial.loss + trial.slope) & (trial.loss <= best.loss + noise)
+        is_sound &= trial.loss <= here.loss + noise
+        is_short = is_sound & (trial.slope < 0)
+        is_better = is_sound & ((trial.loss < best.loss - noise) | is_short)
+        is_flat = is_sound & (jnp.abs(trial.slope) <= -flatness * here.slope)
+        short, short_slope = select(is_short, (trial.time, trial.slope), before[1:3])
+        long, long_slope = select(is_short, before[3:5], (trial.time, trial.slope))
+
+        share = jnp.where(long_slope > 0, short_slope / (short_slope - long_slope), 0)
+        share = jnp.where(before.trials < 2, jnp.clip(share, 0.25, 0.9), 0.5)
+        time = jnp.select(
+            [long == jnp.inf, (short == 0) & (before.trials > 0), long > 8 * short + (short == 0)],
+            [jnp.minimum(short * stride, limit), 2 * long / stride, jnp.sqrt(short * long)],
+            short + share * (long - short),
+        )
+        is_cornered = (short >= limit) | (long - short < 1e-9 * short)
+        done = is_flat | is_cornered | (is_sound & (trial.loss < -huge(time)))
+        best, trials = select(is_better | is_flat, trial, best), before.trials + 1
+        done |= (trials == _MAX_TRIALS) | ((short == 0) & (trial.point == here.point).all())
+        return _Bracket(best, short, short_slope, long, long_slope, time, trials, done)
+
+    zero, time = here.time, jnp.minimum(1, limit)
+    first = _Bracket(here, zero, here.slope, zero + jnp.inf, zero, time, jnp.int32(0), ~wanted)
+    return jax.lax.while_loop(lambda bracket: ~bracket.done, advance, first).best
+
+
+def backtrack(is_allowed: Callable[[Array], Array], time: Array) -> Array:
+    """The first of `time` and its repeated halves that is allowed, or 0."""
+
+    def halve(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        shorter = jnp.where(carry[0] > time * 2.0**-40, carry[0] / 2, 0)
+        return shorter, is_allowed(shorter) | (shorter == 0)
+
+    return jax.lax.while_loop(lambda carry: ~carry[1], halve, (2 * time, jnp.array(False)))[0]

@@ -1,0 +1,132 @@
+"""The space of mirror descent: a potential on each leaf, and steps in the dual coordinates."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.numerics.domains import poison
+from dualflat.numerics.linalg import finite_part
+from dualflat.optim.spaces import Curve, Neighbourhood, Space
+from dualflat.potentials import Potential
+
+
+def as_points(potential: Potential, leaf: Array) -> Array:
+    """A scalar counts as a vector with one entry."""
+    return jnp.atleast_1d(leaf) if potential.domain.ndim == 1 else leaf
+
+
+def assign_potentials(potentials: PyTree, params: PyTree, name: str) -> list[Potential]:
+    """The potential of each leaf, prepared for it. A concrete leaf must lie in its domain."""
+
+    def is_potential(node: Any) -> bool:
+        return isinstance(node, Potential)
+
+    for given in jax.tree.leaves(potentials, is_leaf=is_potential):
+        if not is_potential(given):
+            raise TypeError(
+                f"Expected a Potential or a pytree of them, got {given!r:.60}. A convex function "
+                "becomes one with `Potential(psi)`."
+            )
+    try:
+        spread = jax.tree.broadcast(potentials, params, is_leaf=is_potential)
+    except ValueError as error:
+        error.add_note(f"The potentials must be a pytree like `{name}`, or like its upper levels.")
+        raise
+    assigned, each = [], jax.tree.leaves(spread, is_leaf=is_potential)
+    for potential, (path, leaf) in zip(each, jax.tree.leaves_with_path(params), strict=True):
+        label, points = f"`{name}{jax.tree_util.keystr(path)}`", as_points(potential, leaf)
+        potential.domain.guard(points, label)
+        assigned.append(potential._prepared(points)._started_at(points))
+    return assigned
+
+
+class MirrorSpace(Space):
+    potentials: list[Potential]
+    conjugates: list[Potential]
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    inside: Array
+    """A position in the interior."""
+
+    is_mirrored: ClassVar = True
+
+    def __init__(self, potentials: list[Potential], leaves: list[Array]):
+        self.potentials, self.conjugates = potentials, [p.conjugate for p in potentials]
+        leaves = list(map(as_points, potentials, leaves))
+        self.shapes = tuple(leaf.shape for leaf in leaves)
+        self.inside = _join(leaves)
+
+    @jax.jit
+    def entered(self) -> tuple["MirrorSpace", Array]:
+        """The space and the point to start from. A start on the edge is moved a little inwards."""
+
+        def inwards(potential: Potential, x: Array) -> Array:
+            centre = potential.conjugate._gradient(jnp.zeros_like(x))
+            is_inside = jnp.isfinite(potential._gradient(x)).all()
+            return jnp.where(is_inside, x, x + (centre - x) / 1000)
+
+        inside = self.each(inwards, self.inside)
+        point = self.each(lambda potential, x: potential._gradient(x), inside)
+        return eqx.tree_at(lambda space: space.inside, self, inside), point
+
+    def position(self, point: Array) -> Array:
+        def primal(conjugate: Potential, y: Array) -> Array:
+            return poison(conjugate._gradient(y), conjugate.domain.contains(y))
+
+        # A weight that underflowed to 0 would turn a loss such as x log x into NaN.
+        floor = float(np.finfo(point.dtype).tiny) ** 0.5 * self.inside
+        return _join(list(map(primal, self.conjugates, self.split(point)))) + floor
+
+    def near(self, point: Array) -> Neighbourhood:
+        return _Mirrored(self, point)
+
+    def divergence(self, old: Array, new: Array) -> Array:
+        ends = self.position(new), self.position(old)
+        return self.each(lambda potential, x, y: potential._divergence(x, y), *ends).sum()
+
+    def normalized(self, point: Array) -> Array:
+        return self.each(lambda p, x, y: p._tangential(x, y), self.position(point), point)
+
+    def split(self, vector: Array) -> list[Array]:
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])[:-1]
+        return list(map(jnp.reshape, jnp.split(vector, ends), self.shapes))
+
+    def each(self, function: Callable[..., Array], *vectors: Array) -> Array:
+        """Apply a function of a potential and its parts of the vectors, and join the results."""
+        return _join(list(map(function, self.potentials, *map(self.split, vectors))))
+
+
+class _Mirrored(Neighbourhood):
+    def __init__(self, space: MirrorSpace, point: Array):
+        self.space, self.point, self.position = space, point, space.position(point)
+        duals = zip(space.potentials, space.split(point), strict=True)
+        self.inverse_hessians = [potential._inverse_hessian(y) for potential, y in duals]
+
+    def velocity(self, heading: Array) -> Array:
+        parts = zip(self.inverse_hessians, self.space.split(heading), strict=True)
+        return finite_part(_join([apply(part) for apply, part in parts]))
+
+    def lower(self, heading: Array) -> Array:
+        return heading
+
+    def precondition(self, covector: Array) -> Array:
+        return covector
+
+    def curve(self, heading: Array) -> Curve:
+        return lambda time: self.point + time * heading
+
+    def tangential(self, covector: Array) -> Array:
+        return self.space.each(lambda p, x, c: p._tangential(x, c), self.position, covector)
+
+    def gap(self, gradient: Array) -> Array:
+        return self.space.each(lambda p, x, g: p._gap(x, g), self.position, gradient).sum()
+
+
+def _join(parts: list[Array]) -> Array:
+    return jnp.concatenate([part.ravel() for part in parts])

@@ -1,0 +1,140 @@
+"""A loss in a space, and one move down it.
+
+A first-order move follows the natural gradient, with momentum. A second-order one solves with the
+loss's Hessian plus a multiple of the metric, and becomes Newton's as that damping shrinks.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.numerics.krylov import Linear
+from dualflat.numerics.linalg import epsilon, finite_part, matmul, or_one
+from dualflat.numerics.tracing import Staged
+from dualflat.optim.line_search import Trial, backtrack, line_search
+from dualflat.optim.spaces import MAX_PRODUCTS, Curve, Neighbourhood, Space
+
+
+class Reading(NamedTuple):
+    """What is known at a point."""
+
+    point: Array
+    position: Array
+    loss: Array
+    gradient: Array
+    steepness: Array
+    """The length of the natural gradient."""
+    gap: Array
+    noise: Array
+    """The change in the loss that rounding can explain."""
+
+
+class Plan(NamedTuple):
+    is_wanted: Array
+    is_second_order: Array
+    damping: Array
+    """The inverse of the step size."""
+    tolerance: Array
+    """For the linear solves."""
+    before: Reading
+    momentum: Array
+    """The last heading, times its damping."""
+
+
+class Problem(eqx.Module):
+    loss: Staged
+    space: Space
+    tolerance: float | None
+    max_divergence: float | None
+    has_hessian: bool = eqx.field(static=True)
+    dtype: jnp.dtype = eqx.field(static=True)
+
+    def expand(self, point: Array) -> tuple[Neighbourhood, Reading, Linear]:
+        """The space and the loss near a point. The last result multiplies by the Hessian."""
+        near = self.space.near(point)
+        x, differentiate = near.position, jax.value_and_grad(self.loss)
+        hessian: Linear = jnp.zeros_like
+        if self.has_hessian:  # Reverse mode twice, which a `custom_vjp` rule allows too.
+            gradient, pull, loss = jax.vjp(lambda x: differentiate(x)[::-1], x, has_aux=True)
+            hessian = lambda v: pull(v)[0]  # noqa: E731
+        else:
+            loss, gradient = differentiate(x)
+        noise = 8 * epsilon(x) * (jnp.abs(loss) + jnp.abs(gradient * x).sum())
+        gradient = near.tangential(gradient)
+        steepness = jnp.sqrt(jnp.abs(near.pair(gradient, near.precondition(gradient))))
+        return (
+            near,
+            Reading(point, x, loss, gradient, steepness, near.gap(gradient), noise),
+            hessian,
+        )
+
+    def move(
+        self, near: Neighbourhood, here: Reading, hessian: Linear, plan: Plan
+    ) -> tuple[Array, Trial]:
+        """The heading, and where the search along its path ended."""
+        heading, bend = self._direction(near, here, hessian, plan)
+        first_order = near.curve(heading)
+
+        def second_order(time: Array) -> Array:
+            # The Hessian belongs to the positions, so its step is kept straight in them.
+            return here.point + time * (heading + jnp.minimum(time, 1) * bend)
+
+        def curve(time: Array) -> Array:
+            return jax.lax.cond(plan.is_second_order, second_order, first_order, time)
+
+        def probe(time: Array) -> Trial:
+            def follow(time: Array) -> tuple[Array, Array]:
+                return self.space.position(point := curve(time)), point
+
+            x, velocity, point = jax.jvp(follow, (time,), (jnp.ones_like(time),), has_aux=True)
+            loss, gradient = jax.value_and_grad(self.loss)(x)
+            return Trial(time, point, loss + 0 * x.sum(), matmul(gradient, velocity))
+
+        slope = near.pair(here.gradient, heading)
+        return heading, line_search(
+            probe,
+            Trial(jnp.zeros_like(slope), here.point, here.loss, slope),
+            noise=here.noise,
+            flatness=jnp.where(plan.is_second_order, 0.5, 0.2).astype(self.dtype),
+            limit=self._time_limit(here.point, curve, near.length(heading)),
+            wanted=plan.is_wanted,
+        )
+
+    def _direction(
+        self, near: Neighbourhood, here: Reading, hessian: Linear, plan: Plan
+    ) -> tuple[Array, Array]:
+        """The heading, and the bend that undoes the harm done by a mirror map's own curve."""
+        gradient, is_second_order = here.gradient, plan.is_second_order
+
+        def solve(case: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            found = near.solve(
+                case[0],
+                hessian=lambda v: jax.lax.cond(is_second_order, hessian, jnp.zeros_like, v),
+                damping=plan.damping,
+                tolerance=case[1],
+                max_steps=plan.is_wanted * MAX_PRODUCTS,
+            ).solution
+            drift = self.space.position(here.point + found) - here.position - near.velocity(found)
+            harm = near.tangential(hessian(finite_part(drift))) * is_second_order
+            return (-harm, jnp.full_like(case[1], 0.1)), found
+
+        turns = 2 if self.has_hessian and self.space.is_mirrored else 1
+        heading, *bends = jax.lax.scan(solve, (-gradient, plan.tolerance), length=turns)[1]
+        bend = finite_part(bends[0]) if bends else jnp.zeros_like(heading)
+        bend *= jnp.minimum(1, near.length(heading) / or_one(near.length(bend)))
+
+        # Polak and Ribière's momentum, which restarts whenever it would lead uphill.
+        share = near.pair(plan.before.gradient - gradient, heading) / plan.before.steepness**2
+        heading += jnp.where(~is_second_order & (share > 0), share, 0) * plan.momentum
+        plain = -near.precondition(gradient) / plan.damping
+        return jnp.where(near.pair(gradient, heading) < 0, heading, plain), bend
+
+    def _time_limit(self, point: Array, curve: Curve, length: Array) -> Array:
+        limit = self.max_divergence
+        if limit is None:
+            return jnp.full_like(length, jnp.inf)
+        longest = (jnp.sqrt(2 * limit) / length).astype(self.dtype)
+        return backtrack(lambda time: self.space.divergence(point, curve(time)) <= limit, longest)

@@ -1,0 +1,99 @@
+"""What `minimize` needs to know about a geometry.
+
+A space has *points*, which the optimizer moves, and each stands for a *position*, which the loss
+sees. A *heading* is a change of point. For mirror descent the point is the dual one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from dualflat.numerics.krylov import Krylov, Linear, conjugate_gradient
+from dualflat.numerics.linalg import matmul
+
+Curve = Callable[[Array], Array]
+MAX_PRODUCTS = 1000
+
+
+class Neighbourhood(ABC):
+    """A space near one point."""
+
+    position: Array
+
+    @abstractmethod
+    def velocity(self, heading: Array) -> Array:
+        """The change of position."""
+
+    @abstractmethod
+    def lower(self, heading: Array) -> Array:
+        """The metric times the velocity."""
+
+    @abstractmethod
+    def precondition(self, covector: Array) -> Array:
+        """The inverse of `lower`, or a cheap stand-in for it."""
+
+    @abstractmethod
+    def curve(self, heading: Array) -> Curve:
+        """The point at each time, on the path that sets out with this heading."""
+
+    def tangential(self, covector: Array) -> Array:
+        """Without its part across the domain's constraints, which only costs digits."""
+        return covector
+
+    def gap(self, gradient: Array) -> Array:
+        """How far a linear function with this gradient can fall in the domain."""
+        return jnp.full((), jnp.inf, gradient.dtype)
+
+    def pair(self, covector: Array, heading: Array) -> Array:
+        return matmul(covector, self.velocity(heading))
+
+    def length(self, heading: Array) -> Array:
+        return jnp.sqrt(jnp.abs(self.pair(self.lower(heading), heading)))
+
+    def solve(
+        self,
+        covector: Array,
+        *,
+        hessian: Linear = jnp.zeros_like,
+        damping: ArrayLike = 1.0,
+        tolerance: ArrayLike,
+        max_steps: ArrayLike = MAX_PRODUCTS,
+    ) -> Krylov:
+        """The heading with velocity (hessian + damping × metric)⁻¹ covector."""
+
+        def operator(heading: Array) -> Array:
+            return self.tangential(hessian(self.velocity(heading))) + damping * self.lower(heading)
+
+        return conjugate_gradient(
+            operator,
+            covector,
+            self.precondition,
+            weigh=self.velocity,
+            tolerance=tolerance,
+            max_steps=jnp.minimum(max_steps, 10 + 4 * covector.size),
+        )
+
+
+class Space(eqx.Module):
+    is_mirrored: ClassVar[bool]
+    """Whether points are dual to positions, so that the edge of the domain lies at infinity."""
+
+    @abstractmethod
+    def position(self, point: Array) -> Array:
+        """NaN outside the domain."""
+
+    @abstractmethod
+    def near(self, point: Array) -> Neighbourhood: ...
+
+    @abstractmethod
+    def divergence(self, old: Array, new: Array) -> Array:
+        """Between two points."""
+
+    def normalized(self, point: Array) -> Array:
+        """The point with the same position that keeps the most digits."""
+        return point

@@ -1,0 +1,201 @@
+"""Mirror descent and trust regions as optax transformations, for stochastic and online use."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
+
+from dualflat.geometry import Geometry
+from dualflat.numerics.control import select
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import epsilon, or_one
+from dualflat.numerics.tracing import Staged, is_concrete
+from dualflat.optim.line_search import backtrack
+from dualflat.optim.mirror import as_points, assign_potentials
+from dualflat.optim.natural import NaturalSpace, Path
+from dualflat.potentials import Potential
+
+
+class MirrorState(NamedTuple):
+    count: Array
+    dual: PyTree
+    """∇ψ of the parameters. It remembers a weight that is too small for them to hold."""
+    shortened: Array
+    """How many steps were cut short, to stay in the domain."""
+    skipped: Array
+    """How many steps were not taken, as their gradients were not finite."""
+
+
+def mirror_descent(
+    potential: Potential | PyTree, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformation:
+    """∇ψ(new) = ∇ψ(old) − learning_rate × gradient, with one potential or one for each leaf.
+
+    With `SimplexEntropy` this is multiplicative weights. It must come last in a `chain`.
+    """
+    check_positive(learning_rate, "learning_rate")
+
+    def init(params: PyTree) -> MirrorState:
+        leaves, structure = jax.tree.flatten(params)
+        potentials = assign_potentials(potential, params, "params")
+        dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
+        return MirrorState(jnp.int32(0), structure.unflatten(dual), jnp.int32(0), jnp.int32(0))
+
+    def update(
+        grads: PyTree, state: MirrorState, params: PyTree = None
+    ) -> tuple[PyTree, MirrorState]:
+        _check_params(params, "mirror_descent")
+        rate, (leaves, structure) = at_step(learning_rate, state.count), jax.tree.flatten(params)
+        potentials = assign_potentials(potential, params, "params")
+        parts = structure.flatten_up_to(grads), structure.flatten_up_to(state.dual)
+        updates, dual, time = _mirror_step(potentials, leaves, *parts, rate)
+        return structure.unflatten(updates), MirrorState(
+            count=state.count + 1,
+            dual=structure.unflatten(dual),
+            shortened=state.shortened + ((time > 0) & (time < 1)),
+            skipped=state.skipped + (time == 0),
+        )
+
+    return optax.GradientTransformation(init, update)
+
+
+@jax.jit
+def _mirror_step(
+    potentials: list[Potential],
+    params: list[Array],
+    grads: list[Array],
+    dual: list[Array],
+    rate: Array,
+) -> tuple[list[Array], list[Array], Array]:
+    def moved(time: Array) -> list[tuple[Potential, Array, Array]]:
+        ends = []
+        for p, g, y in zip(potentials, grads, dual, strict=True):
+            y = y - (time * rate * g.reshape(y.shape)).astype(y.dtype)
+            y = (y + y.mT) / 2 if p.domain.ndim == 2 else y
+            ends.append((p, p.conjugate._gradient(y), y))
+        return ends
+
+    def is_inside(time: Array) -> Array:
+        inside = [
+            (p.dual_domain.contains(y) & p.domain.contains(x)).all() for p, x, y in moved(time)
+        ]
+        return jnp.array(inside).all()
+
+    is_finite = jnp.array([jnp.isfinite(g).all() for g in grads]).all()
+    time = backtrack(is_inside, is_finite.astype(jnp.result_type(*dual)))
+    ends = moved(time)
+    updates = [
+        difference(x.reshape(old.shape), old) for (_, x, _), old in zip(ends, params, strict=True)
+    ]
+    stepped = updates, [p._tangential(x, y) for p, x, y in ends]
+    return *select(time > 0, stepped, (list(map(jnp.zeros_like, params)), dual)), time
+
+
+def difference(new: Array, old: Array) -> Array:
+    """new − old, rounded so that adding it to `old` does not go past `new`."""
+    update = (new - old).astype(old.dtype)
+    return jnp.where((old + update - new) * jnp.sign(update) > 0, jnp.nextafter(update, 0), update)
+
+
+class TrustRegionState(NamedTuple):
+    count: Array
+    step_size: Array
+    """The multiple of the natural gradient that the last step took."""
+    divergence: Array
+    """Its true divergence, from the old point to the new."""
+    failed: Array
+    """Whether no allowed step was found, so that the old point was kept."""
+    failures: Array
+
+
+def trust_region(
+    geometry: Geometry | None,
+    max_divergence: optax.ScalarOrSchedule,
+    *,
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    path: Path = "straight",
+    alpha: float | None = None,
+    matrix_free: bool | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Natural gradient steps whose true divergence, D(old, new), is at most `max_divergence`.
+
+    A step goes as far as the quadratic model allows, and no further than `learning_rate` times the
+    natural gradient. It is then halved until it obeys the limit. `update` also takes `geometry=`,
+    for one that depends on the batch, and `value_fn=`, a loss that the step must not raise. The
+    other options are those of `minimize`.
+    """
+    check_positive(max_divergence, "max_divergence")
+    check_positive(learning_rate, "learning_rate")
+
+    def init(params: PyTree) -> TrustRegionState:
+        zero = jnp.zeros((), ravel_pytree(params)[0].dtype)
+        return TrustRegionState(jnp.int32(0), zero, zero, jnp.array(False), jnp.int32(0))
+
+    def update(
+        grads: PyTree,
+        state: TrustRegionState,
+        params: PyTree = None,
+        *,
+        geometry: Geometry | None = geometry,
+        value_fn: Callable[[PyTree], Array] | None = None,
+        **_: Any,
+    ) -> tuple[PyTree, TrustRegionState]:
+        _check_params(params, "trust_region")
+        if not isinstance(geometry, Geometry):
+            raise TypeError(f"`trust_region` needs a Geometry, got {type(geometry).__name__}.")
+        point, unravel = ravel_pytree(params)
+        space = NaturalSpace(geometry._source(point, unravel), point, path, alpha, matrix_free)
+        limit = at_step(max_divergence, state.count)
+        rate = jnp.inf if learning_rate is None else at_step(learning_rate, state.count)
+        loss = None if value_fn is None else Staged(lambda t: value_fn(unravel(t)), point)
+        new, size, divergence, failed = _trusted_step(
+            space, loss, point, ravel_pytree(grads)[0], limit, rate
+        )
+        state = TrustRegionState(state.count + 1, size, divergence, failed, state.failures + failed)
+        return unravel(difference(new, point)), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _trusted_step(
+    space: NaturalSpace,
+    loss: Staged | None,
+    point: Array,
+    gradient: Array,
+    limit: Array,
+    rate: Array,
+) -> tuple[Array, Array, Array, Array]:
+    near = space.near(point)
+    # However early the solve ends, its result leads downhill, and the step is checked below.
+    heading = near.solve(-gradient, tolerance=epsilon(point) ** 0.5, max_steps=100).solution
+    curve, length = near.curve(heading), near.length(heading)
+
+    def is_allowed(size: Array) -> Array:
+        new = space.position(curve(size))
+        allowed = jnp.isfinite(new).all() & (space.divergence(point, new) <= limit)
+        return allowed if loss is None else allowed & (loss(new) <= loss(point))
+
+    longest = jnp.minimum(rate, jnp.sqrt(2 * limit) / or_one(length)).astype(point.dtype)
+    size = backtrack(is_allowed, jnp.where(length > 0, longest, 0))
+    new = jnp.where(size > 0, curve(size), point)
+    return new, size, space.divergence(point, new), (size == 0) & (gradient != 0).any()
+
+
+def at_step(value: optax.ScalarOrSchedule, count: Array) -> Any:
+    return value(count) if callable(value) else value
+
+
+def check_positive(value: optax.ScalarOrSchedule | None, name: str) -> None:
+    if value is not None and not callable(value) and is_concrete(value) and not value > 0:
+        raise DomainError(f"`{name}` must be positive, got {value}.")
+
+
+def _check_params(params: PyTree, name: str) -> None:
+    if params is None:
+        raise TypeError(f"`{name}` needs the parameters: call `update(grads, state, params)`.")
