@@ -8,11 +8,10 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import families, fitting, geometry  # noqa: E402
+from benchmarks import families, fitting, geometry, minimize  # noqa: E402
 
-BENCHMARKS = {
-    run.__name__: run for run in fitting.BENCHMARKS + families.BENCHMARKS + geometry.BENCHMARKS
-}
+MODULES = [fitting, families, geometry, minimize]
+BENCHMARKS = {run.__name__: run for module in MODULES for run in module.BENCHMARKS}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")

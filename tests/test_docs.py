@@ -24,6 +24,14 @@ def test_page(page):
     assert "dfl" in scope
 
 
+@pytest.mark.parametrize("name", ["simplex", "precision_matrix", "two_geometries"])
+def test_example(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    printed = capsys.readouterr().out
+    assert "Converged" in printed
+    assert "nan" not in printed
+
+
 def test_the_readme_shows_what_the_demo_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "engel.py"))
     assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")

@@ -96,9 +96,9 @@ def deliver(result: R, throw: bool) -> R:
     if not is_concrete(result):
         return result
     status, steps = Status(int(result.status)), int(result.steps)
-    result = replace(result, status=status, steps=steps, history=np.asarray(result.history)[:steps])
-    if isinstance(result, Result):
-        result = replace(result, rank=int(result.rank))
+    plain = {"status": status, "steps": steps, "history": np.asarray(result.history)[:steps]}
+    rank = {"rank": int(result.rank)} if isinstance(result, Result) else {}
+    result = replace(result, **plain | rank)  # type: ignore[arg-type]
     if status == Status.CONVERGED or not throw:
         return result
     if status == Status.BAD_START:

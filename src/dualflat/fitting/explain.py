@@ -68,6 +68,8 @@ def explain_descent(state: Descent) -> str:
         if np.isfinite(state.last.gradient).all():
             return "The start lies outside the geometry's domain: the metric is not finite there."
         return f"The loss is finite at the start, {_NO_DERIVATIVE}"
+    if state.status == Status.NO_DERIVATIVE:
+        return "The way down leads to a point where the metric is not finite and positive."
     if state.status == Status.STALLED:
         left = f"the duality gap is {gap:.2g}" if np.isfinite(gap) else "its gradient is not zero"
         return (

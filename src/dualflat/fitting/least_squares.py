@@ -17,15 +17,17 @@ from dualflat.fitting.explain import explain_residuals, explain_stop, name_rough
 from dualflat.fitting.model import stage_checked, with_precision
 from dualflat.fitting.parameters import read_parameters
 from dualflat.fitting.result import Result
-from dualflat.metrics import DenseMetric, Inverse, RootMetric
+from dualflat.metrics import DenseMetric, GramMetric, Inverse, Metric, RootMetric
 from dualflat.numerics.derivatives import directional, jacobian
 from dualflat.numerics.errors import check_size, solver_dtype
 from dualflat.numerics.linalg import matmul, namespace
+from dualflat.numerics.rowwise import rowwise_jacobian
 from dualflat.numerics.tracing import Staged, kernel
 from dualflat.optim.driver import Solution
 from dualflat.optim.objective import Expansion, Local
 from dualflat.optim.state import Status
 
+_FEW_PASSES = 24
 _CHUNK_ENTRIES = 2**24  # Bounds the model's own intermediate values while it is differentiated.
 
 
@@ -34,6 +36,8 @@ class SumOfSquares(Estimator):
 
     residuals: Staged
     chunk_size: int = eqx.field(static=True)
+    is_large: bool = eqx.field(static=True)
+    """Whether plain autodiff would need many passes for the Jacobian."""
 
     @kernel
     def loss(self, point: Array) -> Array:
@@ -44,8 +48,10 @@ class SumOfSquares(Estimator):
 
     @kernel
     def expand(self, point: Array, *, robust: bool) -> Expansion:
-        residuals, root = self.residuals(point), jacobian(self.residuals, point, self.chunk_size)
-        metric = RootMetric(root) if robust else DenseMetric(matmul(root.T, root))
+        residuals, root = self.residuals(point), self._jacobian(point)
+        metric: Metric = RootMetric(root)
+        if not robust:
+            metric = GramMetric(root) if self.is_wide else DenseMetric(matmul(root.T, root))
         loss = jnp.sum(residuals**2) / 2
         unit = jnp.sqrt(2 * loss / self.observations)
         return Expansion(loss, matmul(residuals, root), metric, loss, unit)
@@ -56,10 +62,23 @@ class SumOfSquares(Estimator):
         return jax.vjp(self.residuals, point)[1](bend)[0]
 
     @kernel
+    def excess(self, point: Array, displacement: Array) -> Array:
+        here, push = jax.linearize(self.residuals, point)
+        missed = self.residuals(point + displacement) - here - push(displacement)
+        return jax.linear_transpose(push, point)(missed)[0]
+
+    @property
+    def corrections(self) -> int:
+        return 3 * self.is_large
+
+    @kernel
     def score_products(self, point: Array, frame: Array) -> Array:
-        root = jacobian(self.residuals, point, self.chunk_size)
-        scores = self.residuals(point)[:, None] * matmul(root, frame)
+        scores = self.residuals(point)[:, None] * matmul(self._jacobian(point), frame)
         return matmul(scores.T, scores)
+
+    def _jacobian(self, point: Array) -> Array:
+        found = rowwise_jacobian(self.residuals, point) if self.is_large else None
+        return jacobian(self.residuals, point, self.chunk_size) if found is None else found
 
     def is_exact(self, local: Local) -> Array:
         underflowed = local.norms.max() < jnp.finfo(self.dtype).tiny ** 0.4
@@ -117,7 +136,8 @@ def least_squares(
     check_problem_size(count, dimension, count < dimension, chunk_size)
     check_size(count, dimension, "The Jacobian", "Use `fit`, which takes the rows in chunks.")
     chunk_size = chunk_size or max(1, _CHUNK_ENTRIES // max(count, dimension))
-    estimator = SumOfSquares(dtype, count < dimension, count, staged, chunk_size)
+    is_large = min(count, dimension) > _FEW_PASSES
+    estimator = SumOfSquares(dtype, count < dimension, count, staged, chunk_size, is_large)
 
     def explain(solution: Solution, names: list[str]) -> str:
         if solution.state.status == Status.BAD_START:

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from dualflat.fitting.estimator import Estimator
 from dualflat.geometry.pullback import Chart, christoffel, fisher_root, whitened_differential
-from dualflat.metrics import DenseMetric, Inverse, LowRankMetric, Metric, RootMetric
+from dualflat.metrics import DenseMetric, GramMetric, Inverse, LowRankMetric, Metric, RootMetric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import generic, matmul
 from dualflat.numerics.tracing import Staged, kernel
@@ -60,14 +60,16 @@ class Likelihood(Estimator):
             losses, pull = jax.vjp(lambda t: self._losses(t, rows), point)
             magnitude = jnp.sum(jnp.abs(losses) + rows.weights)
             totals = (losses.sum(), pull(jnp.ones_like(losses))[0], magnitude)
-            if robust:
+            if robust or self.is_wide:
                 return totals
             root = self._root(point, rows)
             return (*totals, matmul(root.T, root))
 
         loss, gradient, magnitude, *fisher = self._sum(sums)
         penalty, pull = jax.value_and_grad(self._penalty)(point)
-        if robust:
+        if self.is_wide:
+            metric = self._wide_metric(point, robust=robust)
+        elif robust:
             metric = self._robust_metric(point)
         else:
             metric = DenseMetric(fisher[0] + self._prior_hessian(point))
@@ -135,14 +137,13 @@ class Likelihood(Estimator):
         """Whether the prior's Hessian is diagonal, judged at an arbitrary point near this one."""
         return bool(_is_separable(self, point))
 
-    def _robust_metric(self, point: Array) -> Metric:
-        if self.is_wide:
-            rows = self._chunk(0, len(self.y))
-            root = self._root(point, rows, batch_size=self.chunk_size)
-            if self.log_prior is None:
-                return RootMetric(root)
-            return LowRankMetric(root, self._prior_diagonal(point))
+    def _wide_metric(self, point: Array, *, robust: bool) -> Metric:
+        root = self._root(point, self._chunk(0, len(self.y)), batch_size=self.chunk_size)
+        if self.log_prior is None:
+            return RootMetric(root) if robust else GramMetric(root)
+        return LowRankMetric(root, self._prior_diagonal(point))
 
+    def _robust_metric(self, point: Array) -> Metric:
         def absorb(triangle: Array, rows: Rows) -> Array:
             return jnp.linalg.qr(jnp.concatenate([triangle, self._root(point, rows)]), mode="r")
 

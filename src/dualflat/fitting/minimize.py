@@ -124,7 +124,8 @@ def _choose_space(
         if any(p.is_constrained or p.domain.ndim == 2 for p in potentials):
             raise ValueError(
                 "On a simplex or on matrices only mirror descent is offered. It takes no `path`, "
-                f"`alpha` or `matrix_free`, and no `Potential(psi)` of over {MAX_DENSE_DIMENSION} entries."
+                "`alpha` or `matrix_free`, and no `Potential(psi)` of more than "
+                f"{MAX_DENSE_DIMENSION} entries."
             )
         total = Potential(
             lambda x: mirror.each(lambda p, part: p._value(p.domain.guard(part, "x")), x).sum()

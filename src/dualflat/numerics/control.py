@@ -4,7 +4,7 @@ In Python, a branch that is not taken costs no compilation, and a loop can be in
 `vmap`, a branch runs only if some member of the batch takes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -29,7 +29,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def first_that_holds(cases: list[tuple[Any, int]], otherwise: int) -> Array:
+def first_that_holds(cases: Sequence[tuple[Any, int]], otherwise: int) -> Array:
     """The code of the first case whose condition is true."""
     conditions, codes = zip(*cases, strict=True)
     xp = namespace(*conditions)

@@ -5,6 +5,8 @@ running it. So it is written once for both libraries: it runs in NumPy when its 
 concrete, and in JAX under `jit` and `vmap`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,6 +40,24 @@ def inverse_cholesky(matrix: Any) -> Array:
     factor, invert = routines
     upper, failed = factor(matrix)
     return matrix * np.nan if failed else invert(upper)[0]
+
+
+def gram_matrix(rows: Any) -> Array:
+    """rows rowsᵀ, or only its lower triangle, which is what `cholesky_solver` reads."""
+    if namespace(rows) is jnp:
+        return matmul(rows, rows.T)
+    # NumPy has a thread pool of its own, which would compete with SciPy's.
+    return scipy.linalg.get_blas_funcs("syrk", [rows])(1.0, rows.T, trans=1).T
+
+
+def cholesky_solver(matrix: Any) -> Callable[[Array], Array]:
+    """v ↦ matrix⁻¹ v, or NaN if the matrix is not positive definite."""
+    if namespace(matrix) is jnp:
+        return partial(jax.scipy.linalg.cho_solve, jax.scipy.linalg.cho_factor(matrix))
+    routines: Any = scipy.linalg.get_lapack_funcs(("potrf", "potrs"), [matrix])
+    factor, solve = routines
+    upper, failed = factor(matrix.T)
+    return lambda v: v * np.nan if failed else solve(upper, v)[0]
 
 
 def solve_definite(matrix: Array, v: Array) -> Array:

@@ -1,6 +1,6 @@
-"""Everything that looks inside JAX's traces. Jaxprs differ between versions, so it is all here."""
+"""Reading and running JAX's traces. Whatever differs between its versions is here."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, wraps
 from inspect import getfullargspec
@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 from dualflat.numerics.linalg import namespace
 
 T = TypeVar("T")
+Equation = Any  # JAX's own type does not say that its variables have shapes.
 
 _REARRANGING = (
     "concatenate", "dot_general", "dynamic", "gather", "pad", "reduce", "rev", "scatter", "slice",
@@ -221,3 +222,39 @@ def paired_inputs(function: Callable[..., PyTree], *args: PyTree) -> set[tuple[i
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr
     follow(jaxpr, [{i} for i in range(len(jaxpr.invars))])
     return pairs
+
+
+def apply_equation(equation: Equation, inputs: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: Jaxpr,
+    constants: Sequence[Any],
+    inputs: Sequence[Any],
+    rule: Callable[[Equation, list[Any]], list[Any] | None],
+) -> list[Any]:
+    """Evaluate a trace, with calls inlined. `rule` gives an equation's results, or `None`."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        operands, body = read(equation.invars), called_by(equation)
+        results = rule(equation, operands) if body is None else interpret(*body, operands, rule)
+        if results is None:
+            results = apply_equation(equation, operands)
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def called_by(equation: Equation) -> tuple[Jaxpr, Sequence[Any]] | None:
+    """The body and its constants, for a `jit` or a `checkpoint`."""
+    if equation.primitive.name not in ("jit", "checkpoint", "remat2"):
+        return None
+    body = equation.params["jaxpr"]
+    return getattr(body, "jaxpr", body), getattr(body, "consts", [])

@@ -6,25 +6,32 @@ from typing import NamedTuple
 from jax import Array
 
 from dualflat.metrics import Solve
-from dualflat.numerics.control import while_loop
+from dualflat.numerics.control import select, while_loop
 from dualflat.numerics.linalg import epsilon, namespace, or_one
 from dualflat.optim import path
 from dualflat.optim.objective import Local, Objective
 from dualflat.optim.state import State
 
 _SCALE_DECAY = 0.8
+_MAX_LIFT = 1e3  # A parameter that is weaker still is taken to be in other units.
 _MAX_TRIALS = 40
 
 
-def damping_scale(state: State, local: Local) -> Array:
+def damping_scale(state: State, local: Local, *, is_wide: bool) -> Array:
     """The units of the damping. They change with those of the parameters, so steps do not.
 
     Each parameter is damped by its recent effect on the model, so that one whose effect fades is
     not flung away. At first, a nonzero start also serves as a statement of the parameter's size:
     equal relative changes are damped equally.
+
+    With more parameters than samples, no one of them has to move, and it is the weak ones that
+    would have to move furthest. So those are damped as much as a typical one.
     """
     xp = namespace(local.point)
     norms = local.norms
+    if is_wide:
+        typical = xp.minimum(xp.sqrt(xp.mean(norms**2)), _MAX_LIFT * norms)
+        return xp.maximum(xp.maximum(norms, typical), _SCALE_DECAY * state.scale)
     effects = norms * xp.abs(local.point)
     telling = effects > epsilon(norms) ** 0.7 * effects.max()
     relative = xp.where(telling, effects.max() / xp.abs(local.point), 0)
@@ -77,6 +84,12 @@ def search(
             move = path.straight(v)
         gain = local.loss - objective.loss(point + move.displacement)
         predicted = move.time * (slope - move.time * curvature / 2)
+        if geodesic and objective.corrections:
+            goal = xp.where(move.time < 1, -xp.inf, 0.9 * predicted)
+            displacement, gain = _corrected(
+                objective, local, solve, v, (move.displacement, gain), goal
+            )
+            move = move._replace(displacement=displacement)
 
         # Below the rounding of the loss, only the gradient can tell that a step is good.
         unresolved = slope <= noise
@@ -115,6 +128,26 @@ def search(
         done=~wanted,
     )
     return while_loop(lambda search: ~search.done, trial, first)
+
+
+def _corrected(
+    objective: Objective,
+    local: Local,
+    solve: Solve,
+    v: Array,
+    trial: tuple[Array, Array],
+    goal: Array,
+) -> tuple[Array, Array]:
+    """A displacement and its gain, after pulling its end towards that of the exact geodesic."""
+
+    def correct(carry: tuple[tuple[Array, Array], Array]) -> tuple[tuple[Array, Array], Array]:
+        (displacement, gain), left = carry
+        closer = v - solve(objective.excess(local.point, displacement))
+        new_gain = local.loss - objective.loss(local.point + closer)
+        return select(new_gain > gain, ((closer, new_gain), left - 1), (carry[0], 0 * left))
+
+    first = trial, namespace(v).int32(objective.corrections)
+    return while_loop(lambda carry: (carry[0][1] < goal) & (carry[1] > 0), correct, first)[0]
 
 
 def _easing(quality: Array) -> Array:

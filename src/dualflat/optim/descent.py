@@ -124,7 +124,8 @@ def _status(state: Descent, tolerance: Any, is_last: Array) -> Array:
     settled |= state.is_second_order & (state.blind >= _MAX_BLIND_STEPS)
     outcomes = [
         (~is_finite & (state.steps == 1), Status.BAD_START),
-        (~is_finite | has_escaped, Status.NO_OPTIMUM),
+        (has_escaped, Status.NO_OPTIMUM),
+        (~is_finite, Status.NO_DERIVATIVE),
         (here.gap <= tolerance, Status.CONVERGED),
         (settled | state.negligible, Status.STALLED),
         (is_last, Status.MAX_STEPS),

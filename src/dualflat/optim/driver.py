@@ -25,7 +25,7 @@ from dualflat.optim.problem import Problem
 from dualflat.optim.review import review
 from dualflat.optim.state import RUNNING, State, Status, begin, resume
 from dualflat.optim.step import step
-from dualflat.optim.verdict import Verdict, is_saddle, judge, screen
+from dualflat.optim.verdict import Verdict, is_saddle, judge, no_verdict, screen
 
 S = TypeVar("S", State, Descent)
 T = TypeVar("T")
@@ -142,9 +142,11 @@ def _in_stages(objective: Objective, state: State, geodesic: bool, report: Repor
     def solve_robustly(state: State) -> Solution:
         return Solution(*_drive(robustly, partial(judge, objective), state, report))
 
-    if objective.is_wide:
-        return solve_robustly(state)
     state, local = _steps(quickly, state, report)
+    if objective.is_wide:
+        has_stopped = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
+        unfinished = Solution(state, no_verdict(local))
+        return when(has_stopped, lambda: solve_robustly(_reopen(state, has_stopped)), unfinished)
     verdict, doubtful, may_be_saddle = screen(objective, state.status, local)
     frame = verdict.inverse.frame
     assert frame is not None

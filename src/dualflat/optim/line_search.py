@@ -49,7 +49,11 @@ def line_search(
     """
 
     def advance(before: _Bracket) -> _Bracket:
-        trial, best, stride = probe(before.time), before.best, 2.0 ** (before.trials + 2)
+        trial, best, stride = (
+            probe(before.time),
+            before.best,
+            jnp.ldexp(4 + here.time, before.trials),
+        )
         is_sound = jnp.isfinite(trial.loss + trial.slope) & (trial.loss <= best.loss + noise)
         is_sound &= trial.loss <= here.loss + noise
         is_short = is_sound & (trial.slope < 0)

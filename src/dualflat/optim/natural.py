@@ -74,16 +74,20 @@ class _Curved(Neighbourhood):
         self.space, self.point, self.position = space, point, space.position(point)
         self.local = space.source.at(point)
         self.product = self.local.operator()
+        eps = epsilon(point)
         if space.is_matrix_free:
             diagonal = estimate_diagonal(self.product, point)
+            self.ridge = eps**0.75 * diagonal + (diagonal == 0)
         else:
             identity = jnp.eye(point.size, dtype=point.dtype)
             matrix = symmetric(jax.lax.map(self.product, identity, batch_size=min(point.size, 50)))
-            self.product, diagonal = DenseMetric(matrix).mv, matrix.diagonal()
-        self.ridge = epsilon(point) ** 0.85 * diagonal + (diagonal == 0)
-        self.diagonal = diagonal + self.ridge
-        if not space.is_matrix_free:
+            self.product, diagonal = DenseMetric(matrix).mv, jnp.abs(matrix.diagonal())
+            frame = DenseMetric(matrix).frame()
+            is_regular = (diagonal * jnp.sum(frame**2, axis=1)).max() < eps**-0.8
+            ridge = eps**0.5 * diagonal + 100 * eps * or_one(diagonal.max())
+            self.ridge = jnp.where(is_regular, 0, ridge)
             self.frame = DenseMetric(matrix + jnp.diag(self.ridge)).frame()
+        self.diagonal = diagonal + self.ridge
 
     def velocity(self, heading: Array) -> Array:
         return heading

@@ -76,6 +76,15 @@ class Objective(eqx.Module):
         noise = 4 * eps * (expansion.magnitude + size * (expansion.unit + eps * size))
         return Local(point, *expansion, norms, size, noise)
 
+    @property
+    def corrections(self) -> int:
+        """How often a step may call `excess`. That pays if the metric costs far more."""
+        return 0
+
+    def excess(self, point: Array, displacement: Array) -> Array:
+        """½ Γ(displacement, displacement), with all the higher orders."""
+        raise NotImplementedError
+
     def thinned(self) -> "Objective | None":
         """A much cheaper objective whose minimum lies near this one's, if there is one."""
         return None

@@ -65,23 +65,28 @@ def _judge(problem: Problem, state: Descent, suspects: _Suspects) -> Descent:
     def change(point: Array) -> Array:
         return _evaluate(problem, point)[0] - here.loss
 
-    threshold = 1e3 * here.noise
+    sizes = xp.abs(here.position) + xp.abs(first.position)
+    within_reach = state.negligible * epsilon(rays) ** 0.75 * xp.abs(here.gradient * sizes).sum()
+    threshold = 1e3 * here.noise + 10 * within_reach
     seen = map_rows(lambda ray: follow(lambda t: change(here.point + t * ray), threshold), rays)
     falls, rises = seen.change < -threshold, seen.change > threshold
     is_level = ~(rises | (seen.far_change > threshold) | (falls & ~has_faded(state)))
     is_endless = is_level[:2] & rises[2:4] & (here.steepness > 0)
+    road = rays[xp.argmax(is_endless)]
+    (halfway, _), (at_end, far) = (_evaluate(problem, here.point + t * road) for t in (0.5, 1))
+    is_endless = is_endless.any() & ~(at_end > halfway + 1e3 * epsilon(rays) * xp.abs(halfway))
     # An endless road in dual coordinates can lead to a position on the edge, which is a minimum.
-    far = _evaluate(problem, here.point + rays[xp.argmax(is_endless)])[1]
-    size = xp.abs(first.position).max() + xp.abs(here.position).max()
-    has_arrived = (xp.abs(far - here.position).max() <= size / 100) & problem.space.is_mirrored
+    has_arrived = (
+        xp.abs(far - here.position).max() <= sizes.max() / 100
+    ) & problem.space.is_mirrored
 
-    goes_on = falls.any() & ~is_endless.any()
+    goes_on = falls.any() & ~is_endless
     outcomes = [
         (goes_on & (state.steps < len(state.history)), RUNNING),
         (goes_on, Status.MAX_STEPS),
         (state.status == Status.CONVERGED, Status.CONVERGED),
         (~suspects.is_stationary, Status.STALLED),
-        (is_endless.any() & ~has_arrived, Status.NO_OPTIMUM),
+        (is_endless & ~has_arrived, Status.NO_OPTIMUM),
     ]
     status, lowest = (
         first_that_holds(outcomes, Status.CONVERGED),

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from dualflat.metrics import DenseMetric
+from dualflat.metrics import DenseMetric, GramMetric
 from dualflat.numerics.control import select, with_entry
 from dualflat.numerics.linalg import epsilon, huge, namespace, or_one
 from dualflat.optim.control import damping_scale, search
@@ -28,16 +28,17 @@ def step(
     flung = (norms < epsilon(norms) ** 0.5 * state.last.norms).any()
     sound = finite & ~(flung & (state.retreats < _MAX_PLATEAU_RETREATS))
 
-    scale = damping_scale(state, local)
+    scale = damping_scale(state, local, is_wide=objective.is_wide)
     solver = local.metric.factorize(or_one(scale))
     natural = solver(0.0)(local.gradient)
     decrement = xp.sqrt(xp.abs(xp.sum(local.gradient * natural)))
     settled = _is_negligible(decrement, local) | (state.idle >= _MAX_IDLE_STEPS)
     settled |= (state.idle > 0) & (decrement >= state.last.decrement)
     settled |= ~first & is_overflowing(state, local)
-    if isinstance(local.metric, DenseMetric):
+    if isinstance(local.metric, DenseMetric | GramMetric):
         # Cholesky cannot see the directions that matter now, so hand over to the robust form.
-        hidden = local.metric.ridge * xp.sum((norms * natural) ** 2) > 0.1 * decrement**2
+        units = scale if objective.is_wide else norms
+        hidden = local.metric.ridge * xp.sum((units * natural) ** 2) > 0.1 * decrement**2
         settled |= hidden & (state.damping < local.metric.ridge)
 
     found = search(

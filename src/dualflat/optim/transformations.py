@@ -22,7 +22,7 @@ from dualflat.potentials import Potential
 
 
 class MirrorState(NamedTuple):
-    count: Array
+    steps: Array
     dual: PyTree
     """∇ψ of the parameters. It remembers a weight that is too small for them to hold."""
     shortened: Array
@@ -44,19 +44,21 @@ def mirror_descent(
         leaves, structure = jax.tree.flatten(params)
         potentials = assign_potentials(potential, params, "params")
         dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
-        return MirrorState(jnp.int32(0), structure.unflatten(dual), jnp.int32(0), jnp.int32(0))
+        return MirrorState(
+            jnp.int32(0), jax.tree.unflatten(structure, dual), jnp.int32(0), jnp.int32(0)
+        )
 
     def update(
         grads: PyTree, state: MirrorState, params: PyTree = None
     ) -> tuple[PyTree, MirrorState]:
         _check_params(params, "mirror_descent")
-        rate, (leaves, structure) = at_step(learning_rate, state.count), jax.tree.flatten(params)
+        rate, (leaves, structure) = at_step(learning_rate, state.steps), jax.tree.flatten(params)
         potentials = assign_potentials(potential, params, "params")
-        parts = structure.flatten_up_to(grads), structure.flatten_up_to(state.dual)
+        parts = jax.tree.leaves(grads), jax.tree.leaves(state.dual)
         updates, dual, time = _mirror_step(potentials, leaves, *parts, rate)
-        return structure.unflatten(updates), MirrorState(
-            count=state.count + 1,
-            dual=structure.unflatten(dual),
+        return jax.tree.unflatten(structure, updates), MirrorState(
+            steps=state.steps + 1,
+            dual=jax.tree.unflatten(structure, dual),
             shortened=state.shortened + ((time > 0) & (time < 1)),
             skipped=state.skipped + (time == 0),
         )
@@ -103,7 +105,7 @@ def difference(new: Array, old: Array) -> Array:
 
 
 class TrustRegionState(NamedTuple):
-    count: Array
+    steps: Array
     step_size: Array
     """The multiple of the natural gradient that the last step took."""
     divergence: Array
@@ -150,13 +152,13 @@ def trust_region(
             raise TypeError(f"`trust_region` needs a Geometry, got {type(geometry).__name__}.")
         point, unravel = ravel_pytree(params)
         space = NaturalSpace(geometry._source(point, unravel), point, path, alpha, matrix_free)
-        limit = at_step(max_divergence, state.count)
-        rate = jnp.inf if learning_rate is None else at_step(learning_rate, state.count)
+        limit = at_step(max_divergence, state.steps)
+        rate = jnp.inf if learning_rate is None else at_step(learning_rate, state.steps)
         loss = None if value_fn is None else Staged(lambda t: value_fn(unravel(t)), point)
         new, size, divergence, failed = _trusted_step(
             space, loss, point, ravel_pytree(grads)[0], limit, rate
         )
-        state = TrustRegionState(state.count + 1, size, divergence, failed, state.failures + failed)
+        state = TrustRegionState(state.steps + 1, size, divergence, failed, state.failures + failed)
         return unravel(difference(new, point)), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -7,6 +7,7 @@ the way to an optimum at infinity. So the loss itself is sampled around the poin
 from enum import IntEnum
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 from dualflat.metrics import DenseMetric, Inverse
@@ -76,6 +77,14 @@ def screen(objective: Objective, status: Array, local: Local) -> tuple[Verdict, 
     converged = status == Status.CONVERGED
     doubtful = xp.where(converged, ~(conditioned & bowl & resolved), status == Status.STALLED)
     return verdict, doubtful, converged & ~(doubtful | is_hessian | objective.is_exact(local))
+
+
+def no_verdict(local: Local) -> Verdict:
+    """For a wide problem that ended early. Nothing is known, so nothing is spent on finding out."""
+    xp, inverse = namespace(local.point), jax.eval_shape(lambda m: m.invert(), local.metric)
+    blank = jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), inverse)
+    unknown = blank._replace(rank=xp.int32(0), unidentified=~blank.unidentified)
+    return Verdict(unknown, xp.int32(Cause.NONE), xp.zeros_like(local.point))
 
 
 def is_saddle(objective: Objective, point: Array, frame: Array) -> Array:

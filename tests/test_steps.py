@@ -1,0 +1,152 @@
+"""Single steps of `mirror_descent` and `trust_region`, against the identities that they obey."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import dualflat as dfl
+from dualflat import potentials
+
+SIMPLEX = potentials.SimplexEntropy()
+
+
+def stepped(optimizer, params, grads, **extra):
+    params, grads = jax.tree.map(jnp.asarray, (params, grads))
+    updates, state = optimizer.update(grads, optimizer.init(params), params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def natural_step(geometry, loss, t, size, **options):
+    optimizer = dfl.trust_region(geometry, np.inf, learning_rate=size, **options)
+    return stepped(optimizer, t, jax.grad(loss)(t))[0]
+
+
+def test_mirror_descent_in_theta_is_natural_gradient_in_eta():
+    p = dfl.Gamma(3.0, 2.0)
+
+    def loss(theta):
+        return jnp.sum(jnp.sin(theta) * jnp.array([0.3, -0.2]))
+
+    mirrored, _ = stepped(
+        dfl.mirror_descent(p.potential, 0.1), p.natural, jax.grad(loss)(p.natural)
+    )
+    in_eta = dfl.Geometry.from_model(dfl.Gamma.from_expectation)
+    slope = in_eta.natural_gradient(
+        lambda e: loss(dfl.Gamma.from_expectation(e).natural), p.expectation
+    )
+    expected = dfl.Gamma.from_expectation(p.expectation - 0.1 * slope).natural
+    np.testing.assert_allclose(mirrored, expected, rtol=1e-13)
+    # It is also the exact m-step in θ.
+    in_theta = dfl.Geometry.from_potential(p.potential)
+    np.testing.assert_allclose(
+        natural_step(in_theta, loss, p.natural, 0.1, path="m"), expected, rtol=1e-12
+    )
+
+
+@pytest.mark.jax_version
+def test_the_euclidean_potential_gives_gradient_descent():
+    rate = optax.linear_schedule(0.3, 0.1, 3)
+
+    def run(optimizer):
+        def step(carry, _):
+            updates, state = optimizer.update(jax.tree.map(jnp.cos, carry[0]), carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        params = {"w": jnp.arange(6.0).reshape(3, 2), "b": jnp.array(0.5)}
+        return jax.lax.scan(step, (params, optimizer.init(params)), length=5)[0][0]
+
+    ours = run(optax.chain(optax.clip(0.9), dfl.mirror_descent(potentials.Euclidean(), rate)))
+    theirs = run(optax.chain(optax.clip(0.9), optax.sgd(rate)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-7), ours, theirs)
+
+
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_one_unit_m_step_reaches_the_maximum_likelihood(spread):
+    data = spread * np.array([3.0, 5, 4.5, 6])
+
+    def model(t):
+        return dfl.Normal(t[0], jnp.exp(t[1]))
+
+    geometry = dfl.Geometry.from_model(model)
+    end = natural_step(
+        geometry, lambda t: -model(t).log_prob(data).mean(), jnp.zeros(2), 1.0, path="m"
+    )
+    np.testing.assert_allclose(end, [data.mean(), np.log(data.std())], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("path", "order"), [("straight", 2), ("geodesic", 3), ("e", np.inf)])
+def test_how_a_step_depends_on_the_chart(path, order):
+    def loss(t):
+        return (t[0] - 3) ** 2 + t[0] * t[1]
+
+    plain, t = dfl.Geometry.from_model(lambda t: dfl.Gamma(t[0], t[1])), jnp.array([2.0, 0.5])
+    logged = plain.reparametrize(jnp.exp)
+
+    def mismatch(size):
+        other = natural_step(logged, lambda s: loss(jnp.exp(s)), jnp.log(t), size, path=path)
+        return np.linalg.norm(natural_step(plain, loss, t, size, path=path) - jnp.exp(other))
+
+    if order == np.inf:
+        assert mismatch(0.1) < 1e-10
+    else:
+        assert np.log2(mismatch(2e-3) / mismatch(1e-3)) == pytest.approx(order, abs=0.05)
+
+
+def test_an_entropic_step_neither_overflows_nor_revives_a_zero():
+    new, _ = stepped(
+        dfl.mirror_descent(SIMPLEX, 1.0), np.array([0.5, 0.5, 0]), np.array([1001.0, 1000, 0])
+    )
+    np.testing.assert_allclose(new, [1 / (1 + np.e), np.e / (1 + np.e), 0], rtol=1e-12)
+
+
+def test_the_dual_point_remembers_a_weight_that_underflowed():
+    optimizer, weights = dfl.mirror_descent(SIMPLEX, 1.0), jnp.array([0.25, 0.75], jnp.float32)
+    state, seen = optimizer.init(weights), []
+    for losses in ([500.0, 0], [np.nan, 0], [0, 500.0]):
+        updates, state = optimizer.update(jnp.array(losses, jnp.float32), state, weights)
+        seen.append(weights := optax.apply_updates(weights, updates))
+    np.testing.assert_allclose(seen, [[0, 1], [0, 1], [0.25, 0.75]], atol=1e-4)
+    assert state.skipped == 1
+    assert weights.dtype == jnp.float32
+
+
+def test_a_dual_step_that_would_leave_the_domain_is_shortened():
+    new, state = stepped(dfl.mirror_descent(potentials.Burg(), 1.0), np.ones(1), np.array([-3.0]))
+    assert new == pytest.approx(4)  # −1/x goes from −1 to −1 + 3/4.
+    assert state.shortened == 1
+
+
+BERNOULLI = dfl.Geometry.from_model(lambda t: dfl.Bernoulli(logits=t))
+
+
+@pytest.mark.jax_version
+def test_the_trust_region_holds_for_the_true_divergence():
+    new, state = stepped(dfl.trust_region(BERNOULLI, 0.05), -6.0, -1.0)
+    assert new + 6 == pytest.approx(6.36735 / 2, rel=1e-6)
+    assert state.divergence == pytest.approx(0.0477564, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "extra", "failed"),
+    [(0.0, {}, False), (np.nan, {}, True), (-1.0, {"value_fn": lambda t: t}, True)],
+)
+def test_a_trust_region_that_cannot_move_keeps_its_point(gradient, extra, failed):
+    new, state = stepped(dfl.trust_region(BERNOULLI, 0.05), -6.0, gradient, **extra)
+    assert (new, state.failed, state.failures) == (-6, failed, failed)
+
+
+def test_a_trust_region_for_a_bare_density_that_comes_with_the_batch():
+    geometry = dfl.Geometry.from_model(lambda t: lambda x: -t[0] * x, interval=(0, np.inf))
+    new, state = stepped(dfl.trust_region(None, 0.1), np.ones(1), np.ones(1), geometry=geometry)
+    assert state.divergence == pytest.approx(dfl.kl(dfl.Exponential(1.0), dfl.Exponential(new[0])))
+    assert 0.02 < state.divergence <= 0.1
+
+
+def test_the_parameters_are_needed():
+    optimizer = dfl.mirror_descent(SIMPLEX, 0.1)
+    with pytest.raises(TypeError, match="needs the parameters"):
+        optimizer.update(jnp.ones(2), optimizer.init(jnp.ones(2) / 2))
+    with pytest.raises(dfl.DomainError, match="sum 1"):
+        optimizer.init(jnp.ones(2))
