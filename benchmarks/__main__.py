@@ -8,9 +8,9 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import families, fitting, geometry, minimize  # noqa: E402
+from benchmarks import families, fitting, geometry, minimize, networks  # noqa: E402
 
-MODULES = [fitting, families, geometry, minimize]
+MODULES = [fitting, families, geometry, minimize, networks]
 BENCHMARKS = {run.__name__: run for module in MODULES for run in module.BENCHMARKS}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -25,4 +25,6 @@ print(
     f"{os.cpu_count()} cores, seed {arguments.seed}"
 )
 for name in arguments.names or BENCHMARKS:
+    # Networks train in float32, as their users run them.
+    jax.config.update("jax_enable_x64", BENCHMARKS[name] not in networks.BENCHMARKS)
     BENCHMARKS[name](arguments.seed)

@@ -35,6 +35,20 @@ from dualflat.distributions import (
     mixture_path,
 )
 from dualflat.divergences import chernoff
+from dualflat.fisher import (
+    BlockDiagonal,
+    Curvature,
+    Dense,
+    Diagonal,
+    Kronecker,
+    LowRank,
+    MatrixFree,
+    SampleSpace,
+    block_summary,
+    compare_preconditioners,
+    curvature,
+    fisher,
+)
 from dualflat.fitting import Minimum, Result, fit, fit_distribution, least_squares, minimize
 from dualflat.geometry import (
     Geometry,
@@ -55,7 +69,14 @@ from dualflat.geometry import (
     pairwise_distances,
 )
 from dualflat.inference import conjugate_update
-from dualflat.metrics import DenseMetric, LowRankMetric, Metric, RootMetric
+from dualflat.metrics import (
+    DenseMetric,
+    DiagonalMetric,
+    KroneckerMetric,
+    LowRankMetric,
+    Metric,
+    RootMetric,
+)
 from dualflat.numerics.errors import (
     CheckError,
     ConvergenceError,
@@ -65,6 +86,7 @@ from dualflat.numerics.errors import (
     SingularMetricError,
     SizeError,
 )
+from dualflat.optim.networks import natural_gradient, scale_by_fisher
 from dualflat.optim.state import Status
 from dualflat.optim.transformations import mirror_descent, trust_region
 from dualflat.potentials import Potential
@@ -73,11 +95,16 @@ __all__ = [
     "Bernoulli",
     "Beta",
     "Binomial",
+    "BlockDiagonal",
     "Categorical",
     "Cauchy",
     "CheckError",
     "ConvergenceError",
+    "Curvature",
+    "Dense",
     "DenseMetric",
+    "Diagonal",
+    "DiagonalMetric",
     "Dirichlet",
     "Distribution",
     "DomainError",
@@ -88,9 +115,13 @@ __all__ = [
     "Geometry",
     "InverseGamma",
     "InverseGaussian",
+    "Kronecker",
+    "KroneckerMetric",
     "LogNormal",
     "Logistic",
+    "LowRank",
     "LowRankMetric",
+    "MatrixFree",
     "Metric",
     "Minimum",
     "Mixture",
@@ -106,6 +137,7 @@ __all__ = [
     "Report",
     "Result",
     "RootMetric",
+    "SampleSpace",
     "SingularMetricError",
     "SizeError",
     "Status",
@@ -113,6 +145,7 @@ __all__ = [
     "VonMises",
     "Weibull",
     "Wishart",
+    "block_summary",
     "bregman_centroid",
     "bregman_projection",
     "centroid",
@@ -120,11 +153,14 @@ __all__ = [
     "check_family",
     "check_potential",
     "chernoff",
+    "compare_preconditioners",
     "conjugate_update",
+    "curvature",
     "divergences",
     "e_geodesic",
     "e_projection",
     "exponential_family",
+    "fisher",
     "fisher_rao_distance",
     "fit",
     "fit_distribution",
@@ -139,7 +175,9 @@ __all__ = [
     "minimize",
     "mirror_descent",
     "mixture_path",
+    "natural_gradient",
     "pairwise_distances",
     "potentials",
+    "scale_by_fisher",
     "trust_region",
 ]

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
-from dualflat.numerics.arrays import as_array
+from dualflat.numerics.arrays import as_array, is_list_of_numbers
 from dualflat.numerics.domains import REAL
 from dualflat.numerics.tracing import is_concrete, paired_inputs
 
@@ -42,8 +42,8 @@ class Parameters(NamedTuple):
 
 def read_parameters(params: PyTree, dtype: jnp.dtype, argument: str = "params") -> Parameters:
     """Every number in `params` is a parameter. A list of plain numbers is read as an array."""
-    free, fixed = eqx.partition(params, _is_numeric, is_leaf=_is_list_of_numbers)
-    leaves, structure = jax.tree.flatten_with_path(free, is_leaf=_is_list_of_numbers)
+    free, fixed = eqx.partition(params, _is_numeric, is_leaf=is_list_of_numbers)
+    leaves, structure = jax.tree.flatten_with_path(free, is_leaf=is_list_of_numbers)
     arrays, labels = [], []
     for path, leaf in leaves:
         name = f"The start `{argument}{jax.tree_util.keystr(path)}`"
@@ -60,17 +60,7 @@ def read_parameters(params: PyTree, dtype: jnp.dtype, argument: str = "params") 
 
 def _is_numeric(leaf: Any) -> bool:
     is_number = isinstance(leaf, Real) and not isinstance(leaf, bool)
-    return (
-        is_number or hasattr(leaf, "__array__") or eqx.is_array(leaf) or _is_list_of_numbers(leaf)
-    )
-
-
-def _is_list_of_numbers(node: Any) -> bool:
-    if not isinstance(node, list) or not node:
-        return False
-    if all(isinstance(item, Real) for item in node):
-        return True
-    return all(map(_is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
+    return is_number or hasattr(leaf, "__array__") or eqx.is_array(leaf) or is_list_of_numbers(leaf)
 
 
 def label_by_columns(

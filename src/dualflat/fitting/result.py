@@ -9,9 +9,10 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.parameters import Labels, parameter_names
-from dualflat.fitting.summary import Text, outcome, summarize
+from dualflat.fitting.summary import outcome, summarize
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import SizeError
+from dualflat.numerics.text import Text
 from dualflat.optim.state import Status
 
 

@@ -8,19 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from dualflat.numerics.text import Text
 from dualflat.optim.state import Status
 
 if TYPE_CHECKING:
     from dualflat.fitting.result import Minimum, Result
 
 _MAX_TABLE_ROWS = 200
-
-
-class Text(str):
-    """A string that a prompt or a notebook shows without quotes."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def listing(names: list[str], most: int = 8) -> str:

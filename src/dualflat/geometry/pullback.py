@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution, ExponentialFamily
 from dualflat.metrics import RootMetric
@@ -17,12 +18,16 @@ Chart = Callable[[Array], Distribution]
 
 def whitened_differential(chart: Chart, point: Array) -> Callable[[Array], Array]:
     """The linear map A with Fisher metric AᵀA, without the rows of parameters held fixed."""
-    p, push = jax.linearize(chart, point)
-    varies = outputs_that_vary(lambda v: p.whiten(push(v)), point)
+    return whitened(*jax.linearize(chart, point), point)
 
-    def differential(v: Array) -> Array:
+
+def whitened(p: Distribution, push: Callable, like: PyTree) -> Callable[[PyTree], Array]:
+    """The same, from the chart's value and its derivative."""
+    varies = outputs_that_vary(lambda v: p.whiten(push(v)), like)
+
+    def differential(v: PyTree) -> Array:
         parts = [part.ravel() for part, kept in zip(p.whiten(push(v)), varies, strict=True) if kept]
-        return jnp.concatenate(parts) if parts else jnp.zeros(1, point.dtype)
+        return jnp.concatenate(parts) if parts else jnp.zeros(1, p.dtype)
 
     return differential
 

@@ -2,16 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from numbers import Integral
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from dualflat.numerics.errors import check_size
+from dualflat.numerics.krylov import leading_eigenpairs
 from dualflat.numerics.linalg import namespace
 
 Solve = Callable[[Array], Array]
 
+_MAX_DENSE_SPECTRUM = 300
 MAX_FRAME_DIMENSION = 2_000
 """Above this dimension, a form that is smaller than the dense matrix gives no dense inverse."""
 
@@ -39,10 +45,6 @@ class Metric(eqx.Module):
         """The diagonal of G."""
 
     @abstractmethod
-    def dense(self) -> Array:
-        """G as a matrix."""
-
-    @abstractmethod
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         """(G + damping I)⁻¹ v.
 
@@ -50,18 +52,57 @@ class Metric(eqx.Module):
         solution is then the shortest, with each coordinate measured in units of `norms()`.
         """
 
-    @abstractmethod
+    @property
+    def vector(self) -> jax.ShapeDtypeStruct:
+        """The shape and the dtype of the vectors that it acts on."""
+        return eqx.filter_eval_shape(type(self).diagonal, self)
+
+    def dense(self) -> Array:
+        """G as a matrix."""
+        size, dtype = self.vector.size, self.vector.dtype
+        check_size(size, size, "The dense metric", "Use `mv` and `solve` instead.")
+        return jax.lax.map(self.mv, jnp.eye(size, dtype=dtype), batch_size=min(size, 16))
+
+    def trace(self) -> Array:
+        return self.diagonal().sum(-1)
+
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        """log det(G + damping I), which is −∞ if that is singular."""
+        size = self.vector.size
+        check_size(size, size, "The dense metric", "Use a structure such as `Kronecker`.")
+        return self._as_dense().log_det(damping=damping)
+
+    def eigenpairs(self, count: int) -> tuple[Array, Array]:
+        """The `count` largest eigenvalues, in falling order, and their eigenvectors as columns."""
+        self._check_count(count)
+        if self.vector.size > max(_MAX_DENSE_SPECTRUM, 10 * count):
+            return leading_eigenpairs(
+                jax.tree_util.Partial(type(self).mv, self), self.vector, count
+            )
+        values, axes = jnp.linalg.eigh(self.dense())
+        return values[::-1][:count], axes[:, ::-1][:, :count]
+
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         """The map λ ↦ (v ↦ (G + λ diag(scale)²)⁻¹ v) for v in the range of G.
 
         This is what an optimizer's inner loop calls, so it is as cheap as the form allows.
         """
+        return self._as_dense().factorize(scale)
 
-    @abstractmethod
     def invert(self) -> Inverse:
         """The inverse, with the rank and the coordinates that cannot be identified."""
+        return self._as_dense().invert()
 
     def norms(self) -> Array:
         """The length of each coordinate's unit vector."""
         diagonal = self.diagonal()
         return namespace(diagonal).where(diagonal < 0, 0, diagonal) ** 0.5
+
+    def _as_dense(self) -> "Metric":
+        from dualflat.metrics.dense import DenseMetric
+
+        return DenseMetric(self.dense())
+
+    def _check_count(self, count: int) -> None:
+        if not isinstance(count, Integral) or not 1 <= count <= self.vector.size:
+            raise ValueError(f"`count` must be from 1 to {self.vector.size}, got {count!r}.")

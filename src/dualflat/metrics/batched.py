@@ -30,6 +30,12 @@ class BatchedMetric(Metric):
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         return self._each(lambda metric, v: metric.solve(v, damping=damping), v)
 
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        return self._each(lambda metric: metric.log_det(damping=damping))
+
+    def eigenpairs(self, count: int) -> tuple[Array, Array]:
+        return self._each(lambda metric: metric.eigenpairs(count))
+
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         def with_damping(damping: ArrayLike) -> Solve:
             return lambda v: self._each(lambda m, s, v: m.factorize(s)(damping)(v), scale, v)

@@ -36,6 +36,16 @@ class DenseMetric(Metric):
         damped = DenseMetric(self.matrix + damping * xp.eye(len(v), dtype=self.matrix.dtype))
         return RootMetric(damped.roots()[0]).factorize(or_one(damped.norms()))(0.0)(v)
 
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        xp = namespace(self.matrix)
+        damped = DenseMetric(
+            self.matrix + damping * xp.eye(len(self.matrix), dtype=self.matrix.dtype)
+        )
+        scale = or_one(damped.norms())
+        values = xp.linalg.eigvalsh(damped.matrix / scale / scale[:, None])
+        values = xp.where(xp.abs(values) <= self.ridge * values[-1], 0, values)
+        return xp.log(values).sum() + 2 * xp.log(scale).sum()
+
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         """By Cholesky. The smallest ridge that keeps a singular matrix factorable is added."""
         xp = namespace(self.matrix)

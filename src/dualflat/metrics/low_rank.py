@@ -32,6 +32,12 @@ class LowRankMetric(Metric):
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         return self.factorize(namespace(self.shift).ones_like(self.shift))(damping)(v)
 
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        xp, shift = namespace(self.root), self.shift + damping
+        unit, values, _ = self._whiten(shift)
+        is_singular = xp.sum(shift == 0) > xp.sum(values > 0)
+        return xp.where(is_singular, -xp.inf, xp.log1p(values**2).sum() - 2 * xp.log(unit).sum())
+
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         def with_damping(damping: ArrayLike) -> Solve:
             unit, values, axes = self._whiten(self.shift + damping * scale**2)

@@ -55,6 +55,13 @@ class RootMetric(Metric):
         unseen = xp.where(is_damped, v - seen, 0) / or_one(xp.asarray(damping))
         return spectrum.solve(v, damping) + unseen
 
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        xp, (samples, dimension) = namespace(self.root), self.root.shape
+        if samples >= dimension:
+            return super().log_det(damping=damping)
+        squares = xp.pad(xp.linalg.svd(self.root, compute_uv=False) ** 2, (0, dimension - samples))
+        return xp.log(squares + damping).sum()
+
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         spectrum = self._spectrum(scale)
         return lambda damping: lambda v: spectrum.solve(v, damping)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import jax
@@ -42,6 +43,15 @@ def _to_numpy(value: Numbers) -> np.ndarray:
     if text := next((item for item in array.flat if isinstance(item, str | bytes)), None):
         raise TypeError(f"it holds text, such as {text!r:.40}")
     return array.astype(float)
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    """Whether a node of a pytree is really an array, written as nested lists."""
+    if not isinstance(node, list) or not node:
+        return False
+    if all(isinstance(item, Real) for item in node):
+        return True
+    return all(map(is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
 
 
 def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.numerics.linalg import matmul, or_one
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import ConvergenceError
+from dualflat.numerics.linalg import epsilon, matmul, or_one
+from dualflat.numerics.tracing import is_concrete
 
 Linear = Callable[[Array], Array]
 
@@ -102,3 +106,25 @@ def estimate_diagonal(operator: Linear, like: Array) -> Array:
 
     keys = jax.random.split(jax.random.key(0), 3)
     return jax.lax.scan(refine, jnp.ones_like(like), keys)[0] ** 2
+
+
+def leading_eigenpairs(
+    operator: Linear, vector: jax.ShapeDtypeStruct, count: int
+) -> tuple[Array, Array]:
+    """Of a symmetric operator, by LOBPCG. A failure raises an error, or gives NaN under `jit`."""
+    start = jax.random.normal(jax.random.key(0), (vector.size, count + 4), vector.dtype)
+    values, axes = _lobpcg(operator, start, count)
+    if is_concrete(values) and jnp.isnan(values).any():
+        raise ConvergenceError("The eigenvalues did not converge. Ask for fewer, or use float64.")
+    return values, axes
+
+
+@eqx.filter_jit
+def _lobpcg(operator: Linear, start: Array, count: int) -> tuple[Array, Array]:
+    from jax.experimental.sparse.linalg import lobpcg_standard  # It is slow to import.
+
+    multiply, eps = jax.vmap(operator, 1, 1), epsilon(start)
+    values, axes, _ = lobpcg_standard(multiply, start, m=300, tol=eps**0.75 / len(start))
+    values, axes = values[:count], axes[:, :count]
+    error = jnp.linalg.norm(multiply(axes) - values * axes, axis=0).max()
+    return tuple(poison(a, error <= eps**0.4 * jnp.abs(values).max()) for a in (values, axes))

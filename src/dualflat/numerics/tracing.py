@@ -86,6 +86,12 @@ class Staged(eqx.Module):
         return jax.tree.unflatten(self.program.output_structure, leaves)
 
     @property
+    def output_shapes(self) -> PyTree:
+        outputs: Any = self.program.jaxpr.outvars
+        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in outputs]
+        return jax.tree.unflatten(self.program.output_structure, shapes)
+
+    @property
     def has_lookups(self) -> bool:
         """Whether it indexes an array in a way that JAX would clip without a word."""
         return bool(_lookups(self.program.jaxpr))
@@ -258,3 +264,15 @@ def called_by(equation: Equation) -> tuple[Jaxpr, Sequence[Any]] | None:
         return None
     body = equation.params["jaxpr"]
     return getattr(body, "jaxpr", body), getattr(body, "consts", [])
+
+
+def scan_parts(equation: Equation) -> tuple[Jaxpr, Sequence[Any], int, int]:
+    """A scan's body and its constants, and how many of its operands are shared and carried."""
+    closed = equation.params["jaxpr"]
+    body = closed.jaxpr
+
+    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = unsliced(equation.outvars, body.outvars)
+    return body, closed.consts, unsliced(equation.invars, body.invars) - carried, carried

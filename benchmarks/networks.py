@@ -1,0 +1,176 @@
+"""`natural_gradient` beside Adam, Muon and kfac-jax. Each takes one compiled step a call."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import dualflat as dfl
+from benchmarks import architectures, digits
+from benchmarks.timing import table
+
+KFAC_PYTHON = os.environ.get("DUALFLAT_KFAC_PYTHON")
+"""kfac-jax 0.0.8 needs JAX 0.8, so it has an environment of its own."""
+
+PEERS = {"Adam": optax.adam, "Muon": optax.contrib.muon}
+
+
+class Trainer:
+    """One optimizer, compiled once for all peak rates and lengths of its schedule."""
+
+    def __init__(self, name, workload, seed):
+        self.name, self.workload, self.seed = name, workload, seed
+        self.evaluate = jax.jit(workload.loss)
+        ours = dfl.natural_gradient(workload.model, workload.train[0][0])
+
+        def optimizer(rate, steps):
+            def schedule(t):  # 5% of warm-up, then cosine decay.
+                return rate * jnp.minimum(
+                    20 * (t + 1) / steps, jnp.cos(jnp.pi / 2 * t / steps) ** 2
+                )
+
+            return optax.with_extra_args_support(PEERS[name](schedule)) if name in PEERS else ours
+
+        @partial(jax.jit, donate_argnums=0)
+        def step(carry, data, rows, plan):
+            (params, state), (x, y) = carry, (part[rows] for part in data)
+            grads = jax.grad(workload.loss)(params, x, y)
+            updates, state = optimizer(plan[0], plan[1]).update(grads, state, params, inputs=x)
+            return optax.apply_updates(params, updates), state
+
+        began = time.perf_counter()
+        self.step, self.state = step, optimizer(1.0, 1).init(workload.params)
+        self.run(0.01, 1)
+        self.compilation = time.perf_counter() - began
+
+    def on(self, workload):
+        """Go on with other data and another start, of the same shapes."""
+        self.workload = workload
+        return self
+
+    def run(self, rate, steps, data=None, every=5):
+        """Rows of steps, seconds and the loss on `data`, whose evaluation is not timed."""
+        carry = jax.device_put(jax.tree.map(np.array, (self.workload.params, self.state)))
+        plan = jnp.array([rate, steps], jnp.float32)
+        order = digits.batches(
+            len(self.workload.train[0]), self.workload.batch_size, steps, self.seed
+        )
+        curve, spent = [], 0
+        for first in range(0, steps, every):
+            began = time.perf_counter()
+            for rows in order[first : first + every]:
+                carry = self.step(carry, self.workload.train, rows, plan)
+            jax.block_until_ready(carry)
+            spent += time.perf_counter() - began
+            loss = np.nan if data is None else float(self.evaluate(carry[0], *data))
+            curve.append([min(first + every, steps), spent, loss])
+        return np.array(curve)
+
+
+def best_rate(score, first):
+    """The rate with the lowest score, on a grid that grows until that is not at its edge."""
+    scores = {}
+    while True:
+        best = min(scores, key=scores.get, default=0)
+        untried = [k for k in (best, best - 1, best + 1) if k not in scores]
+        if not untried:
+            return first * 1.6**best
+        scores |= {k: np.nan_to_num(score(first * 1.6**k), nan=np.inf) for k in untried}
+
+
+def steps_to(curve, goal):
+    return curve[np.argmax(curve[:, 2] <= goal), 0] if (curve[:, 2] <= goal).any() else np.inf
+
+
+def step_costs(trainers, lengths):
+    """The seconds a step takes, early in a run of each length, over interleaved rounds."""
+    rounds = [
+        [
+            trainer.run(0.003, n, every=n)[-1, 1] / n
+            for trainer, n in zip(trainers, lengths, strict=True)
+        ]
+        for _ in range(7)
+    ]
+    return np.median(rounds, axis=0)
+
+
+def _kfac(seed, activation, goal):
+    if KFAC_PYTHON is None:
+        return []
+    command = [KFAC_PYTHON, "-m", "benchmarks.kfac_peer", str(seed), activation, str(goal)]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
+def autoencoders(seed):
+    """The time to the training loss that the best Adam has after 2,000 steps."""
+    for activation in ("tanh", "sigmoid"):
+        workload = architectures.autoencoder(seed, getattr(jax.nn, activation))
+        ours, adam, muon = (Trainer(name, workload, seed) for name in ("dualflat", *PEERS))
+        data = workload.train
+        rate = best_rate(lambda r, adam=adam, data=data: adam.run(r, 2000, data, 2000)[-1, 2], 0.03)
+        goal = adam.run(rate, 2000, data, 2000)[-1, 2]
+
+        def needed(length, rate, muon=muon, data=data, goal=goal):
+            curve = muon.run(rate, length, data, 10)
+            return min(steps_to(curve, goal), 1e4 + curve[-1, 2])
+
+        # Muon's schedule is also shortened, for as long as it still reaches the goal.
+        muon_rate = best_rate(partial(needed, 400), 0.05)
+        muon_steps = min(needed(length, muon_rate) for length in (150, 200, 280, 400, 560, 800))
+        steps = [steps_to(ours.run(1, 600, data), goal), 2000, muon_steps]
+        costs = step_costs([ours, adam, muon], [int(min(n, 300)) for n in steps])
+        names = ["dualflat", f"Adam at {rate:.2g}", f"Muon at {muon_rate:.2g}"]
+        found = [
+            *zip(names, steps, costs, [t.compilation for t in (ours, adam, muon)], strict=True)
+        ]
+        rows = [
+            [
+                name,
+                f"{n:.0f}",
+                f"{n * cost:.3g}",
+                f"{n * cost / steps[0] / costs[0]:.2f}",
+                f"{cost / costs[1]:.2f}",
+                f"{first:.1f}",
+            ]
+            for name, n, cost, first in found + _kfac(seed, activation, goal)
+        ]
+        header = ["", "steps", "seconds", "ratio", "step cost", "compilation (s)"]
+        table(f"{activation} autoencoder, to a loss of {goal:.2f}", header, rows)
+
+
+def held_out(seed):
+    """The lowest held-out loss in the time that Adam needs for a number of steps."""
+    rows = []
+    for name, budget, seeds in [("mlp", 600, 3), ("cnn", 400, 3), ("transformer", 600, 1)]:
+        if name == "transformer" and architectures.PLAYS is None:
+            print("\nSkipped the transformer: DUALFLAT_PLAYS is not set.", file=sys.stderr)
+            continue
+        workloads = [getattr(architectures, name)(seed + i) for i in range(seeds)]
+        trainers = [Trainer(kind, workloads[0], seed) for kind in ("dualflat", *PEERS)]
+        costs = step_costs(trainers, [budget // (10 if name == "transformer" else 2)] * 3)
+        for trainer, cost in zip(trainers, costs, strict=True):
+            steps = int(budget * costs[1] / cost)
+
+            @cache
+            def losses(rate, trainer=trainer, steps=steps, workloads=workloads):
+                curves = [
+                    trainer.on(w).run(rate, steps, w.held_out, -(-steps // 20))[:, 2]
+                    for w in workloads
+                ]
+                return np.min(curves, axis=1).mean(), np.mean(curves, axis=0)[-1]
+
+            rate = best_rate(lambda r, f=losses: f(r)[0], 0.016) if trainer.name in PEERS else 1
+            label = f"{trainer.name} at {rate:.2g}" if trainer.name in PEERS else trainer.name
+            each = np.array(losses(rate)) / workloads[0].train[1][0].size
+            rows.append([name, label, steps, f"{steps * cost:.2g}", *(f"{a:.3f}" for a in each)])
+    table("Held-out loss in equal time", ["", "", "steps", "seconds", "lowest", "last"], rows)
+
+
+BENCHMARKS = [autoencoders, held_out]

@@ -1,0 +1,136 @@
+"""A model with its parameters and a batch, read from the forms in which users hold them."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.numerics.arrays import as_array, is_list_of_numbers
+from dualflat.numerics.tracing import Staged
+
+Model = Callable[[PyTree, PyTree], Distribution]
+
+
+class Network(eqx.Module):
+    """`function(leaves, example)` is the distribution, in at least float32."""
+
+    function: Staged
+    leaves: list[Array]
+    """The parameters that are trained."""
+    inputs: PyTree
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, model: Model, params: PyTree, inputs: PyTree, mask: PyTree = True):
+        free, fixed = split_parameters(params, mask)
+        leaves, structure = jax.tree.flatten(free)
+        if not leaves:
+            raise ValueError("`params` holds no floating-point arrays to train.")
+
+        def predict(leaves: list[Array], example: PyTree) -> Distribution:
+            p = model(eqx.combine(jax.tree.unflatten(structure, leaves), fixed), example)
+            if not isinstance(p, Distribution):
+                raise TypeError(
+                    f"The model must return a dualflat distribution, got {type(p).__name__}. Wrap "
+                    "the network's output, as in `dualflat.Categorical(logits=output)`."
+                )
+            return jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, jnp.float32)), p)
+
+        self.leaves, self.inputs = leaves, read_batch(inputs, "The inputs")
+        self.names = tuple(
+            jax.tree_util.keystr(path, simple=True, separator=".") or "params"
+            for path, _ in jax.tree.leaves_with_path(free)
+        )
+        try:
+            self.function = Staged(predict, leaves, self.example)
+        except Exception as error:
+            shapes = [leaf.shape for leaf in jax.tree.leaves(self.example)]
+            error.add_note(
+                f"This came from calling the model on one example, with shapes {shapes}. Check "
+                "that the parameters are the model's, and that only a batch has a batch axis."
+            )
+            raise
+
+    @property
+    def example(self) -> PyTree:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), self.inputs)
+
+    @property
+    def examples(self) -> int:
+        return len(jax.tree.leaves(self.inputs)[0])
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That of the statistics."""
+        return jnp.result_type(jnp.float32, *self.leaves)
+
+    @property
+    def variables(self) -> int:
+        """How many values one example predicts."""
+        p = self.function.output_shapes
+        return math.prod(p.batch_shape)
+
+    def predict(self, leaves: list[Array]) -> Distribution:
+        return jax.vmap(self.function, (None, 0))(leaves, self.inputs)
+
+    def loss(self, leaves: list[Array], targets: Array) -> Array:
+        """The mean, over the examples, of the negative log-likelihood."""
+        return -self.predict(leaves).log_prob(self.shaped(targets)).sum() / self.examples
+
+    def shaped(self, targets: Any) -> Array:
+        """Observations, in the shape that the model predicts."""
+        p, targets = self.function.output_shapes, read_batch(targets, "`targets`")
+        shape = (self.examples, *p.batch_shape, *p.event_shape)
+        if len(targets) != self.examples or targets.size != math.prod(shape):
+            raise ValueError(f"`targets` must have shape {shape}, got {targets.shape}.")
+        return targets.reshape(shape)
+
+
+def split_parameters(params: PyTree, mask: PyTree = True) -> tuple[PyTree, PyTree]:
+    """The arrays to train, and the rest. A plain number inside a module is a setting."""
+
+    def read(node: Any) -> Any:
+        is_number = isinstance(node, Real) and not isinstance(node, bool)
+        if isinstance(node, jax.Array) or not (
+            is_number or is_list_of_numbers(node) or hasattr(node, "__array__")
+        ):
+            return node
+        array = jnp.asarray(as_array(node, "`params`"))
+        return array if eqx.is_inexact_array(array) else array.astype(float)
+
+    params = jax.tree.map(
+        read, params, is_leaf=lambda node: isinstance(node, eqx.Module) or is_list_of_numbers(node)
+    )
+    chosen, rest = eqx.partition(params, mask)
+    free, other = eqx.partition(chosen, eqx.is_inexact_array)
+    return free, eqx.combine(other, rest)
+
+
+def read_batch(batch: PyTree, name: str) -> PyTree:
+    def read(leaf: Any) -> Array:
+        return leaf if isinstance(leaf, jax.Array) else jnp.asarray(as_array(leaf, name))
+
+    batch = jax.tree.map(read, batch, is_leaf=is_list_of_numbers)
+    lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"{name} need a first axis with one entry for each example, and at least one example. "
+            f"Their shapes are {[leaf.shape for leaf in jax.tree.leaves(batch)]}. Split a dropout "
+            "key into one for each example."
+        )
+    return batch
+
+
+def as_batch(example: PyTree) -> PyTree:
+    """A batch that holds this one example."""
+
+    def lift(leaf: Any) -> Array:
+        return (leaf if isinstance(leaf, jax.Array) else as_array(leaf, "`example_input`"))[None]
+
+    return jax.tree.map(lift, example, is_leaf=is_list_of_numbers)

@@ -1,0 +1,234 @@
+"""Natural gradient for networks, as optax transformations."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.fisher.estimate import check_structure
+from dualflat.fisher.network import Model, Network, as_batch, read_batch, split_parameters
+from dualflat.fisher.scores import Batch, Estimator, check_estimator
+from dualflat.fisher.structures import Kronecker, Structure
+from dualflat.numerics.control import select
+from dualflat.numerics.domains import NONNEGATIVE
+from dualflat.numerics.linalg import or_one
+from dualflat.numerics.tracing import same_structure
+from dualflat.optim.preconditioner import FisherState, Preconditioner, predicts_labels, trust
+from dualflat.optim.transformations import at_step, check_positive
+
+_MOMENTUM = 0.85
+_DIVERGENCE = 0.004  # Of a first step, for each nat of entropy in the prediction.
+_SETTLING_STEPS = 10
+
+
+class NaturalGradientState(NamedTuple):
+    momentum: list[Array]
+    fisher: FisherState
+
+    @property
+    def skipped(self) -> Array:
+        return self.fisher.skipped
+
+
+def natural_gradient(
+    model: Model,
+    example_input: PyTree,
+    *,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    structure: Structure = Kronecker(),
+    estimator: Estimator | None = None,
+    damping: optax.ScalarOrSchedule | None = None,
+    weight_decay: float = 0.0,
+    mask: PyTree = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Natural gradient with momentum, which sizes its own steps and its own damping.
+
+    ```python
+    optimizer = dfl.natural_gradient(model, x[0])
+    updates, state = optimizer.update(grads, optimizer.init(params), params, inputs=x)
+    ```
+
+    `grads` are those of the mean, over the examples, of their negative log-likelihood. A step whose
+    gradient or statistics are not finite is skipped, and counted in `state.skipped`.
+
+    Args:
+        model: Maps the parameters and one example to a distribution.
+        example_input: One example, without a batch axis.
+        learning_rate: Multiplies the step that the optimizer chose, which shrinks by itself.
+        structure: The form of the Fisher matrix, as in `fisher`.
+        estimator: "sampled" by default, but "exact" for `SampleSpace` and `MatrixFree`. For
+            "empirical", pass `targets=` to `update`.
+        damping: A fixed amount, in place of the automatic one. For `Kronecker` it is factored: its
+            square root is added to each factor.
+        weight_decay: The share of each weight that a step removes, times `learning_rate`.
+        mask: A pytree of booleans like the parameters or their upper levels, or a function that
+            gives one. Leaves that are `False` are frozen.
+    """
+    if not callable(learning_rate):
+        NONNEGATIVE.guard(jnp.asarray(learning_rate), "`learning_rate`")
+    NONNEGATIVE.guard(jnp.asarray(weight_decay), "`weight_decay`")
+    preconditioner = Preconditioner(structure, damping)
+
+    def init(network: Network) -> NaturalGradientState:
+        momentum = [jnp.zeros_like(leaf, network.dtype) for leaf in network.leaves]
+        return NaturalGradientState(momentum, preconditioner.init(network))
+
+    def update(
+        grads: list[Array], state: NaturalGradientState, batch: Batch
+    ) -> tuple[list[Array], NaturalGradientState]:
+        # Momentum comes first, so that old gradients are measured in the present metric.
+        momentum = [_MOMENTUM * m + g for m, g in zip(state.momentum, grads, strict=True)]
+        ahead = [_MOMENTUM * m + g for m, g in zip(momentum, grads, strict=True)]
+        directions, fisher = preconditioner.apply(ahead, state.fisher, batch)
+        steps = _sized(directions, ahead, fisher, batch.network)
+        is_taken = fisher.skipped == state.skipped
+        rate = at_step(learning_rate, state.fisher.steps)
+        pairs = zip(steps, batch.network.leaves, strict=True)
+        updates = [
+            jnp.where(is_taken, -rate * (step + weight_decay * leaf), 0) for step, leaf in pairs
+        ]
+        return updates, NaturalGradientState(select(is_taken, momentum, state.momentum), fisher)
+
+    return _transformation(init, update, model, example_input, preconditioner, estimator, mask)
+
+
+def scale_by_fisher(
+    model: Model,
+    example_input: PyTree,
+    *,
+    structure: Structure = Kronecker(),
+    estimator: Estimator | None = None,
+    damping: optax.ScalarOrSchedule | None = None,
+    mask: PyTree = True,
+) -> optax.GradientTransformationExtraArgs:
+    """Multiply by the damped inverse of the Fisher matrix, with no momentum, step size or sign.
+
+    The arguments are those of `natural_gradient`.
+    """
+    preconditioner = Preconditioner(structure, damping)
+    methods = preconditioner.init, preconditioner.apply
+    return _transformation(*methods, model, example_input, preconditioner, estimator, mask)
+
+
+def _sized(
+    directions: list[Array], grads: list[Array], state: FisherState, network: Network
+) -> list[Array]:
+    """Steps that shrink as 1/√t, and change no leaf by more than a share of its size.
+
+    A label's entropy tells how much is left to learn, so it sets the KL divergence of a step. Other
+    families tell nothing of the kind: a normal's `scale` may be far from the data's.
+    """
+    shrink = (1 + state.steps.astype(network.dtype) / _SETTLING_STEPS) ** -0.5
+    size, share = min(network.variables / 10, 1) * shrink, 0.08 * shrink
+    if predicts_labels(network):
+        budget = _DIVERGENCE * trust(network) * network.variables * jnp.minimum(state.entropy, 1)
+        square = optax.tree.vdot(directions, grads)
+        size = jnp.minimum(shrink * jnp.sqrt(budget / or_one(square)), network.variables / 2)
+        share = jnp.asarray(0.2)
+
+    def capped(direction: Array, leaf: Array) -> Array:
+        least = 0.01 if leaf.ndim > 1 else 0.1  # So that a leaf can leave zero.
+        room = share * jnp.maximum(_root_mean_square(leaf.astype(direction.dtype)), least)
+        return jnp.minimum(size, room / _root_mean_square(direction)) * direction
+
+    return list(map(capped, directions, network.leaves))
+
+
+def _root_mean_square(x: Array) -> Array:
+    return jnp.sqrt(jnp.sum(x**2) / max(x.size, 1))
+
+
+def _transformation(
+    start: Callable[[Network], Any],
+    advance: Callable[[list[Array], Any, Batch], tuple[list[Array], Any]],
+    model: Model,
+    example_input: PyTree,
+    preconditioner: Preconditioner,
+    estimator: Estimator | None,
+    mask: PyTree,
+) -> optax.GradientTransformationExtraArgs:
+    """optax's protocol, with its checks, around functions of lists of leaves."""
+    check_structure(preconditioner.structure)
+    check_positive(preconditioner.damping, "damping")
+    chosen = check_estimator(
+        estimator or ("sampled" if preconditioner.structure.is_averaged else "exact")
+    )
+    example = as_batch(example_input)
+
+    def mask_for(params: PyTree) -> PyTree:
+        nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+        if any(isinstance(node, optax.MaskedNode) for node in nodes):
+            raise TypeError(
+                "The model needs all its parameters, but `optax.masked` hides some. "
+                "Pass `mask=` instead."
+            )
+        return mask(params) if callable(mask) and not isinstance(mask, eqx.Module) else mask
+
+    def init(params: PyTree) -> Any:
+        return start(Network(model, params, example, mask_for(params)))
+
+    @eqx.filter_jit
+    def step(
+        grads: PyTree, state: Any, params: PyTree, inputs: PyTree, targets: Any
+    ) -> tuple[PyTree, Any]:
+        network = Network(model, params, inputs, trained := mask_for(params))
+        free, frozen = split_parameters(grads, trained)
+        leaves, structure = jax.tree.flatten(free)
+        if not same_structure(free, split_parameters(params, trained)[0]):
+            raise ValueError("The gradients must be a pytree like the parameters.")
+        _check_shapes(leaves, network.leaves, "The gradients do not have the parameters' shapes")
+        _check_shapes(
+            state, jax.eval_shape(start, network), "The state was made for other parameters"
+        )
+        key = jax.random.fold_in(jax.random.key(0), optax.tree.get(state, "steps"))
+        batch = Batch(network, chosen, key, targets)
+        parts, state = advance([leaf.astype(network.dtype) for leaf in leaves], state, batch)
+        updates = jax.tree.unflatten(
+            structure, [p.astype(g.dtype) for p, g in zip(parts, leaves, strict=True)]
+        )
+        return eqx.combine(updates, jax.tree.map(jnp.zeros_like, frozen)), state
+
+    def update(
+        grads: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        inputs: PyTree = None,
+        targets: Any = None,
+        **_: Any,
+    ) -> tuple[PyTree, Any]:
+        if params is None or inputs is None:
+            raise TypeError(
+                "The Fisher matrix depends on the parameters and on the batch, so call "
+                "`update(grads, state, params, inputs=batch)`."
+            )
+        inputs = read_batch(inputs, "`inputs`")
+        if [a.ndim for a in jax.tree.leaves(inputs)] != [a.ndim for a in jax.tree.leaves(example)]:
+            raise ValueError(
+                f"`inputs` must be a batch of examples like `example_input`, but the shapes are "
+                f"{_shapes(inputs)} and {[shape[1:] for shape in _shapes(example)]}."
+            )
+        targets = (
+            read_batch(targets, "`targets`")
+            if chosen == "empirical" and targets is not None
+            else None
+        )
+        return step(grads, state, eqx.combine(*split_parameters(params)), inputs, targets)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _shapes(tree: PyTree) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(tree)]
+
+
+def _check_shapes(given: PyTree, expected: PyTree, problem: str) -> None:
+    for got, wanted in zip_longest(_shapes(given), _shapes(expected)):
+        if got != wanted:
+            raise ValueError(f"{problem}: found an array of shape {got} in place of {wanted}.")

@@ -1,0 +1,196 @@
+"""Running statistics of a network's Fisher matrix, their damping, and their inverse."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import PyTree
+
+from dualflat.distributions import Bernoulli, Categorical
+from dualflat.fisher.blocks import LEAST_BULK
+from dualflat.fisher.estimate import measure
+from dualflat.fisher.network import Network
+from dualflat.fisher.scores import Batch
+from dualflat.fisher.structures import Layout, Structure
+from dualflat.fisher.tree_metric import assemble
+from dualflat.numerics.control import select
+from dualflat.numerics.krylov import Linear, conjugate_gradient
+from dualflat.numerics.linalg import matmul, norm, or_one
+from dualflat.optim.transformations import at_step
+
+_DAMPING = 2.5
+_FRESH_SHARE = 0.15
+_MAX_PRODUCTS = 50
+
+
+class FisherState(NamedTuple):
+    steps: Array
+    """Those that were taken."""
+    skipped: Array
+    """Those that were not, as the batch or its gradient was not finite."""
+    entropy: Array
+    """Of one predicted label, if the model predicts labels."""
+    statistics: list[PyTree]
+    peaks: list[Array]
+    """For each block, the highest `level` so far."""
+    inverses: list[PyTree]
+
+
+def trust(network: Network) -> float:
+    """A batch of more values has less noise, so it earns longer steps and less damping."""
+    return (network.examples * network.variables) ** 0.25
+
+
+def predicts_labels(network: Network) -> bool:
+    return isinstance(network.function.output_shapes, Bernoulli | Categorical)
+
+
+class Preconditioner(NamedTuple):
+    structure: Structure
+    damping: optax.ScalarOrSchedule | None
+
+    def init(self, network: Network) -> FisherState:
+        layout, zero = self.structure.layout(network), np.zeros((), network.dtype)
+
+        def parts(batch: Batch) -> tuple[list[PyTree], list[Array], list[PyTree]]:
+            if not self.structure.is_averaged:
+                return [], [jnp.asarray(zero)], []
+            statistics = measure(layout, batch, 1.0)
+            peaks = _levels(layout, statistics)
+            return statistics, peaks, self._invert(layout, statistics, peaks, network, jnp.int32(0))
+
+        shapes = jax.eval_shape(parts, Batch(network, "sampled", jax.random.key(0), None))
+        blank: Any = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
+        return FisherState(*jax.device_put((np.int32(0), np.int32(0), zero, *blank)))
+
+    def apply(
+        self, grads: list[Array], state: FisherState, batch: Batch
+    ) -> tuple[list[Array], FisherState]:
+        """The damped natural gradient, or zeros if the step is skipped."""
+        layout, is_sound = self.structure.layout(batch.network), _is_finite(grads)
+        if self.structure.is_averaged:
+            new, is_sound = jax.lax.cond(
+                is_sound & _is_due(state.steps, 8, 16),
+                lambda: self._refresh(layout, state, batch),
+                lambda: (state, is_sound),
+            )
+            pairs = zip(layout.blocks, new.inverses, strict=True)
+            parts = [block.precondition(inverse, block.take(grads)) for block, inverse in pairs]
+            directions = assemble(layout.blocks, parts, grads)
+        else:
+            directions, peak = self._solve(layout, grads, state, batch)
+            new = state._replace(peaks=[peak], entropy=_entropy(batch.network))
+            is_sound &= _is_finite([directions, new])
+            new = select(is_sound, new, state)
+        new = new._replace(steps=state.steps + is_sound, skipped=state.skipped + ~is_sound)
+        return [jnp.where(is_sound, part, 0) for part in directions], new
+
+    def _refresh(
+        self, layout: Layout, state: FisherState, batch: Batch
+    ) -> tuple[FisherState, Array]:
+        network = batch.network
+        some = batch.thinned(2 if batch.estimator == "sampled" and network.examples >= 32 else 1)
+        fresh = measure(layout, some, 1 / some.network.examples)
+        share = jnp.maximum(1 / (1 + state.steps), _FRESH_SHARE).astype(network.dtype)
+        parts = zip(layout.blocks, state.statistics, fresh, strict=True)
+        statistics = [block.blend(old, new, share) for block, old, new in parts]
+        new = state._replace(
+            entropy=state.entropy
+            + jnp.maximum(share, 0.3) * (_entropy(some.network) - state.entropy),
+            statistics=statistics,
+            peaks=list(map(jnp.maximum, state.peaks, _levels(layout, statistics))),
+        )
+        is_sound = _is_finite([new.entropy, new.peaks])
+        new = select(is_sound, new._replace(inverses=[]), state._replace(inverses=[]))
+        inverses = jax.lax.cond(
+            is_sound & _is_due(state.steps, 4, 64),
+            lambda: self._invert(layout, new.statistics, new.peaks, network, state.steps),
+            lambda: state.inverses,
+        )
+        return new._replace(inverses=inverses), is_sound
+
+    def _invert(
+        self,
+        layout: Layout,
+        statistics: list[PyTree],
+        peaks: list[Array],
+        network: Network,
+        steps: Array,
+    ) -> list[PyTree]:
+        return [
+            block.invert(
+                part, self._damping(peak, network, steps), is_automatic=self.damping is None
+            )
+            for block, part, peak in zip(layout.blocks, statistics, peaks, strict=True)
+        ]
+
+    def _damping(self, peak: Array, network: Network, steps: Array) -> Array:
+        """It follows a block's curvature up but not down, as a fall comes of growing certainty."""
+        if self.damping is not None:
+            return jnp.full_like(peak, at_step(self.damping, steps))
+        # A block that has had no effect so far is all but held, until it has been measured again.
+        has_effect = peak > jnp.finfo(peak.dtype).tiny ** 0.8
+        return jnp.where(has_effect, _DAMPING / trust(network) * peak, 1e6)
+
+    def _solve(
+        self, layout: Layout, grads: list[Array], state: FisherState, batch: Batch
+    ) -> tuple[list[Array], Array]:
+        """With this batch's own Fisher matrix, whose rank may be low."""
+        (gradient, unravel), network = ravel_pytree(grads), batch.network
+        if layout.blocks:
+            (root,) = measure(layout, batch, 1 / network.examples)
+            peak = jnp.maximum(state.peaks[0], layout.blocks[0].level(root))
+            damping = self._damping(peak, network, state.steps)
+            return unravel(layout.blocks[0].precondition((root, damping), gradient)), peak
+        product = batch.product()
+
+        def multiply(v: Array) -> Array:
+            return ravel_pytree(product(unravel(v)))[0]
+
+        rows = network.examples * (network.variables if batch.estimator == "exact" else 1)
+        peak = jnp.maximum(
+            state.peaks[0], _bulk_trace(multiply, gradient) / min(rows, gradient.size)
+        )
+        damping = self._damping(peak, network, state.steps)
+        # A solve that is cut short still leads downhill: that acts as further damping.
+        found = conjugate_gradient(
+            lambda v: multiply(v) + damping * v,
+            gradient,
+            lambda r: r,
+            tolerance=1e-5,
+            max_steps=_MAX_PRODUCTS,
+        )
+        return unravel(found.solution), peak
+
+
+def _bulk_trace(multiply: Linear, like: Array) -> Array:
+    """An estimate of the trace without the largest eigenvalue, from two products."""
+    probe = jax.random.rademacher(jax.random.key(0), like.shape, like.dtype)
+    trace = matmul(probe, image := multiply(probe))
+    leading = image / or_one(norm(image))
+    largest = matmul(image, image) / or_one(matmul(leading, multiply(leading)))
+    return jnp.maximum(trace - largest, 0) + LEAST_BULK * trace
+
+
+def _levels(layout: Layout, statistics: list[PyTree]) -> list[Array]:
+    return [block.level(part) for block, part in zip(layout.blocks, statistics, strict=True)]
+
+
+def _entropy(network: Network) -> Array:
+    if not predicts_labels(network):
+        return jnp.zeros((), network.dtype)
+    return network.predict(network.leaves).entropy().mean().astype(network.dtype)
+
+
+def _is_due(steps: Array, repeats: int, longest: int) -> Array:
+    """At intervals that double after every so many, since the statistics settle down."""
+    interval = 2 ** jnp.frexp(jnp.maximum(steps / repeats, 1))[1] // 2
+    return steps % jnp.minimum(interval, longest) == 0
+
+
+def _is_finite(tree: PyTree) -> Array:
+    return jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))

@@ -1,0 +1,232 @@
+"""Layers are found in any JAX model, and their Kronecker blocks are right."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+import dualflat as dfl
+from dualflat.fisher.network import Network
+from dualflat.fisher.scores import Batch
+from dualflat.fisher.structures import Kronecker
+
+pytestmark = pytest.mark.jax_version
+
+RNG, KEY = np.random.default_rng(7), jax.random.key(0)
+TOKENS = RNG.integers(0, 10, (5, 3))
+
+
+def normal(*shape):
+    return RNG.normal(size=shape)
+
+
+def gaussian(function):
+    return lambda params, x: dfl.Normal(function(params, x), 1.0)
+
+
+def blocks_of(function, params, inputs):
+    """Each leaf's block. The recorded rows must rebuild its part of autodiff's own gradient."""
+    model = gaussian(function)
+
+    @eqx.filter_jit
+    def errors(params, inputs):
+        network = Network(model, params, inputs)
+        layout, batch = Kronecker().layout(network), Batch(network, "sampled", KEY, None)
+        scores = batch.scores(layout.uses, [], batch.rows)
+        plain = batch.scores([], list(range(len(network.leaves))), batch.rows).gradients
+        found = []
+        for block in filter(lambda block: not block.gradients, layout.blocks):
+            rebuilt = 0
+            for use, is_transposed in block.uses:
+                rows = scores.inputs[use][0, 0]
+                rows = jax.nn.one_hot(rows, layout.uses[use].shape[1]) if rows.ndim == 2 else rows
+                rows = jnp.pad(
+                    rows, [(0, 0), (0, 0), (0, len(block.leaves) - 1)], constant_values=1
+                )
+                product = rows.mT @ scores.outputs[use][0, 0]
+                rebuilt += product.mT if is_transposed else product
+            found.append(jnp.abs(rebuilt - block.take([g[0, 0] for g in plain.values()])).max())
+        return found
+
+    assert max(errors(params, inputs), default=0) < 1e-5
+    summary = dfl.block_summary(model, params, jax.tree.map(lambda a: a[0], inputs))
+    return {line.split()[0]: line.split("   ")[-1].strip() for line in summary.splitlines()}
+
+
+def convolve(kernel, x):
+    numbers = ("NCHW", "OIHW", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x[None], kernel, (2, 1), [(1, 0), (2, 1)], (1, 2), (2, 1), numbers
+    )
+
+
+EXACT = {
+    "dense, with a bias": (lambda p, x: p[0] @ x + p[1], (normal(2, 3), normal(2)), normal(7, 3)),
+    "rows that share a weight": (
+        lambda p, x: x @ p[0].T + p[1],
+        (normal(2, 3), normal(2)),
+        normal(7, 4, 3),
+    ),
+    "convolution": (
+        lambda p, x: convolve(p[0], x) + p[1],
+        (normal(2, 3, 2, 2), normal(2)),
+        normal(4, 3, 5, 4),
+    ),
+    "embedding": (lambda p, x: p[x], normal(10, 4), TOKENS),
+    "used twice": (lambda p, x: x @ p + x @ p, normal(3, 2), normal(7, 3)),
+    "sliced": (
+        lambda p, x: jnp.append(x @ p[:6].reshape(3, 2), x**2 @ (p[6:] / 3)),
+        normal(9),
+        normal(7, 3),
+    ),
+    "stacked": (
+        lambda p, x: jax.lax.map(lambda q: q[2] @ q[0] + q[1], (*p, x)),
+        (normal(4, 3, 2), normal(4, 2)),
+        normal(7, 4, 3),
+    ),
+    "mapped": (lambda p, x: jax.vmap(jnp.dot)(x, p), normal(4, 3, 2), normal(7, 4, 3)),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_kronecker_is_exact_for_a_linear_layer_with_gaussian_noise(name):
+    function, params, inputs = EXACT[name]
+    flat, unravel = ravel_pytree(params)
+
+    @jax.jit
+    def both(flat):
+        jacobian = jax.jacfwd(lambda t: jax.vmap(function, (None, 0))(unravel(t), inputs).ravel())(
+            flat
+        )
+        metric = dfl.fisher(gaussian(function), unravel(flat), inputs, structure=dfl.Kronecker())
+        return metric.dense(), jacobian.T @ jacobian / len(inputs)
+
+    assert_allclose(*both(flat), atol=1e-12)
+
+
+def test_a_weight_that_is_used_twice_adds_up_before_it_is_squared():
+    model = gaussian(lambda w, x: w * x + w * x)
+    assert dfl.fisher(model, 1.0, [3.0], structure=dfl.Kronecker()).trace() == pytest.approx(36)
+
+
+def test_shared_tied_and_unmatched_parameters_are_named():
+    def function(p, tokens):
+        x = jnp.tanh(p["table"][tokens] @ p["twice"]) @ p["twice"].T * p["scale"]
+        return x @ (p["normed"] / jnp.linalg.norm(p["normed"])) @ p["table"].T + p["offset"]
+
+    params = {
+        "twice": normal(4, 4),
+        "table": normal(10, 4),
+        "scale": normal(4),
+        "normed": normal(4, 4),
+    }
+    assert blocks_of(function, params | {"offset": normal(10), "spare": normal(2)}, TOKENS) == {
+        "twice": "Kronecker (dense, 4 by 4, used 2 times)",
+        "table": "Kronecker (embedding and dense, 10 diagonal by 4, used 2 times)",
+        "scale": "diagonal (a scale)",
+        "normed": "diagonal (no layer matched)",
+        "offset": "diagonal (a shift)",
+        "spare": "diagonal (unused)",
+    }
+
+
+def test_layers_under_scan_and_remat():
+    def function(p, xs):
+        @jax.checkpoint
+        def layer(xs, own):
+            def cell(h, x):
+                return (jnp.tanh(x @ own["input"] + own["bias"] + h @ p["shared"]),) * 2
+
+            return jax.lax.scan(cell, jnp.zeros(3), xs, reverse=True)[1], None
+
+        return jax.lax.scan(layer, xs, p["stack"])[0]
+
+    params = {"shared": normal(3, 3), "stack": {"input": normal(2, 3, 3), "bias": normal(2, 3)}}
+    assert blocks_of(function, params, normal(4, 5, 3)) == {
+        "shared": "Kronecker (dense, 3 by 3)",
+        "stack.input": "Kronecker (dense, 4 by 3, 2 layers)",
+        "stack.bias": "Kronecker (a bias, with its weight)",
+    }
+
+
+def test_a_custom_rule_is_kept():
+    @jax.custom_vjp
+    def doubled(w, x):
+        return x @ w
+
+    doubled.defvjp(lambda w, x: (x @ w, (w, x)), lambda s, g: (2 * jnp.outer(s[1], g), s[0] @ g))
+    x = normal(5, 3)
+    metric = dfl.fisher(gaussian(doubled), normal(3, 2), x, structure=dfl.Kronecker())
+    assert_allclose(metric.diagonal(), np.repeat(4 * (x**2).mean(0), 2))
+
+
+def check_framework(blocks):
+    for name, block in blocks.items():
+        expected = "diagonal (a s" if "norm" in name.lower() else "Kronecker"
+        assert block.startswith(expected), name
+
+
+def test_equinox():
+    keys = jax.random.split(KEY, 5)
+    params = {
+        "embed": eqx.nn.Embedding(10, 4, key=keys[0]),
+        "conv": eqx.nn.Conv1d(4, 4, 2, padding="SAME", key=keys[1]),
+        "up": eqx.nn.ConvTranspose1d(4, 4, 2, stride=2, key=keys[2]),
+        "attend": eqx.nn.MultiheadAttention(2, 4, use_output_bias=True, key=keys[3]),
+        "norm": eqx.nn.LayerNorm(4),
+        "drop": eqx.nn.Dropout(0.2),
+        "mlp": eqx.nn.MLP(4, 2, 5, 1, key=keys[4]),
+    }
+
+    def function(p, example):
+        x = p["up"](p["conv"](jax.vmap(p["embed"])(example["tokens"]).T)).T
+        x = p["drop"](jax.vmap(p["norm"])(p["attend"](x, x, x)), key=example["key"])
+        return jax.vmap(p["mlp"])(x)
+
+    check_framework(blocks_of(function, params, {"tokens": TOKENS, "key": keys}))
+
+
+def test_flax_linen():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.Dense(4)(nn.gelu(nn.LayerNorm()(x))), None
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            embed = nn.Embed(10, 4)
+            x = nn.MultiHeadDotProductAttention(2)(nn.Conv(4, (2,))(embed(tokens)))
+            stack = nn.scan(
+                nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+            )
+            return embed.attend(stack()(x, None)[0])
+
+    params = jax.jit(Model().init)(KEY, TOKENS[0])
+    check_framework(blocks_of(Model().apply, params, TOKENS))
+
+
+def test_flax_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    rngs = nnx.Rngs(0)
+    graph, params = nnx.split(
+        nnx.Sequential(nnx.Embed(10, 4, rngs=rngs), nnx.Linear(4, 3, rngs=rngs))
+    )
+    check_framework(blocks_of(lambda p, x: nnx.merge(graph, p)(x), params, TOKENS))
+
+
+def test_padding_leaves_the_statistics_alone():
+    def function(p, x):
+        return jnp.where(x["mask"][:, None], jnp.tanh(x["rows"] @ p), 0)
+
+    weight, rows, mask = normal(3, 2), normal(4, 5, 3), np.tile(np.arange(5) < 3, (4, 1))
+
+    def matrix(length):
+        inputs = {"rows": rows[:, :length], "mask": mask[:, :length]}
+        return dfl.fisher(gaussian(function), weight, inputs, structure=dfl.Kronecker()).dense()
+
+    assert_allclose(matrix(5), matrix(3))

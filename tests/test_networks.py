@@ -1,0 +1,194 @@
+"""`natural_gradient` and `scale_by_fisher` in a user's own training loop."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dualflat as dfl
+from benchmarks.architectures import language_model
+
+RNG = np.random.default_rng(8)
+X = (RNG.normal(size=(64, 3)) * [1, 10, 0.1]).astype(np.float32)
+Y = (X @ [1, 0.1, 10] > 0).astype(np.int32)
+PARAMS = {
+    "w": jnp.asarray(RNG.normal(size=(3, 2)) / 10, jnp.float32),
+    "b": jnp.zeros(2, jnp.float32),
+}
+STRUCTURES = [
+    dfl.Kronecker(),
+    dfl.Dense(),
+    dfl.BlockDiagonal(),
+    dfl.Diagonal(),
+    dfl.LowRank(2),
+    dfl.SampleSpace(),
+    dfl.MatrixFree(),
+]
+
+
+def model(p, x):
+    return dfl.Categorical(logits=x @ p["w"] + p["b"])
+
+
+def loss(params, x=X, y=Y, model=model):
+    return -jax.vmap(model, (None, 0))(params, x).log_prob(y).mean()
+
+
+GRADS = jax.jit(jax.grad(loss))
+
+
+def train(optimizer, params, steps, x=X, y=Y, model=model):
+    def step(carry, _):
+        updates, state = optimizer.update(
+            jax.grad(loss)(carry[0], x, y, model), carry[1], carry[0], inputs=x
+        )
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), length=steps)[0]
+
+
+def flat(tree):
+    return ravel_pytree(tree)[0]
+
+
+@pytest.mark.parametrize("structure", STRUCTURES, ids=repr)
+def test_every_structure_trains_at_its_defaults(structure):
+    params, state = train(dfl.natural_gradient(model, X[0], structure=structure), PARAMS, 150)
+    assert loss(params) < 0.4 * loss(PARAMS)
+    assert state.skipped == 0
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((params, state))} == {"float32", "int32"}
+
+
+@pytest.mark.parametrize("structure", STRUCTURES, ids=repr)
+def test_scale_by_fisher_solves_with_the_structure(structure):
+    def line(w, x):
+        return dfl.Normal(x @ w, 1.0)
+
+    w, x = RNG.normal(size=(3, 2)), X.astype(float)
+    scale = dfl.scale_by_fisher(line, x[0], structure=structure, estimator="exact", damping=0.01)
+    updates, _ = scale.update(w, scale.init(w), w, inputs=x)
+    second = x.T @ x / 64
+    if isinstance(structure, dfl.Kronecker):  # Its damping is factored.
+        level = np.sqrt(np.trace(second) / 3)
+        expected = np.linalg.solve(second / level + 0.1 * np.eye(3), w) / (level + 0.1)
+    else:
+        values, axes = np.linalg.eigh(second)
+        leading = values[-1] * np.outer(axes[:, -1], axes[:, -1])
+        kept = {dfl.Diagonal: 0 * second, dfl.LowRank: leading}.get(type(structure), second)
+        expected = np.linalg.solve(kept + np.diag(np.diag(second - kept) + 0.01), w)
+    assert_allclose(updates, expected, rtol=1e-6)
+
+
+@pytest.mark.jax_version
+def test_a_saved_run_equals_an_unbroken_one(tmp_path):
+    def optimizer():
+        rate = optax.cosine_decay_schedule(1.0, 10)
+        inner = dfl.natural_gradient(model, X[0], learning_rate=rate, weight_decay=1e-3)
+        return optax.chain(optax.clip_by_global_norm(1.0), inner)
+
+    def run(update, params, state, steps):
+        for _ in range(steps):
+            updates, state = update(GRADS(params), state, params, inputs=X)
+            params = optax.apply_updates(params, updates)
+        return params, state
+
+    first, second = optimizer(), optimizer()
+    halfway = run(first.update, PARAMS, first.init(PARAMS), 3)
+    unbroken = run(first.update, *halfway, 3)
+    eqx.tree_serialise_leaves(tmp_path / "run", halfway)
+    restored = eqx.tree_deserialise_leaves(tmp_path / "run", (PARAMS, second.init(PARAMS)))
+    assert eqx.tree_equal(restored, pickle.loads(pickle.dumps(halfway)), typematch=True)
+    assert eqx.tree_equal(run(second.update, *restored, 3), unbroken, typematch=True)
+    assert_allclose(
+        flat(run(jax.jit(second.update), *restored, 3)), flat(unbroken), rtol=1e-4, atol=1e-7
+    )
+
+
+def test_a_batch_that_is_not_finite_is_skipped_and_counted():
+    optimizer = dfl.natural_gradient(model, X[0], weight_decay=0.1)
+    _, state = optimizer.update(GRADS(PARAMS), optimizer.init(PARAMS), PARAMS, inputs=X)
+    spoiled = np.where(np.arange(64)[:, None] == 0, np.nan, X).astype(np.float32)
+    for grads, inputs in [(GRADS(PARAMS, spoiled), spoiled), (GRADS(PARAMS), spoiled)]:
+        updates, after = optimizer.update(grads, state, PARAMS, inputs=inputs)
+        assert_array_equal(flat(updates), 0)
+        assert after.skipped == 1
+        assert eqx.tree_equal(
+            after._replace(fisher=after.fisher._replace(skipped=state.skipped)), state
+        )
+
+
+def test_masked_leaves_are_frozen():
+    params, _ = train(dfl.natural_gradient(model, X[0], mask={"w": True, "b": False}), PARAMS, 5)
+    assert_array_equal(params["b"], 0)
+    assert loss(params) < loss(PARAMS)
+    with pytest.raises(TypeError, match="Pass `mask=`"):
+        optax.masked(dfl.natural_gradient(model, X[0]), {"w": True, "b": False}).init(PARAMS)
+
+
+def test_bfloat16_parameters_keep_float32_statistics():
+    def rounded(p, x):
+        return dfl.Categorical(
+            logits=(x.astype(jnp.bfloat16) @ p["w"] + p["b"]).astype(jnp.float32)
+        )
+
+    start = optax.tree.cast(PARAMS, jnp.bfloat16)
+    params, state = train(dfl.natural_gradient(rounded, X[0]), start, 100, model=rounded)
+    assert params["w"].dtype == jnp.bfloat16
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
+    assert loss(params) < 0.4 * loss(PARAMS)
+
+
+@pytest.mark.parametrize("unit", [1e-2, 1e2])
+def test_a_regression_converges_in_any_units(unit):
+    def line(p, x):
+        return dfl.Normal(x @ p[0] + p[1], 1.0)
+
+    x = RNG.normal(size=(64, 3)) @ np.triu(np.ones((3, 3)))
+    y = unit * (x @ [1, -2, 3] + 4 + RNG.normal(size=64))
+    params, _ = train(
+        dfl.natural_gradient(line, x[0]), (np.zeros(3), np.zeros(())), 1500, x, y, line
+    )
+    assert_allclose(flat(params), np.linalg.lstsq(np.c_[x, np.ones(64)], y)[0], rtol=1e-4)
+
+
+def test_shared_weights_an_embedding_and_a_scale_all_train_behind_a_zero_layer():
+    def network(p, token):
+        x = jnp.tanh(p["table"][token] @ p["twice"]) @ p["twice"] * p["scale"]
+        return dfl.Categorical(logits=x @ p["head"])
+
+    start = {"twice": RNG.normal(size=(4, 4)) / 2, "table": RNG.normal(size=(10, 4))}
+    start |= {"scale": np.ones(4), "head": np.zeros((4, 3))}
+    tokens = np.arange(40) % 10
+    params, _ = train(dfl.natural_gradient(network, 0), start, 100, tokens, tokens % 3, network)
+    assert loss(params, tokens, tokens % 3, network) < 0.05
+    assert all(np.abs(params[name] - start[name]).max() > 0.01 for name in start)
+
+
+@pytest.mark.parametrize("vocabulary", [94, 50_000])
+def test_the_state_is_at_most_ten_times_the_parameters(vocabulary):
+    network, params = language_model(0, vocabulary)
+    state = jax.eval_shape(dfl.natural_gradient(network, np.zeros(48, int)).init, params)
+    assert sum(a.size for a in jax.tree.leaves(state)) <= 10 * optax.tree.size(params)
+
+
+def test_bad_input():
+    optimizer = dfl.natural_gradient(model, X[0])
+    state, wider = optimizer.init(PARAMS), {"w": jnp.ones((3, 4)), "b": jnp.ones(4)}
+    for arguments, extra, error, words in [
+        ((PARAMS, state, PARAMS), {}, TypeError, "inputs=batch"),
+        ((PARAMS, state), {"inputs": X}, TypeError, "inputs=batch"),
+        ((PARAMS, state, PARAMS), {"inputs": X[0]}, ValueError, "batch of examples"),
+        ((wider, state, PARAMS), {"inputs": X}, ValueError, "parameters' shapes"),
+        ((wider, state, wider), {"inputs": X}, ValueError, "made for other parameters"),
+        (({"w": PARAMS["w"]}, state, PARAMS), {"inputs": X}, ValueError, "pytree like"),
+    ]:
+        with pytest.raises(error, match=words):
+            optimizer.update(*arguments, **extra)
+    with pytest.raises(KeyError, match="parameters are the model's"):
+        optimizer.init({"weight": PARAMS["w"]})
