@@ -32,6 +32,12 @@ def test_example(name, capsys):
     assert "nan" not in printed
 
 
+def test_the_network_example_beats_adam(capsys):
+    runpy.run_path(str(ROOT / "examples" / "network.py"))
+    adam, ours = map(float, re.findall(r": (\S+)", capsys.readouterr().out))
+    assert ours < adam
+
+
 def test_the_readme_shows_what_the_demo_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "engel.py"))
     assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")

@@ -93,7 +93,8 @@ class DiagonalBlock(Block):
         return DiagonalMetric(statistics)
 
     def level(self, statistics: Array) -> Array:
-        return statistics.mean() * bulk(statistics, statistics)
+        # Every example informs every entry, so a diagonal needs less damping than a matrix.
+        return statistics.mean() * bulk(statistics, statistics) / 8
 
     def invert(self, statistics: Array, damping: Array, *, is_automatic: bool) -> Array:
         return 1 / (statistics + damping)
