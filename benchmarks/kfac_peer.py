@@ -3,8 +3,7 @@
 import json
 import sys
 import time
-from functools import partial
-from itertools import product
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,8 @@ import numpy as np
 import optax
 
 from benchmarks import digits
+
+LENGTH = 400
 
 seed, activation, goal = int(sys.argv[1]), getattr(jax.nn, sys.argv[2]), float(sys.argv[3])
 images, start = digits.load(seed)[0][:4000], digits.autoencoder_start(seed)
@@ -29,7 +30,7 @@ evaluate = jax.jit(partial(loss, register=False))
 
 
 def run(optimizer, most, settings):
-    """The steps to the goal, the seconds for each, and those that compilation took."""
+    """The steps to the goal, the seconds for each and for compilation, and the last loss."""
     began, params = time.perf_counter(), jax.tree.map(jnp.copy, start)
     keys = list(jax.random.split(jax.random.key(0), most))
     batches = list(images[digits.batches(4000, 256, most, seed)])
@@ -45,7 +46,12 @@ def run(optimizer, most, settings):
             break
     slow = np.array(times) > 0.5
     steps = len(times) if reached <= goal else np.inf
-    return steps, np.mean(np.array(times)[~slow]), np.sum(np.array(times)[slow])
+    return (
+        steps,
+        np.mean(np.array(times)[~slow]),
+        np.sum(np.array(times)[slow]),
+        np.nan_to_num(float(reached), nan=np.inf),
+    )
 
 
 make = partial(
@@ -59,14 +65,34 @@ adaptive = make(
 )
 rows = [["kfac-jax, adaptive", *run(adaptive, 1500, lambda _: {})]]
 
-tuned = make(inverse_update_period=10, curvature_update_period=2, norm_constraint=0.1)
-best, compilation = (np.inf, np.nan, ""), 0
-for rate, damping in product([0.03, 0.1, 0.3], [0.001, 0.01, 0.1]):
-    numbers = jax.tree.map(
-        jnp.float32, {"learning_rate": rate, "momentum": 0.9, "damping": damping}
-    )
-    steps, cost, first = run(tuned, int(min(best[0], 500)), lambda _, numbers=numbers: numbers)
-    compilation = max(compilation, first)
-    if steps <= best[0]:
-        best = steps, cost, f"kfac-jax, rate {rate} and damping {damping}"
-print(json.dumps([*rows, [best[2], *best[:2], compilation]]))
+
+@cache
+def tuned(limit):
+    constraint = 0.003 * 3.0**limit
+    return make(inverse_update_period=10, curvature_update_period=2, norm_constraint=constraint)
+
+
+results = {}
+
+
+def score(setting):
+    if setting not in results:
+        limit, rate, damping = setting
+
+        def numbers(t):  # The rate has a cosine decay.
+            now = 0.01 * 3.0**rate * np.cos(np.pi / 2 * t / LENGTH) ** 2
+            values = {"learning_rate": now, "momentum": 0.9, "damping": 0.01 * 3.0**damping}
+            return jax.tree.map(np.float32, values)
+
+        results[setting] = run(tuned(limit), LENGTH, numbers)
+        print(setting, results[setting], file=sys.stderr)
+    return results[setting][0], results[setting][3]
+
+
+# Move to the best neighbouring setting, until none is better.
+best, before = (0, 0, 0), None
+while best != before:
+    before, moves = best, np.vstack([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
+    best = min([best, *map(tuple, (best + moves).tolist())], key=score)
+compilation = max(result[2] for result in results.values())
+print(json.dumps([rows[0][:4], ["kfac-jax, tuned", *results[best][:2], compilation]]))

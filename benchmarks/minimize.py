@@ -1,24 +1,26 @@
 """`minimize` beside cvxpy, and a physics-informed network beside Adam and L-BFGS."""
 
 import warnings
-from functools import partial
+from functools import cache, partial
 
 import cvxpy
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.sparse
 
 import dualflat as dfl
 from benchmarks import constrained, poisson
-from benchmarks.timing import race, seconds, table
+from benchmarks.timing import best_rate, race, seconds, table
 
 GAP = 1e-6
 
 
 def _with_cvxpy(likelihoods, solver, tolerance):
-    # Rows are scaled to a largest entry of 1, which changes no weight and helps its solvers.
+    # It helps cvxpy's solvers to scale the rows, and to drop entries that are too small to matter.
     rows = likelihoods / likelihoods.max(1, keepdims=True)
+    rows = scipy.sparse.csr_array(np.where(rows > 1e-13, rows, 0))
     weights = cvxpy.Variable(rows.shape[1], nonneg=True)
     goal = cvxpy.Maximize(cvxpy.sum(cvxpy.log(rows @ weights)))
     names = {"CLARABEL": ["tol_gap_abs", "tol_gap_rel", "tol_feas"], "SCS": ["eps_abs", "eps_rel"]}
@@ -96,28 +98,33 @@ def pinn(seed):
         return dfl.least_squares(residuals, start, max_steps=steps, throw=False, progress=False)
 
     compilation, result = seconds(partial(ours, 2)), ours(100)
-    runs = {rate: adam(rate) for rate in (0.003, 0.01, 0.03, 0.1)}
-    ends = {rate: run(start, 0.0) for rate, run in runs.items()}
-    rate = min(ends, key=lambda rate: ends[rate][2])
-    goal = float(ends[rate][2])
+
+    @cache
+    def with_adam(rate):
+        run = adam(rate)
+        return run, run(start, 0.0)
+
+    rate = best_rate(lambda rate: float(with_adam(rate)[1][2]), 0.04)
+    run_adam, (adams, _, goal, _) = with_adam(rate)
+    goal = float(goal)
     steps = 1 + int(np.argmax(result.history <= goal))
     lbfgs = partial(_first_order(optax.lbfgs(memory_size=30), loss, 20_000), start, goal)
     contenders = {
         f"dualflat, {steps} steps": partial(ours, steps),
-        f"Adam at {rate}, 5,000 steps": partial(runs[rate], start, 0.0),
+        f"Adam at {rate:.2g}, 5,000 steps": partial(run_adam, start, 0.0),
         f"L-BFGS, {lbfgs()[3]} steps": lbfgs,
     }
     race(f"Poisson equation, to a loss of {goal:.2g}", contenders, rounds=3)
     print(
         f"\nRelative error: {poisson.error(result.params):.2g} after {result.steps} steps, and "
-        f"{poisson.error(ends[rate][0]):.2g} for Adam. We compile for {compilation:.3g} s."
+        f"{poisson.error(adams):.2g} for Adam. We compile for {compilation:.3g} s."
     )
 
 
 def matrix_free(seed):
     """Smoothing Poisson counts in the Fisher geometry, with one parameter for each count."""
     rows, geometry = [], dfl.Geometry.from_model(lambda t: dfl.Poisson(jnp.exp(t)))
-    for size in (10_000, 100_000, 1_000_000):
+    for size in (1_000, 10_000, 100_000):
         counts = np.random.default_rng(seed).poisson(np.exp(3 * np.sin(np.arange(size) / 500)))
 
         def loss(t, counts=counts):

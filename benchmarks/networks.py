@@ -14,7 +14,7 @@ import optax
 
 import dualflat as dfl
 from benchmarks import architectures, digits
-from benchmarks.timing import table
+from benchmarks.timing import best_rate, table
 
 KFAC_PYTHON = os.environ.get("DUALFLAT_KFAC_PYTHON")
 """kfac-jax 0.0.8 needs JAX 0.8, so it has an environment of its own."""
@@ -72,17 +72,6 @@ class Trainer:
             loss = np.nan if data is None else float(self.evaluate(carry[0], *data))
             curve.append([min(first + every, steps), spent, loss])
         return np.array(curve)
-
-
-def best_rate(score, first):
-    """The rate with the lowest score, on a grid that grows until that is not at its edge."""
-    scores = {}
-    while True:
-        best = min(scores, key=scores.get, default=0)
-        untried = [k for k in (best, best - 1, best + 1) if k not in scores]
-        if not untried:
-            return first * 1.6**best
-        scores |= {k: np.nan_to_num(score(first * 1.6**k), nan=np.inf) for k in untried}
 
 
 def steps_to(curve, goal):

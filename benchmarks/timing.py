@@ -4,6 +4,7 @@ import statistics
 import time
 
 import jax
+import numpy as np
 
 
 def seconds(run, at_least=0.0):
@@ -44,3 +45,14 @@ def loosest(solve, tolerances, is_accurate):
         if is_accurate(solve(tolerance)):
             return tolerance
     raise RuntimeError("The peer reached the agreed accuracy at none of its tolerances.")
+
+
+def best_rate(score, first):
+    """The rate with the lowest score, on a grid that grows until that is not at its edge."""
+    scores = {}
+    while True:
+        best = min(scores, key=scores.get, default=0)
+        untried = [k for k in (best, best - 1, best + 1) if k not in scores]
+        if not untried:
+            return first * 1.6**best
+        scores |= {k: np.nan_to_num(score(first * 1.6**k), nan=np.inf) for k in untried}

@@ -172,6 +172,7 @@ def test_preconditioners_are_compared_with_the_natural_gradient(true):
         ({"inputs": np.where(np.arange(9)[:, None] == 4, np.nan, X)}, dfl.DomainError, "example 4"),
         ({"inputs": X[:, :2]}, TypeError, "one example, with shapes"),
         ({"structure": dfl.Kronecker}, TypeError, "`structure`"),
+        ({"estimator": "empirical", "targets": Y + 1}, dfl.DomainError, "impossible"),
         ({"estimator": "sampled"}, TypeError, "`key`"),
         ({"estimator": "empirical", "targets": Y[:3]}, ValueError, "`targets` must have shape"),
         (
@@ -189,3 +190,14 @@ def test_bad_input(changes, error, words):
 def test_a_solve_that_fails_says_so():
     with pytest.raises(dfl.ConvergenceError, match="damping"):
         dfl.fisher(classifier, PARAMS, X).solve(FLAT)
+
+
+@pytest.mark.parametrize("structure", [dfl.Dense(), dfl.LowRank(5)], ids=repr)
+def test_damping_counts_in_float32_however_small_beside_the_matrix(structure):
+    x, v = (100 * RNG.normal(size=(5, 20))).astype(np.float32), np.ones(20, np.float32)
+    metric = dfl.fisher(
+        lambda w, x: dfl.Normal(x @ w, 1.0), v, x, structure=structure, reduction="sum"
+    )
+    damped = x.T.astype(float) @ x + np.eye(20)
+    assert metric.log_det(damping=1.0) == pytest.approx(np.linalg.slogdet(damped)[1], rel=1e-3)
+    assert v @ metric.solve(v, damping=1.0) == pytest.approx(np.linalg.inv(damped).sum(), rel=1e-2)

@@ -230,3 +230,16 @@ def test_padding_leaves_the_statistics_alone():
         return dfl.fisher(gaussian(function), weight, inputs, structure=dfl.Kronecker()).dense()
 
     assert_allclose(matrix(5), matrix(3))
+
+
+def test_a_bias_is_kept_apart_if_its_product_is_also_used_without_it():
+    blocks = blocks_of(
+        lambda p, x: jnp.tanh((h := x @ p[0]) + p[1]) - h, (normal(3, 2), normal(2)), normal(5, 3)
+    )
+    assert blocks == {"0": "Kronecker (dense, 3 by 2)", "1": "diagonal (a shift)"}
+
+
+def test_gates_that_are_joined_before_their_product():
+    cell, inputs = nn.RNN(nn.OptimizedLSTMCell(2)), normal(4, 3, 2).astype(np.float32)
+    blocks = blocks_of(cell.apply, jax.jit(cell.init)(KEY, inputs[0]), inputs)
+    assert sum(block == "Kronecker (dense, 2 by 2)" for block in blocks.values()) == 8

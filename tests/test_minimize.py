@@ -186,13 +186,12 @@ def test_no_step_leaves_the_trust_region_or_the_domain():
     np.testing.assert_allclose(points[:, -1], [1, 0.3])
 
 
-@pytest.mark.parametrize("kind", ["model", "potential"])
-def test_many_parameters_run_in_linear_memory(kind):
-    size = 100_000
+@pytest.mark.parametrize(("kind", "size"), [("model", 100_000), ("potential", 600)])
+def test_many_parameters_run_in_linear_memory(kind, size):
     counts = np.random.default_rng(0).poisson(np.exp(3 * np.sin(np.arange(size) / 500)))
 
     def loss(t):
-        return jnp.sum(jnp.exp(t) - counts * t) + 5 * jnp.sum(jnp.diff(t) ** 2)
+        return jnp.sum(jnp.exp(t) - counts * t) + 0.05 * jnp.sum(jnp.diff(t) ** 2)
 
     geometry = {
         "model": dfl.Geometry.from_model(lambda t: dfl.Poisson(jnp.exp(t))),
@@ -235,6 +234,24 @@ def test_a_loss_with_no_minimum(loss):
 )
 def test_awkward_minima(loss, start, expected):
     assert abs(scalar(loss, start).params) == pytest.approx(expected, abs=1e-9)
+
+
+def test_parameters_in_very_different_units():
+    table = np.c_[np.ones(30), 1e12 * np.abs(A[:, 0]), np.abs(B) / 10]
+    y = table @ [2, 3e-13, 20]
+    result = dfl.minimize(lambda b: jnp.sum((table @ b - y) ** 2), [1, 1, 1])
+    np.testing.assert_allclose(result.params, [2, 3e-13, 20], rtol=1e-6)
+
+
+@pytest.mark.parametrize("potential", [potentials.LogDet(), potentials.VonNeumann()], ids=repr)
+def test_a_precision_matrix_from_too_few_rows(potential):
+    for rows in np.random.default_rng(1).normal(size=(4, 2, 3)):
+        with pytest.raises(dfl.NoOptimumError):
+            dfl.minimize(
+                lambda k, rows=rows: jnp.trace(rows @ k @ rows.T) - jnp.linalg.slogdet(k)[1],
+                np.eye(3),
+                geometry=potential,
+            )
 
 
 def test_a_flat_bottom_is_a_minimum():

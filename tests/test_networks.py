@@ -177,6 +177,27 @@ def test_the_state_is_at_most_ten_times_the_parameters(vocabulary):
     assert sum(a.size for a in jax.tree.leaves(state)) <= 10 * optax.tree.size(params)
 
 
+@pytest.mark.parametrize("trouble", ["clipping", "an outlier", "a first outlier"])
+def test_a_regression_gets_over(trouble):
+    def line(w, x):
+        return dfl.Normal(x @ w, 1.0)
+
+    x = np.random.default_rng(0).normal(size=(300, 64, 3)) * 50
+    y = x @ [1, -2, 3]
+    x[5 * (trouble == "an outlier"), 0, 0] *= 1 if trouble == "clipping" else 1e4
+    limit = 1.0 if trouble == "clipping" else np.inf
+    optimizer = optax.chain(optax.clip_by_global_norm(limit), dfl.natural_gradient(line, x[0, 0]))
+
+    def step(carry, batch):
+        updates, state = optimizer.update(
+            jax.grad(loss)(carry[0], *batch, line), carry[1], carry[0], inputs=batch[0]
+        )
+        return (carry[0] + updates, state), None
+
+    w = jax.lax.scan(step, (jnp.ones(3), optimizer.init(jnp.ones(3))), (x, y))[0][0]
+    assert_allclose(w, [1, -2, 3], atol=0.03)
+
+
 def test_bad_input():
     optimizer = dfl.natural_gradient(model, X[0])
     state, wider = optimizer.init(PARAMS), {"w": jnp.ones((3, 4)), "b": jnp.ones(4)}

@@ -58,10 +58,13 @@ class Block(ABC):
         """The statistics of `weight` × Σ s sᵀ."""
 
     def blend(self, old: PyTree, new: PyTree, share: Array) -> PyTree:
-        return jax.tree.map(lambda a, b: a + share * (b - a), old, new)
+        return jax.tree.map(lambda a, b: (1 - share) * a + share * b, old, new)
 
     @abstractmethod
     def metric(self, statistics: PyTree) -> Metric: ...
+
+    def trace(self, statistics: PyTree) -> Array:
+        return self.metric(statistics).trace()
 
     @abstractmethod
     def level(self, statistics: PyTree) -> Array:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
-from dualflat.fisher.curvature import checked_targets
-from dualflat.fisher.estimate import fisher
+from dualflat.fisher.estimate import check_finite, fisher
 from dualflat.fisher.network import Model, Network, split_parameters
 from dualflat.fisher.structures import BlockDiagonal, Diagonal, Kronecker, LowRank, Structure
 from dualflat.numerics.domains import POSITIVE
@@ -39,7 +38,7 @@ def compare_preconditioners(
     """
     POSITIVE.check(damping, "`damping`")
     network, like = Network(model, params, inputs), split_parameters(params)[0]
-    targets = checked_targets(network, targets)
+    check_finite(network, targets := network.shaped(targets))
     grads = jax.tree.unflatten(
         jax.tree.structure(like),
         jax.jit(jax.grad(Network.loss, 1))(network, network.leaves, targets),
@@ -54,8 +53,8 @@ def compare_preconditioners(
             v = fisher(model, params, inputs, structure=given).solve(gradient, damping=damping)
         else:
             v = ravel_pytree(given(grads))[0]
-        gain = matmul(gradient, v) ** 2 / matmul(v, exact.mv(v) + damping * v)
-        return float(gain / best)
+        slope = matmul(gradient, v)
+        return 0.0 if slope <= 0 else float(slope**2 / matmul(v, exact.mv(v) + damping * v) / best)
 
     if preconditioners is not None:
         return {name: share(given) for name, given in preconditioners.items()}

@@ -15,7 +15,6 @@ from dualflat.fisher.network import Model, Network, split_parameters
 from dualflat.fisher.scores import Batch
 from dualflat.metrics import Metric
 from dualflat.numerics.derivatives import directional
-from dualflat.numerics.tracing import is_concrete
 
 
 class Curvature(NamedTuple):
@@ -32,20 +31,12 @@ class Curvature(NamedTuple):
 def curvature(model: Model, params: PyTree, inputs: PyTree, targets: Any) -> Curvature:
     """The second derivatives of the mean negative log-likelihood of `targets`."""
     network, like = Network(model, params, inputs), split_parameters(params)[0]
-    targets = checked_targets(network, targets)
+    check_finite(network, targets := network.shaped(targets))
     products = (
         jax.tree_util.Partial(_product, network, targets, jnp.array(shares))
         for shares in ([1, 0], [0, 1], [1, -1])
     )
     return Curvature(*(matrix_free(product, network, like) for product in products))
-
-
-def checked_targets(network: Network, targets: Any) -> Array:
-    check_finite(network)
-    targets = network.shaped(targets)
-    if is_concrete((network, targets)):
-        network.function.output_shapes.support.check(targets, "`targets`")
-    return targets
 
 
 @jax.jit

@@ -56,7 +56,7 @@ def fisher(
     if reduction not in ("mean", "sum"):
         raise ValueError(f'`reduction` must be "mean" or "sum", got {reduction!r}.')
     batch = Batch(Network(model, params, inputs), estimator, key, targets)
-    check_finite(batch.network)
+    check_finite(batch.network, batch.extras if estimator == "empirical" else None)
     weight = 1.0 if reduction == "sum" else 1 / batch.network.examples
     like = split_parameters(params)[0]
     if isinstance(structure, MatrixFree):
@@ -85,23 +85,32 @@ def check_structure(structure: Any) -> None:
         )
 
 
-def check_finite(network: Network) -> None:
-    """Name an example whose prediction is undefined. Under `jit`, the results are NaN."""
-    if is_concrete(network) and is_concrete(undefined := _undefined(network)):
-        for row in np.flatnonzero(undefined)[:1]:
-            raise DomainError(
-                f"The model's distribution is not valid for example {row}. Look for NaN there or "
-                "in the parameters, or for an index that is out of range."
-            )
+def check_finite(network: Network, targets: Array | None = None) -> None:
+    """Name an example that the model cannot take. Under `jit`, the results are NaN."""
+    if not (is_concrete((network, targets)) and is_concrete(faults := _faults(network, targets))):
+        return
+    for row in np.flatnonzero(faults[0])[:1]:
+        raise DomainError(
+            f"The model's distribution is not valid for example {row}. Look for NaN there or in "
+            "the parameters, or for an index that is out of range."
+        )
+    for row in np.flatnonzero(faults[1])[:1]:
+        raise DomainError(f"The target of example {row} is missing, or impossible under the model.")
 
 
 @jax.jit
-def _undefined(network: Network) -> Array:
-    def of_example(example: PyTree) -> Array:
-        clipped = network.function.indexes_out_of_range(network.leaves, example)
-        return is_poisoned(network.function(network.leaves, example)).any() | clipped
+def _faults(network: Network, targets: Array | None) -> tuple[Array, Array]:
+    def of_example(row: tuple[PyTree, Array | None]) -> tuple[Array, Array]:
+        (example, target), leaves = row, network.leaves
+        p, clipped = (
+            network.function(leaves, example),
+            network.function.indexes_out_of_range(leaves, example),
+        )
+        return is_poisoned(p).any() | clipped, ~jnp.isfinite(
+            0.0 if target is None else p.log_prob(target).sum()
+        )
 
-    return jax.lax.map(of_example, network.inputs, batch_size=256)
+    return jax.lax.map(of_example, (network.inputs, targets), batch_size=256)
 
 
 def matrix_free(product: Any, network: Network, like: PyTree) -> Metric:
@@ -141,12 +150,9 @@ def measure(layout: Layout, batch: Batch, weight: float) -> list[PyTree]:
     count = batch.network.examples
     entries = sum(a.size for a in jax.tree.leaves(jax.eval_shape(score, batch.rows))) // count
     is_additive = all(block.is_additive for block in layout.blocks)
-    check_size(
-        1 if is_additive else count,
-        entries,
-        "The scores",
-        'Use fewer examples, or `estimator="sampled"`.',
-    )
+    if batch.estimator == "exact" or not is_additive:
+        remedy = 'Use fewer examples, or `estimator="sampled"`.'
+        check_size(1 if is_additive else count, entries, "The scores", remedy)
     size = max(1, _CHUNK_ENTRIES // max(entries, 1))
     if size >= count or not is_additive:
         return total(batch.rows)

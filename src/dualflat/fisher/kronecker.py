@@ -85,6 +85,9 @@ class KroneckerBlock(Block):
     def metric(self, statistics: Factors) -> Metric:
         return KroneckerMetric(*self._balanced(statistics))
 
+    def trace(self, statistics: Factors) -> Array:
+        return statistics.trace.sum()
+
     def level(self, statistics: Factors) -> Array:
         return statistics.trace / math.prod(self.shape[1:])
 
@@ -157,15 +160,26 @@ def _joined(uses: tuple[Array, ...], size: int) -> Array:
 def _squared_gradients(left: Array, right: Array) -> Array:
     """Σ ‖leftᵀ right‖² for each layer. Rows of one example add up before they are squared."""
 
+    if right.ndim == 4:
+        left, right = right, left
+    if left.ndim == 4:
+        return jnp.sum(
+            jnp.vectorize(_summed_by_index, signature="(r),(r,n)->(r,n)")(left, right) ** 2,
+            (0, 1, 3, 4),
+        )
+
     def gram(rows: Array) -> Array:
-        if rows.ndim == 4:
-            return rows[..., None] == rows[..., None, :]
         return jnp.sum(rows**2, -1, keepdims=True) if rows.shape[3] == 1 else rows @ rows.mT
 
     count, sizes = left.shape[3], (left.shape[-1], right.shape[-1])
-    is_short = min(left.ndim, right.ndim) == 4 or count * sum(sizes) <= math.prod(sizes)
+    is_short = count * sum(sizes) <= math.prod(sizes)
     terms = gram(left) * gram(right) if is_short else (left.mT @ right) ** 2
     return jnp.abs(terms.sum((0, 1, 3, 4)))
+
+
+def _summed_by_index(indices: Array, rows: Array) -> Array:
+    places = jnp.searchsorted(jnp.sort(indices), indices)
+    return jax.ops.segment_sum(rows, places, len(rows))
 
 
 def kronecker_blocks(layers: Layers, leaves: list[Array], max_width: int) -> list[Block]:
@@ -207,7 +221,8 @@ def _block(group: list[tuple[int, bool]], layers: Layers, max_width: int) -> Kro
     uses = [(layers.uses[number], is_transposed) for number, is_transposed in group]
     first, bias = uses[0][0], uses[0][0].bias
     is_shared = all(
-        use.bias == bias and use.kind != "embedding" and not turned for use, turned in uses
+        use.bias == bias and use.readers == 1 and use.kind != "embedding" and not turned
+        for use, turned in uses
     )
     has_bias = bias is not None and is_shared and len(layers.others[bias]) == len(uses)
     has_bias = has_bias and not any(use.view.leaf == bias for use in layers.uses)

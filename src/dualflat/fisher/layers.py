@@ -35,6 +35,8 @@ class Use:
     scans: tuple[int, ...]
     """A number for each of those scans."""
     bias: int | None = None
+    readers: int = 0
+    """How many operations read the product. A bias only belongs to it if it is the only one."""
 
     def flat(self, rows: Array) -> Array:
         """From the nudge's axes to (stack, rows, ...). A scan's shared weight has more rows."""
@@ -64,6 +66,14 @@ class _Result(NamedTuple):
     columns: np.ndarray
 
 
+class _Joined(NamedTuple):
+    """Weights side by side, as some recurrent cells keep their gates."""
+
+    value: Array
+    parts: list[_Weight]
+    axis: int
+
+
 def find_layers(network: Network) -> Layers:
     run = _Run(network, [], None)
     jax.eval_shape(run, network.leaves, network.example)
@@ -79,7 +89,7 @@ def run_nudged(
 
 
 def _plain(value: Any) -> Any:
-    return value.value if isinstance(value, _Weight | _Result) else value
+    return value.value if isinstance(value, _Weight | _Result | _Joined) else value
 
 
 class _Run:
@@ -101,53 +111,42 @@ class _Run:
         )
 
     def _release(self, values: list[Any], operation: str) -> list[Any]:
+        """Note that an operation reads these in a way that is not followed further."""
         for value in values:
             if isinstance(value, _Weight):
                 self.others[value.view.leaf].append(operation)
+            elif isinstance(value, _Joined):
+                self._release(value.parts, operation)
+            elif isinstance(value, _Result):
+                self.uses[value.use].readers += 1
         return list(map(_plain, values))
 
     def _rule(self, equation: Equation, inputs: list[Any]) -> list[Any] | None:
-        if not any(isinstance(value, _Weight | _Result) for value in inputs):
+        operands, name = list(map(_plain, inputs)), equation.primitive.name
+        if all(a is b for a, b in zip(inputs, operands, strict=True)):
             return None
-        name, operands = equation.primitive.name, list(map(_plain, inputs))
         if name == "scan":
             return self._scan(equation, inputs)
+        if name == "dot_general" and (split := _split_product(equation, inputs)) is not None:
+            return interpret(*split, self._rule)
         results = apply_equation(equation, operands)
-        if (steps := steps_of(equation)) is not None:
-            (source,) = inputs
-            if isinstance(source, _Result):
-                return [
-                    _Result(r, source.use, rearranged(source.columns, s))
-                    for r, s in zip(results, steps, strict=True)
-                ]
-            return [
-                _Weight(r, source.view.then(s), source.gain)
-                for r, s in zip(results, steps, strict=True)
-            ]
+        if (followed := _follow(equation, inputs, results)) is not None:
+            return followed
 
-        for position, weight in enumerate(inputs):
-            if not isinstance(weight, _Weight):
+        for position, value in enumerate(inputs):
+            product = (
+                as_product(equation, operands, position) if isinstance(value, _Weight) else None
+            )
+            if product is not None and (value.gain is None or product.kind != "embedding"):
+                results = [self._tap(product, value, _plain(results[0]))]
                 continue
+            self._release([value], name)
             if (
-                name in ("mul", "div")[: 2 - position]
-                and _is_scalar(inputs[1 - position])
-                and weight.value.ndim
+                name == "add"
+                and isinstance(value, _Weight)
+                and isinstance(inputs[1 - position], _Result)
             ):
-                factor = operands[1 - position] ** (1 if name == "mul" else -1)
-                return [
-                    _Weight(
-                        results[0],
-                        weight.view,
-                        factor * (1 if weight.gain is None else weight.gain),
-                    )
-                ]
-            product = as_product(equation, operands, position)
-            if product is not None and (weight.gain is None or product.kind != "embedding"):
-                results = [self._tap(product, weight, _plain(results[0]))]
-                continue
-            self._release([weight], name)
-            if name == "add" and isinstance(inputs[1 - position], _Result):
-                self._offer_bias(weight, inputs[1 - position])
+                self._offer_bias(value, inputs[1 - position])
         return results
 
     def _tap(self, product: Product, weight: _Weight, result: Array) -> _Result:
@@ -189,6 +188,11 @@ class _Run:
             inputs[fixed : fixed + carried],
             inputs[fixed + carried :],
         )
+        # Only weights are followed into a scan.
+        shared, sliced = (
+            [a if isinstance(a, _Weight) else self._release([a], "scan")[0] for a in operands]
+            for operands in (shared, sliced)
+        )
         number, count, depth, outer = self.scan_count, len(self.uses), len(self.scans), self.nudges
         nudges = outer and {i: outer[i] for i, use in enumerate(self.known) if number in use.scans}
 
@@ -201,10 +205,8 @@ class _Run:
                 else part
                 for part, whole in zip(slices, sliced, strict=True)
             ]
-            # A bias is only looked for beside its product, not inside a scan that follows it.
-            given = [value.value if isinstance(value, _Result) else value for value in shared]
             outputs = self._release(
-                interpret(body, constants, [*given, *carry, *tracked], self._rule), "scan"
+                interpret(body, constants, [*shared, *carry, *tracked], self._rule), "scan"
             )
             rows = {i: self.rows[i] for i in range(count, len(self.uses))}
             return outputs[:carried], (outputs[carried:], rows)
@@ -221,5 +223,37 @@ class _Run:
         return [*last, *stacked]
 
 
-def _is_scalar(value: Any) -> bool:
-    return not isinstance(value, _Weight) and jnp.ndim(_plain(value)) == 0
+def _follow(equation: Equation, inputs: list[Any], results: list[Array]) -> list[Any] | None:
+    """The results with what is known of them, if the equation only rearranges or rescales."""
+    name, first = equation.primitive.name, inputs[0]
+    if (steps := steps_of(equation)) is not None and not isinstance(first, _Joined):
+        pairs = zip(results, steps, strict=True)
+        if isinstance(first, _Result):
+            return [_Result(r, first.use, rearranged(first.columns, step)) for r, step in pairs]
+        return [_Weight(r, first.view.then(step), first.gain) for r, step in pairs]
+    if name == "concatenate" and all(isinstance(value, _Weight) for value in inputs):
+        return [_Joined(results[0], inputs, equation.params["dimension"])]
+    for weight, other in {"mul": [inputs, inputs[::-1]], "div": [inputs]}.get(name, []):
+        is_scalar = _plain(other) is other and jnp.ndim(other) == 0
+        if isinstance(weight, _Weight) and weight.value.ndim and is_scalar:
+            gain = 1 if weight.gain is None else weight.gain
+            return [
+                _Weight(results[0], weight.view, gain * other if name == "mul" else gain / other)
+            ]
+    return None
+
+
+def _split_product(
+    equation: Equation, inputs: list[Any]
+) -> tuple[Any, list[Any], list[Any]] | None:
+    """x @ [a, b] as [x @ a, x @ b]: a trace, its constants and its inputs."""
+    (x, joined), (summed, batch) = inputs, equation.params["dimension_numbers"]
+    if not isinstance(joined, _Joined) or joined.axis in (*summed[1], *batch[1]):
+        return None
+    later = sum(i not in (*summed[1], *batch[1]) for i in range(joined.axis, joined.value.ndim))
+
+    def products(x: Array, *parts: Array) -> Array:
+        return jnp.concatenate([apply_equation(equation, [x, part])[0] for part in parts], -later)
+
+    trace = jax.make_jaxpr(products)(*map(_plain, [x, *joined.parts]))
+    return trace.jaxpr, trace.consts, [x, *joined.parts]

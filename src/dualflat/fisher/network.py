@@ -93,7 +93,7 @@ class Network(eqx.Module):
 
 
 def split_parameters(params: PyTree, mask: PyTree = True) -> tuple[PyTree, PyTree]:
-    """The arrays to train, and the rest. A plain number inside a module is a setting."""
+    """The arrays to train, and the rest. Integer arrays and a module's numbers are not trained."""
 
     def read(node: Any) -> Any:
         is_number = isinstance(node, Real) and not isinstance(node, bool)
@@ -102,7 +102,9 @@ def split_parameters(params: PyTree, mask: PyTree = True) -> tuple[PyTree, PyTre
         ):
             return node
         array = jnp.asarray(as_array(node, "`params`"))
-        return array if eqx.is_inexact_array(array) else array.astype(float)
+        return (
+            array if hasattr(node, "dtype") or eqx.is_inexact_array(array) else array.astype(float)
+        )
 
     params = jax.tree.map(
         read, params, is_leaf=lambda node: isinstance(node, eqx.Module) or is_list_of_numbers(node)

@@ -13,6 +13,7 @@ from dualflat.distributions import Distribution
 from dualflat.fisher.layers import Use, run_nudged
 from dualflat.fisher.network import Network
 from dualflat.geometry.pullback import whitened
+from dualflat.numerics.domains import poison
 
 Estimator = Literal["exact", "sampled", "empirical"]
 
@@ -115,8 +116,8 @@ class Batch(eqx.Module):
     ) -> Callable[[PyTree], Array]:
         """The linear map v ↦ (s·v for each of one example's rows s)."""
         if self.estimator == "empirical":
-            slope = jax.linearize(lambda p: p.log_prob(extra).sum(), p)[1]
-            return lambda v: slope(push(v))[None]
+            value, slope = jax.linearize(lambda p: p.log_prob(extra).sum(), p)
+            return lambda v: poison(slope(push(v)), jnp.isfinite(value))[None]
         if self.estimator == "exact":
             return whitened(p, push, like)
 

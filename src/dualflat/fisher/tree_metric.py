@@ -14,6 +14,8 @@ from jaxtyping import PyTree
 from dualflat.fisher.blocks import Block
 from dualflat.fisher.network import split_parameters
 from dualflat.metrics import Metric
+from dualflat.numerics.domains import NONNEGATIVE
+from dualflat.numerics.tracing import same_structure
 
 
 def assemble(blocks: Sequence[Block], parts: list[Array], like: list[Array]) -> list[Array]:
@@ -36,12 +38,14 @@ class TreeMetric(Metric):
         return self._blockwise(lambda metric, part: metric.mv(part), v)
 
     def solve(self, v: PyTree, *, damping: ArrayLike = 0.0) -> PyTree:
+        NONNEGATIVE.guard(jnp.asarray(damping), "`damping`")
         return self._blockwise(lambda metric, part: metric.solve(part, damping=damping), v)
 
     def diagonal(self) -> Array:
         return ravel_pytree(self._assemble([metric.diagonal() for metric in self.parts]))[0]
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        NONNEGATIVE.guard(jnp.asarray(damping), "`damping`")
         return jnp.stack([metric.log_det(damping=damping) for metric in self.parts]).sum()
 
     def eigenpairs(self, count: int) -> tuple[Array, Array]:
@@ -65,9 +69,11 @@ class TreeMetric(Metric):
 
     def _blockwise(self, function: Callable[[Metric, Array], Array], v: PyTree) -> Any:
         vector, like = self.vector, jax.tree.leaves(self.like)
-        given, structure = jax.tree.flatten(split_parameters(v)[0])
+        v = jnp.asarray(v, vector.dtype) if eqx.is_array(v) else split_parameters(v)[0]
+        given, structure = jax.tree.flatten(v)
         shapes = [leaf.shape for leaf in given]
-        if shapes not in ([vector.shape], [leaf.shape for leaf in like]):
+        is_alike = same_structure(v, self.like) and shapes == [leaf.shape for leaf in like]
+        if not is_alike and shapes != [vector.shape]:
             raise ValueError(
                 f"Expected a pytree like the parameters or a vector of length {vector.size}, got "
                 f"shapes {shapes}."

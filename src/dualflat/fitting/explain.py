@@ -66,7 +66,10 @@ def explain_descent(state: Descent) -> str:
         if not np.isfinite(loss):
             return f"The loss is {loss} at the start. Start where it is finite."
         if np.isfinite(state.last.gradient).all():
-            return "The start lies outside the geometry's domain: the metric is not finite there."
+            return (
+                "The natural gradient is not finite at the start, which lies outside the "
+                "geometry's domain or where the gradient's square overflows."
+            )
         return f"The loss is finite at the start, {_NO_DERIVATIVE}"
     if state.status == Status.NO_DERIVATIVE:
         return "The way down leads to a point where the metric is not finite and positive."

@@ -131,8 +131,9 @@ def _choose_space(
             lambda x: mirror.each(lambda p, part: p._value(p.domain.guard(part, "x")), x).sum()
         )
         source = Geometry.from_potential(total)._source(point)
+    path = path or ("straight" if alpha is None else "geodesic")
     space = NaturalSpace(
-        source, point, path or ("straight" if alpha is None else "geodesic"), alpha, matrix_free
+        source, point, path, alpha, matrix_free, not isinstance(geometry, Geometry)
     )
     if isinstance(source, DivergenceSource) and is_concrete((source, point)):
         _check_geometry(space, point)

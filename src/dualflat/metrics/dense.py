@@ -31,20 +31,26 @@ class DenseMetric(Metric):
     def dense(self) -> Array:
         return self.matrix
 
+    # Rounding is judged before the damping is added, which may be far below it and still count.
+
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        xp = namespace(self.matrix)
-        damped = DenseMetric(self.matrix + damping * xp.eye(len(v), dtype=self.matrix.dtype))
-        return RootMetric(damped.roots()[0]).factorize(or_one(damped.norms()))(0.0)(v)
+        xp, frame = namespace(self.matrix, v, damping), self._damped(damping).frame()
+        direct = matmul(frame, matmul(v, frame))
+        is_definite = xp.greater(damping, 0) & ~xp.isnan(frame).any()
+        return xp.where(is_definite, direct, RootMetric(self.roots()[0]).solve(v, damping=damping))
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        xp = namespace(self.matrix)
-        damped = DenseMetric(
-            self.matrix + damping * xp.eye(len(self.matrix), dtype=self.matrix.dtype)
+        """NaN if the damped matrix is indefinite."""
+        xp, (convex, concave) = namespace(self.matrix, damping), self.roots()
+        direct = -2 * xp.log(self._damped(damping).frame().diagonal()).sum()
+        singular = xp.where(concave.any(), xp.nan, RootMetric(convex).log_det(damping=damping))
+        return xp.where(
+            xp.greater(damping, 0) & ~xp.isnan(direct), direct, singular + 0 * self.trace()
         )
-        scale = or_one(damped.norms())
-        values = xp.linalg.eigvalsh(damped.matrix / scale / scale[:, None])
-        values = xp.where(xp.abs(values) <= self.ridge * values[-1], 0, values)
-        return xp.log(values).sum() + 2 * xp.log(scale).sum()
+
+    def _damped(self, damping: ArrayLike) -> "DenseMetric":
+        identity = namespace(self.matrix).eye(len(self.matrix), dtype=self.matrix.dtype)
+        return DenseMetric(self.matrix + damping * identity)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         """By Cholesky. The smallest ridge that keeps a singular matrix factorable is added."""

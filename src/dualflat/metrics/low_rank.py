@@ -13,8 +13,8 @@ from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or
 class LowRankMetric(Metric):
     """G = rootᵀ root + diag(shift), for a root with fewer rows than columns.
 
-    Solves are in the space of the rows. They divide by the shift, so a shift below about 1e-10 of
-    the diagonal (in float64) is raised to that.
+    Solves are in the space of the rows. They divide by the shift, so without damping a shift below
+    about 1e-10 of the diagonal (in float64) is raised to that.
     """
 
     root: Array
@@ -30,25 +30,20 @@ class LowRankMetric(Metric):
         return RootMetric(self.root).dense() + namespace(self.shift).diag(self.shift)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        return self.factorize(namespace(self.shift).ones_like(self.shift))(damping)(v)
+        return self._solver(self._damped(damping))(v)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         xp, shift = namespace(self.root), self.shift + damping
-        unit, values, _ = self._whiten(shift)
+        unit, values, _ = self._whiten(self._damped(damping))
         is_singular = xp.sum(shift == 0) > xp.sum(values > 0)
         return xp.where(is_singular, -xp.inf, xp.log1p(values**2).sum() - 2 * xp.log(unit).sum())
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
-        def with_damping(damping: ArrayLike) -> Solve:
-            unit, values, axes = self._whiten(self.shift + damping * scale**2)
-            seen = values**2 / (1 + values**2)
-            return lambda v: unit * (unit * v - matmul(axes, seen * matmul(unit * v, axes)))
-
-        return with_damping
+        return lambda damping: self._solver(self._floored(self.shift + damping * scale**2))
 
     def invert(self) -> Inverse:
         xp = namespace(self.root)
-        unit, values, axes = self._whiten(self.shift)
+        unit, values, axes = self._whiten(self._floored(self.shift))
         left = 1 - matmul(axes**2, values**2 / (1 + values**2))
         frame = None
         if len(unit) <= MAX_FRAME_DIMENSION:
@@ -60,12 +55,24 @@ class LowRankMetric(Metric):
         rank = len(unit) - xp.round(xp.sum(floored * left)).astype(int)
         return Inverse(unit**2 * left, frame, rank, unidentified)
 
+    def _solver(self, shift: Array) -> Solve:
+        unit, values, axes = self._whiten(shift)
+        seen = values**2 / (1 + values**2)
+        return lambda v: unit * (unit * v - matmul(axes, seen * matmul(unit * v, axes)))
+
+    def _damped(self, damping: ArrayLike) -> Array:
+        xp = namespace(self.shift, damping)
+        return xp.where(xp.greater(damping, 0), self.shift + damping, self._floored(self.shift))
+
+    def _floored(self, shift: Array) -> Array:
+        return namespace(shift).maximum(shift, self._floor())
+
     def _floor(self) -> Array:
         return epsilon(self.root) ** (2 / 3) * or_one(self.diagonal())
 
     def _whiten(self, shift: Array) -> tuple[Array, Array, Array]:
         """The units in which the shift is the identity, and the root's spectrum in them."""
         xp = namespace(self.root)
-        unit = 1 / xp.sqrt(xp.maximum(shift, self._floor()))
+        unit = 1 / xp.sqrt(shift)
         axes, values, _ = xp.linalg.svd(finite_part(self.root * unit).T, full_matrices=False)
         return unit, values, axes

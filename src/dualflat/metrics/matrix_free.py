@@ -45,7 +45,7 @@ class MatrixFreeMetric(Metric):
         if is_concrete(solution) and jnp.isnan(solution).any():
             raise ConvergenceError(
                 "Conjugate gradients did not converge: the operator is singular, indefinite or too "
-                "ill-conditioned for this precision. Raise `damping`."
+                "ill-conditioned for this precision. Raise `damping`, or cast to a wider dtype."
             )
         return solution
 

@@ -46,8 +46,7 @@ class RootMetric(Metric):
         xp = namespace(self.root, v, damping)
         samples, dimension = self.root.shape
         if samples >= dimension:
-            ridge = xp.sqrt(damping) * xp.eye(dimension, dtype=self.root.dtype)
-            damped = RootMetric(xp.concatenate([self.root, ridge]))
+            damped = self._damped(damping)
             return damped.factorize(or_one(damped.norms()))(0.0)(v)
         is_damped = xp.greater(damping, 0)
         spectrum = self._spectrum(xp.where(is_damped, 1, or_one(self.norms())))
@@ -58,7 +57,9 @@ class RootMetric(Metric):
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         xp, (samples, dimension) = namespace(self.root), self.root.shape
         if samples >= dimension:
-            return super().log_det(damping=damping)
+            damped = self._damped(damping)
+            values, _, scale = damped._spectrum(or_one(damped.norms()))
+            return 2 * xp.log(values * scale).sum() + 0 * self.trace()
         squares = xp.pad(xp.linalg.svd(self.root, compute_uv=False) ** 2, (0, dimension - samples))
         return xp.log(squares + damping).sum()
 
@@ -87,6 +88,11 @@ class RootMetric(Metric):
         removed, turn = xp.linalg.eigh(matmul(whitened.T, whitened))
         shrink = xp.sqrt(xp.abs(1 - removed))[:, None] * turn.T
         return RootMetric(matmul(shrink * values, axes) * scale)
+
+    def _damped(self, damping: ArrayLike) -> "RootMetric":
+        xp = namespace(self.root, damping)
+        ridge = xp.sqrt(damping) * xp.eye(self.root.shape[1], dtype=self.root.dtype)
+        return RootMetric(xp.concatenate([self.root, ridge.astype(self.root.dtype)]))
 
     def _spectrum(self, scale: Array) -> _Spectrum:
         xp = namespace(self.root)

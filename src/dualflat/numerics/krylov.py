@@ -90,8 +90,8 @@ def conjugate_gradient(
     return jax.lax.while_loop(unfinished, advance, _Carry(first, rhs, first_square, earlier)).result
 
 
-def estimate_diagonal(operator: Linear, like: Array) -> Array:
-    """A stand-in for the diagonal of a positive semidefinite operator, from 24 products.
+def estimate_diagonal(operator: Linear, like: Array, rounds: int = 3) -> Array:
+    """A stand-in for the diagonal of a positive semidefinite operator, from 8 products a round.
 
     It is the scaling that gives each row length 1. Unlike Hutchinson's estimate it cannot be
     negative, and it too is exact for a diagonal operator.
@@ -104,7 +104,7 @@ def estimate_diagonal(operator: Linear, like: Array) -> Array:
         lengths = largest * jnp.sqrt(jnp.mean((images / or_one(largest)) ** 2, axis=0))
         return scale * jnp.sqrt(lengths), None
 
-    keys = jax.random.split(jax.random.key(0), 3)
+    keys = jax.random.split(jax.random.key(0), rounds)
     return jax.lax.scan(refine, jnp.ones_like(like), keys)[0] ** 2
 
 

@@ -32,10 +32,8 @@ class Descent(NamedTuple):
     is_second_order: Array
     least_steepness: Array
     peak_steepness: Array
-    longest: Array
-    """The length of the longest step."""
-    negligible: Array
-    """Whether the last step was tiny, both in the metric and in every coordinate."""
+    stride: Array
+    """The largest change of any entry of the position, in the last step."""
     blind: Array
     """How many steps in a row gained no more than rounding."""
     idle: Array
@@ -61,8 +59,7 @@ def begin(point: Array, max_steps: int) -> Descent:
         is_second_order=xp.array(False),
         least_steepness=infinity,
         peak_steepness=zero,
-        longest=zero,
-        negligible=xp.array(False),
+        stride=zero,
         blind=xp.int32(0),
         idle=xp.int32(0),
         anchor=point,
@@ -101,6 +98,7 @@ def _record(state: Descent, here: Reading, has_hessian: bool) -> Descent:
         is_second_order=has_hessian & (state.is_second_order | is_slow | ~gained),
         least_steepness=jnp.where(progressed, here.steepness, state.least_steepness),
         peak_steepness=jnp.fmax(state.peak_steepness, here.steepness),
+        stride=jnp.abs(here.position - state.last.position).max(),
         blind=jnp.where(gained, 0, state.blind + 1),
         idle=jnp.where(progressed, 0, state.idle + 1),
         anchor=jnp.where(gained, here.point, state.anchor),
@@ -127,7 +125,7 @@ def _status(state: Descent, tolerance: Any, is_last: Array) -> Array:
         (has_escaped, Status.NO_OPTIMUM),
         (~is_finite, Status.NO_DERIVATIVE),
         (here.gap <= tolerance, Status.CONVERGED),
-        (settled | state.negligible, Status.STALLED),
+        (settled, Status.STALLED),
         (is_last, Status.MAX_STEPS),
     ]
     return first_that_holds(outcomes, RUNNING)
@@ -142,16 +140,12 @@ def _move(
     plan = Plan(is_wanted, is_second_order, damping, tolerance, before, state.momentum)
     heading, end = problem.move(near, here, hessian, plan)
 
-    moved, length = end.time > 0, end.time * near.length(heading)
+    moved = end.time > 0
     easing = jnp.where(is_second_order & (end.time >= 0.9), 4, 1)
     new_damping = jnp.where(moved, damping / end.time / easing, 10 * damping)
-    small, sizes = epsilon(damping) ** 0.75, jnp.abs(here.position) + jnp.abs(state.first.position)
-    is_negligible = (end.time * jnp.abs(near.velocity(heading)) <= small * sizes).all()
     return state._replace(
         point=problem.space.normalized(end.point),
         momentum=jnp.where(moved, heading * damping, 0),
         damping=jnp.clip(new_damping, huge(damping) ** -2, huge(damping) ** 2),
         least_damping=jnp.minimum(state.least_damping, damping),
-        longest=jnp.maximum(state.longest, length),
-        negligible=moved & is_negligible & (length <= small * state.longest),
     )

@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import finite_part
 from dualflat.optim.spaces import Curve, Neighbourhood, Space
-from dualflat.potentials import Potential
+from dualflat.potentials import FermiDirac, Potential
 
 
 def as_points(potential: Potential, leaf: Array) -> Array:
@@ -54,6 +54,8 @@ class MirrorSpace(Space):
     inside: Array
     """A position in the interior."""
 
+    is_closed: bool = eqx.field(static=True, default=True)
+
     is_mirrored: ClassVar = True
 
     def __init__(self, potentials: list[Potential], leaves: list[Array]):
@@ -72,8 +74,10 @@ class MirrorSpace(Space):
             return jnp.where(is_inside, x, x + (centre - x) / 1000)
 
         inside = self.each(inwards, self.inside)
-        point = self.each(lambda potential, x: potential._gradient(x), inside)
-        return eqx.tree_at(lambda space: space.inside, self, inside), point
+        return eqx.tree_at(lambda space: space.inside, self, inside), self.point_at(inside)
+
+    def point_at(self, position: Array) -> Array:
+        return self.each(lambda potential, x: potential._gradient(x), position)
 
     def position(self, point: Array) -> Array:
         def primal(conjugate: Potential, y: Array) -> Array:
@@ -81,7 +85,8 @@ class MirrorSpace(Space):
 
         # A weight that underflowed to 0 would turn a loss such as x log x into NaN.
         floor = float(np.finfo(point.dtype).tiny) ** 0.5 * self.inside
-        return _join(list(map(primal, self.conjugates, self.split(point)))) + floor
+        x = _join(list(map(primal, self.conjugates, self.split(point)))) + floor
+        return x + self.each(_off_the_edge, *jax.lax.stop_gradient((x, self.inside)))
 
     def near(self, point: Array) -> Neighbourhood:
         return _Mirrored(self, point)
@@ -126,6 +131,15 @@ class _Mirrored(Neighbourhood):
 
     def gap(self, gradient: Array) -> Array:
         return self.space.each(lambda p, x, g: p._gap(x, g), self.position, gradient).sum()
+
+
+def _off_the_edge(potential: Potential, x: Array, inside: Array) -> Array:
+    """The least change that undoes a rounding onto the side of a box."""
+    if not isinstance(potential, FermiDirac):
+        return jnp.zeros_like(x)
+    return jnp.where(
+        (x == potential.lower) | (x == potential.upper), jnp.nextafter(x, inside) - x, 0
+    )
 
 
 def _join(parts: list[Array]) -> Array:

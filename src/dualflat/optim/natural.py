@@ -29,11 +29,18 @@ class NaturalSpace(Space):
     path: Path = eqx.field(static=True)
     alpha: float = eqx.field(static=True)
     is_matrix_free: bool = eqx.field(static=True)
+    is_closed: bool = eqx.field(static=True)
 
     is_mirrored: ClassVar = False
 
     def __init__(
-        self, source: Source, start: Any, path: Path, alpha: float | None, matrix_free: bool | None
+        self,
+        source: Source,
+        start: Any,
+        path: Path,
+        alpha: float | None,
+        matrix_free: bool | None,
+        is_closed: bool = False,
     ):
         if path not in ("straight", "geodesic", *_FLAT_ALPHA):
             raise ValueError(f'`path` must be "straight", "geodesic", "e" or "m", got {path!r}.')
@@ -46,6 +53,7 @@ class NaturalSpace(Space):
         if not matrix_free:
             check_size(start.size, start.size, "The metric", "Pass `matrix_free=True`.")
         self.source, self.path, self.is_matrix_free = source, path, matrix_free
+        self.is_closed = is_closed
         self.alpha = _FLAT_ALPHA.get(path, float(alpha or 0))
 
     def position(self, point: Array) -> Array:

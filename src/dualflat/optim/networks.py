@@ -17,18 +17,15 @@ from dualflat.fisher.scores import Batch, Estimator, check_estimator
 from dualflat.fisher.structures import Kronecker, Structure
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import NONNEGATIVE
-from dualflat.numerics.linalg import or_one
 from dualflat.numerics.tracing import same_structure
-from dualflat.optim.preconditioner import FisherState, Preconditioner, predicts_labels, trust
+from dualflat.optim.pace import MOMENTUM, Pace, sized, without_spike
+from dualflat.optim.preconditioner import FisherState, Preconditioner
 from dualflat.optim.transformations import at_step, check_positive
-
-_MOMENTUM = 0.85
-_DIVERGENCE = 0.004  # Of a first step, for each nat of entropy in the prediction.
-_SETTLING_STEPS = 10
 
 
 class NaturalGradientState(NamedTuple):
     momentum: list[Array]
+    pace: Pace
     fisher: FisherState
 
     @property
@@ -44,7 +41,7 @@ def natural_gradient(
     structure: Structure = Kronecker(),
     estimator: Estimator | None = None,
     damping: optax.ScalarOrSchedule | None = None,
-    weight_decay: float = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: PyTree = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Natural gradient with momentum, which sizes its own steps and its own damping.
@@ -70,30 +67,31 @@ def natural_gradient(
         mask: A pytree of booleans like the parameters or their upper levels, or a function that
             gives one. Leaves that are `False` are frozen.
     """
-    if not callable(learning_rate):
-        NONNEGATIVE.guard(jnp.asarray(learning_rate), "`learning_rate`")
-    NONNEGATIVE.guard(jnp.asarray(weight_decay), "`weight_decay`")
+    for name, value in [("`learning_rate`", learning_rate), ("`weight_decay`", weight_decay)]:
+        if not callable(value):
+            NONNEGATIVE.guard(jnp.asarray(value), name)
     preconditioner = Preconditioner(structure, damping)
 
     def init(network: Network) -> NaturalGradientState:
         momentum = [jnp.zeros_like(leaf, network.dtype) for leaf in network.leaves]
-        return NaturalGradientState(momentum, preconditioner.init(network))
+        pace = Pace(*jnp.array([0, 0, 1], network.dtype))
+        return NaturalGradientState(momentum, pace, preconditioner.init(network))
 
     def update(
         grads: list[Array], state: NaturalGradientState, batch: Batch
     ) -> tuple[list[Array], NaturalGradientState]:
+        grads = without_spike(grads, state.momentum)
         # Momentum comes first, so that old gradients are measured in the present metric.
-        momentum = [_MOMENTUM * m + g for m, g in zip(state.momentum, grads, strict=True)]
-        ahead = [_MOMENTUM * m + g for m, g in zip(momentum, grads, strict=True)]
+        momentum = [MOMENTUM * m + g for m, g in zip(state.momentum, grads, strict=True)]
+        ahead = [MOMENTUM * m + g for m, g in zip(momentum, grads, strict=True)]
         directions, fisher = preconditioner.apply(ahead, state.fisher, batch)
-        steps = _sized(directions, ahead, fisher, batch.network)
+        steps, pace = sized(directions, grads, ahead, state.pace, fisher, batch.network)
         is_taken = fisher.skipped == state.skipped
-        rate = at_step(learning_rate, state.fisher.steps)
+        rate, decay = (at_step(a, state.fisher.steps) for a in (learning_rate, weight_decay))
         pairs = zip(steps, batch.network.leaves, strict=True)
-        updates = [
-            jnp.where(is_taken, -rate * (step + weight_decay * leaf), 0) for step, leaf in pairs
-        ]
-        return updates, NaturalGradientState(select(is_taken, momentum, state.momentum), fisher)
+        updates = [jnp.where(is_taken, -rate * (step + decay * leaf), 0) for step, leaf in pairs]
+        momentum, pace = select(is_taken, (momentum, pace), (state.momentum, state.pace))
+        return updates, NaturalGradientState(momentum, pace, fisher)
 
     return _transformation(init, update, model, example_input, preconditioner, estimator, mask)
 
@@ -114,34 +112,6 @@ def scale_by_fisher(
     preconditioner = Preconditioner(structure, damping)
     methods = preconditioner.init, preconditioner.apply
     return _transformation(*methods, model, example_input, preconditioner, estimator, mask)
-
-
-def _sized(
-    directions: list[Array], grads: list[Array], state: FisherState, network: Network
-) -> list[Array]:
-    """Steps that shrink as 1/√t, and change no leaf by more than a share of its size.
-
-    A label's entropy tells how much is left to learn, so it sets the KL divergence of a step. Other
-    families tell nothing of the kind: a normal's `scale` may be far from the data's.
-    """
-    shrink = (1 + state.steps.astype(network.dtype) / _SETTLING_STEPS) ** -0.5
-    size, share = min(network.variables / 10, 1) * shrink, 0.08 * shrink
-    if predicts_labels(network):
-        budget = _DIVERGENCE * trust(network) * network.variables * jnp.minimum(state.entropy, 1)
-        square = optax.tree.vdot(directions, grads)
-        size = jnp.minimum(shrink * jnp.sqrt(budget / or_one(square)), network.variables / 2)
-        share = jnp.asarray(0.2)
-
-    def capped(direction: Array, leaf: Array) -> Array:
-        least = 0.01 if leaf.ndim > 1 else 0.1  # So that a leaf can leave zero.
-        room = share * jnp.maximum(_root_mean_square(leaf.astype(direction.dtype)), least)
-        return jnp.minimum(size, room / _root_mean_square(direction)) * direction
-
-    return list(map(capped, directions, network.leaves))
-
-
-def _root_mean_square(x: Array) -> Array:
-    return jnp.sqrt(jnp.sum(x**2) / max(x.size, 1))
 
 
 def _transformation(

@@ -1,5 +1,6 @@
 """Running statistics of a network's Fisher matrix, their damping, and their inverse."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.distributions import Bernoulli, Categorical
-from dualflat.fisher.blocks import LEAST_BULK
+from dualflat.fisher.blocks import LEAST_BULK, Block
 from dualflat.fisher.estimate import measure
 from dualflat.fisher.network import Network
 from dualflat.fisher.scores import Batch
@@ -24,6 +25,7 @@ from dualflat.optim.transformations import at_step
 
 _DAMPING = 2.5
 _FRESH_SHARE = 0.15
+_EARLY_STEPS = 3  # Before these, nothing shows what an ordinary batch is like.
 _MAX_PRODUCTS = 50
 
 
@@ -56,7 +58,7 @@ class Preconditioner(NamedTuple):
     def init(self, network: Network) -> FisherState:
         layout, zero = self.structure.layout(network), np.zeros((), network.dtype)
 
-        def parts(batch: Batch) -> tuple[list[PyTree], list[Array], list[PyTree]]:
+        def parts(batch: Batch) -> tuple[list[PyTree], ...]:
             if not self.structure.is_averaged:
                 return [], [jnp.asarray(zero)], []
             statistics = measure(layout, batch, 1.0)
@@ -96,16 +98,16 @@ class Preconditioner(NamedTuple):
         some = batch.thinned(2 if batch.estimator == "sampled" and network.examples >= 32 else 1)
         fresh = measure(layout, some, 1 / some.network.examples)
         share = jnp.maximum(1 / (1 + state.steps), _FRESH_SHARE).astype(network.dtype)
-        parts = zip(layout.blocks, state.statistics, fresh, strict=True)
-        statistics = [block.blend(old, new, share) for block, old, new in parts]
-        new = state._replace(
-            entropy=state.entropy
-            + jnp.maximum(share, 0.3) * (_entropy(some.network) - state.entropy),
-            statistics=statistics,
-            peaks=list(map(jnp.maximum, state.peaks, _levels(layout, statistics))),
+        is_early = state.steps < _EARLY_STEPS
+        blend = partial(_blended, share=share, is_early=is_early)
+        statistics = list(map(blend, layout.blocks, state.statistics, fresh))
+        levels = zip(state.peaks, _levels(layout, statistics), strict=True)
+        peaks = [jnp.maximum(~is_early * peak, level) for peak, level in levels]
+        entropy = state.entropy + jnp.maximum(share, 0.3) * (_entropy(some.network) - state.entropy)
+        is_sound = _is_finite([entropy, fresh])
+        new = select(
+            is_sound, state._replace(entropy=entropy, statistics=statistics, peaks=peaks), state
         )
-        is_sound = _is_finite([new.entropy, new.peaks])
-        new = select(is_sound, new._replace(inverses=[]), state._replace(inverses=[]))
         inverses = jax.lax.cond(
             is_sound & _is_due(state.steps, 4, 64),
             lambda: self._invert(layout, new.statistics, new.peaks, network, state.steps),
@@ -121,12 +123,11 @@ class Preconditioner(NamedTuple):
         network: Network,
         steps: Array,
     ) -> list[PyTree]:
-        return [
-            block.invert(
-                part, self._damping(peak, network, steps), is_automatic=self.damping is None
-            )
-            for block, part, peak in zip(layout.blocks, statistics, peaks, strict=True)
-        ]
+        def invert(block: Block, part: PyTree, peak: Array) -> PyTree:
+            damping = self._damping(peak, network, steps)
+            return block.invert(part, damping, is_automatic=self.damping is None)
+
+        return list(map(invert, layout.blocks, statistics, peaks))
 
     def _damping(self, peak: Array, network: Network, steps: Array) -> Array:
         """It follows a block's curvature up but not down, as a fall comes of growing certainty."""
@@ -139,22 +140,25 @@ class Preconditioner(NamedTuple):
     def _solve(
         self, layout: Layout, grads: list[Array], state: FisherState, batch: Batch
     ) -> tuple[list[Array], Array]:
-        """With this batch's own Fisher matrix, whose rank may be low."""
+        """With this batch's own Fisher matrix, whose rank may be low. Also the new peak."""
         (gradient, unravel), network = ravel_pytree(grads), batch.network
+
+        def raised(level: Array) -> Array:
+            peak = (state.steps >= _EARLY_STEPS) * state.peaks[0]
+            return jnp.where(peak > 0, jnp.clip(level, peak, 2 * peak), level)
+
         if layout.blocks:
-            (root,) = measure(layout, batch, 1 / network.examples)
-            peak = jnp.maximum(state.peaks[0], layout.blocks[0].level(root))
-            damping = self._damping(peak, network, state.steps)
-            return unravel(layout.blocks[0].precondition((root, damping), gradient)), peak
+            roots = measure(layout, batch, 1 / network.examples)
+            peak = raised(*_levels(layout, roots))
+            (inverse,) = self._invert(layout, roots, [peak], network, state.steps)
+            return unravel(layout.blocks[0].precondition(inverse, gradient)), peak
         product = batch.product()
 
         def multiply(v: Array) -> Array:
             return ravel_pytree(product(unravel(v)))[0]
 
         rows = network.examples * (network.variables if batch.estimator == "exact" else 1)
-        peak = jnp.maximum(
-            state.peaks[0], _bulk_trace(multiply, gradient) / min(rows, gradient.size)
-        )
+        peak = raised(_bulk_trace(multiply, gradient) / min(rows, gradient.size))
         damping = self._damping(peak, network, state.steps)
         # A solve that is cut short still leads downhill: that acts as further damping.
         found = conjugate_gradient(
@@ -165,6 +169,13 @@ class Preconditioner(NamedTuple):
             max_steps=_MAX_PRODUCTS,
         )
         return unravel(found.solution), peak
+
+
+def _blended(block: Block, old: PyTree, new: PyTree, share: Array, is_early: Array) -> PyTree:
+    """A moving average that one wild batch cannot take over, be it the newest or the first."""
+    before, now = block.trace(old), block.trace(new)
+    share = jnp.where(before > 0, share * jnp.minimum(1, 20 * before / now), share)
+    return block.blend(old, new, jnp.where(is_early & (now > 0) & (before > 100 * now), 1, share))
 
 
 def _bulk_trace(multiply: Linear, like: Array) -> Array:

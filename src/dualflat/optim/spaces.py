@@ -80,6 +80,8 @@ class Neighbourhood(ABC):
 
 
 class Space(eqx.Module):
+    is_closed: eqx.AbstractVar[bool]
+    """Whether a minimum on the edge of the domain counts as one."""
     is_mirrored: ClassVar[bool]
     """Whether points are dual to positions, so that the edge of the domain lies at infinity."""
 
@@ -93,6 +95,9 @@ class Space(eqx.Module):
     @abstractmethod
     def divergence(self, old: Array, new: Array) -> Array:
         """Between two points."""
+
+    def point_at(self, position: Array) -> Array:
+        return position
 
     def normalized(self, point: Array) -> Array:
         """The point with the same position that keeps the most digits."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -41,6 +42,7 @@ def mirror_descent(
     check_positive(learning_rate, "learning_rate")
 
     def init(params: PyTree) -> MirrorState:
+        _check_params(params, "mirror_descent")
         leaves, structure = jax.tree.flatten(params)
         potentials = assign_potentials(potential, params, "params")
         dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
@@ -135,6 +137,7 @@ def trust_region(
     check_positive(learning_rate, "learning_rate")
 
     def init(params: PyTree) -> TrustRegionState:
+        _check_params(params, "trust_region")
         zero = jnp.zeros((), ravel_pytree(params)[0].dtype)
         return TrustRegionState(jnp.int32(0), zero, zero, jnp.array(False), jnp.int32(0))
 
@@ -201,3 +204,5 @@ def check_positive(value: optax.ScalarOrSchedule | None, name: str) -> None:
 def _check_params(params: PyTree, name: str) -> None:
     if params is None:
         raise TypeError(f"`{name}` needs the parameters: call `update(grads, state, params)`.")
+    if not all(map(eqx.is_inexact_array, jax.tree.leaves(params))):
+        raise TypeError(f"`{name}` needs arrays of floats. Use `jnp.asarray(values, float)`.")

@@ -79,9 +79,12 @@ def screen(objective: Objective, status: Array, local: Local) -> tuple[Verdict, 
     return verdict, doubtful, converged & ~(doubtful | is_hessian | objective.is_exact(local))
 
 
+_inverse_of = jax.jit(lambda metric: metric.invert())  # Only for its shapes, which are cached.
+
+
 def no_verdict(local: Local) -> Verdict:
     """For a wide problem that ended early. Nothing is known, so nothing is spent on finding out."""
-    xp, inverse = namespace(local.point), jax.eval_shape(lambda m: m.invert(), local.metric)
+    xp, inverse = namespace(local.point), _inverse_of.eval_shape(local.metric)
     blank = jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), inverse)
     unknown = blank._replace(rank=xp.int32(0), unidentified=~blank.unidentified)
     return Verdict(unknown, xp.int32(Cause.NONE), xp.zeros_like(local.point))
