@@ -27,6 +27,7 @@ def problem(seed):
     sides = [(along[0], 0), (along[1], 1), (0, along[2]), (1, along[3])]
     edge = np.concatenate([np.stack(np.broadcast_arrays(*side), axis=1) for side in sides])
 
+    @jax.jit
     def residuals(params):
         laplacian = jax.vmap(lambda x: jnp.trace(jax.hessian(network, 1)(params, x)))(inside)
         on_edge = jax.vmap(network, (None, 0))(params, edge)

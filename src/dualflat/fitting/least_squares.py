@@ -61,11 +61,21 @@ class SumOfSquares(Estimator):
         bend = directional(directional(self.residuals, v), v)(point)
         return jax.vjp(self.residuals, point)[1](bend)[0]
 
+    def excess(self, local: Local, displacement: Array) -> Array:
+        moved = self._residuals(local.point + displacement)
+        if isinstance(local.metric, RootMetric):
+            pulled = matmul(moved, local.metric.root)
+        else:
+            pulled = self._pull(local.point, moved)
+        return pulled - local.gradient - local.metric.mv(displacement)
+
     @kernel
-    def excess(self, point: Array, displacement: Array) -> Array:
-        here, push = jax.linearize(self.residuals, point)
-        missed = self.residuals(point + displacement) - here - push(displacement)
-        return jax.linear_transpose(push, point)(missed)[0]
+    def _residuals(self, point: Array) -> Array:
+        return self.residuals(point)
+
+    @kernel
+    def _pull(self, point: Array, residuals: Array) -> Array:
+        return jax.vjp(self.residuals, point)[1](residuals)[0]
 
     @property
     def corrections(self) -> int:

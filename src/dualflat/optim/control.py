@@ -142,7 +142,7 @@ def _corrected(
 
     def correct(carry: tuple[tuple[Array, Array], Array]) -> tuple[tuple[Array, Array], Array]:
         (displacement, gain), left = carry
-        closer = v - solve(objective.excess(local.point, displacement))
+        closer = v - solve(objective.excess(local, displacement))
         new_gain = local.loss - objective.loss(local.point + closer)
         return select(new_gain > gain, ((closer, new_gain), left - 1), (carry[0], 0 * left))
 

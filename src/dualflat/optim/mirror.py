@@ -54,8 +54,7 @@ class MirrorSpace(Space):
     inside: Array
     """A position in the interior."""
 
-    is_closed: bool = eqx.field(static=True, default=True)
-
+    is_closed: ClassVar[bool] = True
     is_mirrored: ClassVar = True
 
     def __init__(self, potentials: list[Potential], leaves: list[Array]):

@@ -81,7 +81,7 @@ class Objective(eqx.Module):
         """How often a step may call `excess`. That pays if the metric costs far more."""
         return 0
 
-    def excess(self, point: Array, displacement: Array) -> Array:
+    def excess(self, local: Local, displacement: Array) -> Array:
         """½ Γ(displacement, displacement), with all the higher orders."""
         raise NotImplementedError
 
