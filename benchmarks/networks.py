@@ -78,14 +78,14 @@ def steps_to(curve, goal):
     return curve[np.argmax(curve[:, 2] <= goal), 0] if (curve[:, 2] <= goal).any() else np.inf
 
 
-def step_costs(trainers, lengths):
+def step_costs(trainers, lengths, repeats=5):
     """The seconds a step takes, early in a run of each length, over interleaved rounds."""
     rounds = [
         [
             trainer.run(0.003, n, every=n)[-1, 1] / n
             for trainer, n in zip(trainers, lengths, strict=True)
         ]
-        for _ in range(7)
+        for _ in range(repeats)
     ]
     return np.median(rounds, axis=0)
 
@@ -114,7 +114,9 @@ def autoencoders(seed):
         muon_rate = best_rate(partial(needed, 400), 0.05)
         muon_steps = min(needed(length, muon_rate) for length in (150, 200, 280, 400, 560, 800))
         steps = [steps_to(ours.run(1, 600, data), goal), 2000, muon_steps]
-        costs = step_costs([ours, adam, muon], [int(min(n, 300)) for n in steps])
+        *costs, settled = step_costs(
+            [ours, adam, muon, ours], [*(int(min(n, 300)) for n in steps), 1000]
+        )
         names = ["dualflat", f"Adam at {rate:.2g}", f"Muon at {muon_rate:.2g}"]
         found = [
             *zip(names, steps, costs, [t.compilation for t in (ours, adam, muon)], strict=True)
@@ -132,18 +134,19 @@ def autoencoders(seed):
         ]
         header = ["", "steps", "seconds", "ratio", "step cost", "compilation (s)"]
         table(f"{activation} autoencoder, to a loss of {goal:.2f}", header, rows)
+        print(f"\nOver 1,000 steps, ours cost {settled / costs[1]:.2f} times Adam's.")
 
 
 def held_out(seed):
     """The lowest held-out loss in the time that Adam needs for a number of steps."""
     rows = []
-    for name, budget, seeds in [("mlp", 600, 3), ("cnn", 400, 3), ("transformer", 600, 1)]:
+    for name, budget, seeds in [("mlp", 600, 3), ("cnn", 300, 3), ("transformer", 400, 1)]:
         if name == "transformer" and architectures.PLAYS is None:
             print("\nSkipped the transformer: DUALFLAT_PLAYS is not set.", file=sys.stderr)
             continue
         workloads = [getattr(architectures, name)(seed + i) for i in range(seeds)]
         trainers = [Trainer(kind, workloads[0], seed) for kind in ("dualflat", *PEERS)]
-        costs = step_costs(trainers, [budget // (10 if name == "transformer" else 2)] * 3)
+        costs = step_costs(trainers, [budget // 2 if name == "mlp" else 100] * 3, 3)
         for trainer, cost in zip(trainers, costs, strict=True):
             steps = int(budget * costs[1] / cost)
 

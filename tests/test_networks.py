@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dualflat as dfl
 from benchmarks.architectures import language_model
+from dualflat.numerics.matrices import blocked_inverse
 
 RNG = np.random.default_rng(8)
 X = (RNG.normal(size=(64, 3)) * [1, 10, 0.1]).astype(np.float32)
@@ -213,3 +214,10 @@ def test_bad_input():
             optimizer.update(*arguments, **extra)
     with pytest.raises(KeyError, match="parameters are the model's"):
         optimizer.init({"weight": PARAMS["w"]})
+
+
+def test_the_blocked_inverse():
+    rows = RNG.normal(size=(90, 71))
+    assert_allclose(
+        jax.jit(blocked_inverse)(rows.T @ rows), np.linalg.inv(rows.T @ rows), atol=1e-12
+    )

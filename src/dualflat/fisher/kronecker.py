@@ -14,9 +14,9 @@ from dualflat.fisher.layers import Layers, Use
 from dualflat.fisher.scores import Scores
 from dualflat.fisher.views import View
 from dualflat.metrics import KroneckerMetric, Metric
-from dualflat.metrics.kronecker import Factor, multiply, traces
-from dualflat.numerics.linalg import einsum, or_one
-from dualflat.numerics.matrices import identity_like, inverse
+from dualflat.metrics.kronecker import Factor, multiply, stacked_product, traces
+from dualflat.numerics.linalg import or_one
+from dualflat.numerics.matrices import blocked_inverse, identity_like
 
 _MAX_PIECES = 8
 _REASONS = {"mul": "a scale", "add": "a shift"}
@@ -96,15 +96,18 @@ class KroneckerBlock(Block):
     ) -> tuple[Factor, Factor]:
         """With factored damping: √damping is added to each factor, so two products apply it."""
 
-        def damped(piece: Array) -> Array:
-            shift = jnp.sqrt(damping)[:, None]
-            if piece.ndim == 2:
+        def damped(piece: Array, shift: Array) -> Array:
+            if piece.ndim == 1:
                 return 1 / (piece + shift)
-            if is_automatic:
-                shift *= jax.vmap(bulk)(piece.diagonal(0, 1, 2), piece)[:, None]
-            return inverse(piece + shift[..., None] * identity_like(piece))
+            shift *= bulk(piece.diagonal(), piece) if is_automatic else 1
+            return blocked_inverse(piece + shift * identity_like(piece))
 
-        return jax.tree.map(damped, self._balanced(statistics))
+        def of_stack(pieces: Array) -> Array:
+            if len(pieces) == 1:  # XLA has quicker code for single products.
+                return damped(pieces[0], jnp.sqrt(damping[0]))[None]
+            return jax.vmap(damped)(pieces, jnp.sqrt(damping))
+
+        return jax.tree.map(of_stack, self._balanced(statistics))
 
     def precondition(self, inverted: tuple[Factor, Factor], part: Array) -> Array:
         return multiply(*inverted, part, precision=None)
@@ -143,7 +146,7 @@ def _factor(rows: Array, shares: Array, size: int, pieces: int) -> Factor:
     rows = jnp.moveaxis(rows * jnp.sqrt(shares)[..., None], 2, 0).reshape(rows.shape[2], -1, size)
     if not pieces:
         return (jnp.sum(rows**2, axis=1),)
-    return tuple(einsum("sri,srj->sij", part, part) for part in jnp.array_split(rows, pieces, -1))
+    return tuple(stacked_product(part.mT, part) for part in jnp.array_split(rows, pieces, -1))
 
 
 def _joined(uses: tuple[Array, ...], size: int) -> Array:

@@ -20,18 +20,38 @@ def traces(factor: Factor) -> Array:
     return _diagonals(factor).sum(1)
 
 
+def stacked_product(a: Array, b: Array, precision: str | None = "highest") -> Array:
+    if len(a) == 1:  # XLA has quicker code for a single product.
+        return jnp.matmul(a[0], b[0], precision=precision)[None]
+    return jnp.matmul(a, b, precision=precision)
+
+
 def multiply(left: Factor, right: Factor, x: Array, precision: str | None = "highest") -> Array:
-    """left @ x @ rightᵀ."""
-    for factor, axis, formula in [(left, 1, "sik,skj->sij"), (right, 2, "sjk,sik->sij")]:
-        parts = jnp.split(x, np.cumsum([piece.shape[1] for piece in factor])[:-1], axis)
-        products = [
-            jnp.expand_dims(piece, 3 - axis) * part
-            if piece.ndim == 2
-            else jnp.einsum(formula, piece, part, precision=precision)
-            for piece, part in zip(factor, parts, strict=True)
-        ]
-        x = jnp.concatenate(products, axis)
-    return x
+    """left @ x @ right."""
+
+    def cut(factor: Factor, x: Array, axis: int) -> Any:
+        return zip(
+            factor, jnp.split(x, np.cumsum([p.shape[1] for p in factor])[:-1], axis), strict=True
+        )
+
+    x = jnp.concatenate(
+        [
+            p[..., None] * a if p.ndim == 2 else stacked_product(p, a, precision)
+            for p, a in cut(left, x, 1)
+        ],
+        1,
+    )
+    return jnp.concatenate(
+        [
+            a * p[:, None] if p.ndim == 2 else stacked_product(a, p, precision)
+            for p, a in cut(right, x, 2)
+        ],
+        2,
+    )
+
+
+def _transposed(factor: Factor) -> Factor:
+    return tuple(piece if piece.ndim == 2 else piece.mT for piece in factor)
 
 
 def _diagonals(factor: Factor) -> Array:
@@ -71,17 +91,18 @@ class KroneckerMetric(Metric):
 
     @jax.jit
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        spectrum, axes = self._spectrum()
-        left, right = jax.tree.map(lambda piece: piece if piece.ndim == 2 else piece.mT, axes)
-        solved = spectrum.solve(multiply(left, right, self._matrices(v)).ravel(), damping=damping)
-        return multiply(*axes, self._matrices(solved)).ravel()
+        spectrum, (left, right) = self._spectrum()
+        turned = multiply(_transposed(left), right, self._matrices(v))
+        solved = spectrum.solve(turned.ravel(), damping=damping)
+        return multiply(left, _transposed(right), self._matrices(solved)).ravel()
 
     @jax.jit
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         return self._spectrum()[0].log_det(damping=damping)
 
     def eigenpairs(self, count: int) -> tuple[Array, Array]:
-        spectrum, axes = self._spectrum()
+        spectrum, (left, right) = self._spectrum()
+        axes = left, _transposed(right)
         values, units = spectrum.eigenpairs(count)
         return values, jax.vmap(lambda v: multiply(*axes, self._matrices(v)).ravel(), 1, 1)(units)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from dualflat.numerics.derivatives import differentiated_as
-from dualflat.numerics.linalg import at_least_tiny, epsilon, matmul
+from dualflat.numerics.linalg import at_least_tiny, epsilon, inverse_cholesky, matmul
 from dualflat.numerics.special import log_gap
 
 
@@ -74,6 +74,29 @@ def inverse(x: Array) -> Array:
     """NaN unless x is positive definite."""
     root = solve_lower(jnp.linalg.cholesky(x), identity_like(x))
     return matmul(root.mT, root)
+
+
+def blocked_inverse(x: Array) -> Array:
+    """The inverse of one positive definite matrix, by elimination with small pivot blocks.
+
+    Nearly all the work is in products. A large call to LAPACK would wake its threads, which then
+    spin and slow down the training steps that follow.
+    """
+    count = -(-len(x) // 31)
+    size = -(-len(x) // count)
+    if count == 1:
+        return inverse(x)
+    identity = jnp.eye(count * size, dtype=x.dtype)
+
+    def eliminate(rest: Array, start: Array) -> tuple[Array, Array]:
+        rows = jax.lax.dynamic_slice_in_dim(rest, start, size)
+        pivot = jax.lax.dynamic_slice_in_dim(rows, start, size, axis=1)
+        rows = matmul(inverse_cholesky(pivot).T, rows)
+        return rest - matmul(rows[:, : len(identity)].T, rows), rows[:, len(identity) :]
+
+    both = jnp.hstack([identity.at[: len(x), : len(x)].set(x), identity[:, : len(x)]])
+    root = jax.lax.scan(eliminate, both, size * np.arange(count))[1].reshape(-1, len(x))
+    return matmul(root.T, root)
 
 
 def log_det(x: Array) -> Array:

@@ -53,15 +53,15 @@ class MirrorSpace(Space):
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     inside: Array
     """A position in the interior."""
+    is_closed: bool = eqx.field(static=True)
 
-    is_closed: ClassVar[bool] = True
     is_mirrored: ClassVar = True
 
     def __init__(self, potentials: list[Potential], leaves: list[Array]):
         self.potentials, self.conjugates = potentials, [p.conjugate for p in potentials]
         leaves = list(map(as_points, potentials, leaves))
         self.shapes = tuple(leaf.shape for leaf in leaves)
-        self.inside = _join(leaves)
+        self.inside, self.is_closed = _join(leaves), True
 
     @jax.jit
     def entered(self) -> tuple["MirrorSpace", Array]:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.fisher.estimate import check_structure
@@ -24,7 +26,7 @@ from dualflat.optim.transformations import at_step, check_positive
 
 
 class NaturalGradientState(NamedTuple):
-    momentum: list[Array]
+    momentum: Array
     pace: Pace
     fisher: FisherState
 
@@ -73,19 +75,20 @@ def natural_gradient(
     preconditioner = Preconditioner(structure, damping)
 
     def init(network: Network) -> NaturalGradientState:
-        momentum = [jnp.zeros_like(leaf, network.dtype) for leaf in network.leaves]
-        pace = Pace(*jnp.array([0, 0, 1], network.dtype))
+        momentum = jnp.zeros(sum(leaf.size for leaf in network.leaves), network.dtype)
+        pace = Pace(*jnp.zeros(3, network.dtype))
         return NaturalGradientState(momentum, pace, preconditioner.init(network))
 
     def update(
         grads: list[Array], state: NaturalGradientState, batch: Batch
     ) -> tuple[list[Array], NaturalGradientState]:
-        grads = without_spike(grads, state.momentum)
+        gradient, unravel = ravel_pytree(grads)
+        gradient = without_spike(gradient, state.momentum)
         # Momentum comes first, so that old gradients are measured in the present metric.
-        momentum = [MOMENTUM * m + g for m, g in zip(state.momentum, grads, strict=True)]
-        ahead = [MOMENTUM * m + g for m, g in zip(momentum, grads, strict=True)]
-        directions, fisher = preconditioner.apply(ahead, state.fisher, batch)
-        steps, pace = sized(directions, grads, ahead, state.pace, fisher, batch.network)
+        momentum = MOMENTUM * state.momentum + gradient
+        ahead = MOMENTUM * momentum + gradient
+        directions, fisher = preconditioner.apply(unravel(ahead), state.fisher, batch)
+        steps, pace = sized(directions, gradient, ahead, state.pace, fisher, batch.network)
         is_taken = fisher.skipped == state.skipped
         rate, decay = (at_step(a, state.fisher.steps) for a in (learning_rate, weight_decay))
         pairs = zip(steps, batch.network.leaves, strict=True)
@@ -123,7 +126,7 @@ def _transformation(
     estimator: Estimator | None,
     mask: PyTree,
 ) -> optax.GradientTransformationExtraArgs:
-    """optax's protocol, with its checks, around functions of lists of leaves."""
+    """optax's protocol, with its checks, around functions of lists of leaves. States begin at 0."""
     check_structure(preconditioner.structure)
     check_positive(preconditioner.damping, "damping")
     chosen = check_estimator(
@@ -140,8 +143,15 @@ def _transformation(
             )
         return mask(params) if callable(mask) and not isinstance(mask, eqx.Module) else mask
 
+    traced_start = jax.jit(start)  # Only for its shapes, which are cached.
+
+    def blank_state(params: PyTree) -> Any:
+        return traced_start.eval_shape(Network(model, params, example, mask_for(params)))
+
     def init(params: PyTree) -> Any:
-        return start(Network(model, params, example, mask_for(params)))
+        return jax.device_put(
+            jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), blank_state(params))
+        )
 
     @eqx.filter_jit
     def step(
@@ -153,9 +163,7 @@ def _transformation(
         if not same_structure(free, split_parameters(params, trained)[0]):
             raise ValueError("The gradients must be a pytree like the parameters.")
         _check_shapes(leaves, network.leaves, "The gradients do not have the parameters' shapes")
-        _check_shapes(
-            state, jax.eval_shape(start, network), "The state was made for other parameters"
-        )
+        _check_shapes(state, blank_state(params), "The state was made for other parameters")
         key = jax.random.fold_in(jax.random.key(0), optax.tree.get(state, "steps"))
         batch = Batch(network, chosen, key, targets)
         parts, state = advance([leaf.astype(network.dtype) for leaf in leaves], state, batch)

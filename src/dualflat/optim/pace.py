@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from dualflat.fisher.network import Network
 from dualflat.numerics.linalg import norm, or_one
@@ -25,17 +25,16 @@ class Pace(NamedTuple):
     """How much longer steps are, for as long as the gradients keep agreeing."""
 
 
-def without_spike(grads: list[Array], momentum: list[Array]) -> list[Array]:
+def without_spike(gradient: Array, momentum: Array) -> Array:
     """One wild batch must not steer the momentum for a hundred steps."""
-    now, usual = optax.tree.norm(grads), optax.tree.norm(momentum)
-    factor = jnp.where((usual > 0) & (now > 20 * usual), 20 * usual / now, 1)
-    return [factor * g for g in grads]
+    now, usual = _length(gradient), _length(momentum)
+    return jnp.where((usual > 0) & (now > 20 * usual), 20 * usual / now, 1) * gradient
 
 
 def sized(
     directions: list[Array],
-    grads: list[Array],
-    ahead: list[Array],
+    gradient: Array,
+    ahead: Array,
     pace: Pace,
     state: FisherState,
     network: Network,
@@ -45,7 +44,8 @@ def sized(
     A label's entropy tells how much is left to learn, so it sets the KL divergence of a step. Other
     families tell nothing of the kind: a normal's `scale` may be far from the data's.
     """
-    square = optax.tree.vdot(directions, ahead)
+    direction = ravel_pytree(directions)[0]
+    square = direction @ ahead
     shrink = (1 + state.steps.astype(network.dtype) / _SETTLING_STEPS) ** -0.5
     size, share = min(network.variables / 10, 1) * shrink, 0.08 * shrink
     first_share, may_boost = share, jnp.array(True)
@@ -58,9 +58,9 @@ def sized(
 
     # Steps are too short if gradients are clipped, or if the model is sure and wrong.
     rooms = jnp.stack([_room(leaf.astype(network.dtype)) for leaf in network.leaves])
-    lengths = jnp.stack([norm(direction.ravel()) for direction in directions])
+    lengths = jnp.stack(list(map(_length, directions)))
     newest, whole = (
-        0.8 * pace.newest + optax.tree.vdot(directions, grads),
+        0.8 * pace.newest + direction @ gradient,
         0.8 * pace.whole + square,
     )
     boost = pace.boost * jnp.exp(
@@ -72,11 +72,15 @@ def sized(
     sizes = jnp.maximum(
         jnp.minimum(size, first_share * limits), jnp.minimum(boost * size, share * limits)
     )
-    return [own * direction for own, direction in zip(sizes, directions, strict=True)], Pace(
+    return [own * part for own, part in zip(sizes, directions, strict=True)], Pace(
         newest, whole, boost
     )
 
 
 def _room(leaf: Array) -> Array:
     """Its length, with a floor so that it can leave zero."""
-    return jnp.maximum(norm(leaf.ravel()), (0.01 if leaf.ndim > 1 else 0.1) * leaf.size**0.5)
+    return jnp.maximum(_length(leaf), (0.01 if leaf.ndim > 1 else 0.1) * leaf.size**0.5)
+
+
+def _length(x: Array) -> Array:
+    return jnp.sqrt(jnp.vdot(x, x))

@@ -1,11 +1,10 @@
 """Running statistics of a network's Fisher matrix, their damping, and their inverse."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
@@ -56,18 +55,18 @@ class Preconditioner(NamedTuple):
     damping: optax.ScalarOrSchedule | None
 
     def init(self, network: Network) -> FisherState:
-        layout, zero = self.structure.layout(network), np.zeros((), network.dtype)
-
-        def parts(batch: Batch) -> tuple[list[PyTree], ...]:
-            if not self.structure.is_averaged:
-                return [], [jnp.asarray(zero)], []
-            statistics = measure(layout, batch, 1.0)
-            peaks = _levels(layout, statistics)
-            return statistics, peaks, self._invert(layout, statistics, peaks, network, jnp.int32(0))
-
-        shapes = jax.eval_shape(parts, Batch(network, "sampled", jax.random.key(0), None))
-        blank: Any = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes)
-        return FisherState(*jax.device_put((np.int32(0), np.int32(0), zero, *blank)))
+        """A state of the right shapes."""
+        layout, zero, none = (
+            self.structure.layout(network),
+            jnp.zeros((), network.dtype),
+            jnp.int32(0),
+        )
+        if not self.structure.is_averaged:
+            return FisherState(none, none, zero, [], [zero], [])
+        statistics = measure(layout, Batch(network, "sampled", jax.random.key(0), None), 1.0)
+        peaks = _levels(layout, statistics)
+        inverses = self._invert(layout, statistics, peaks, network, none)
+        return FisherState(none, none, zero, statistics, peaks, inverses)
 
     def apply(
         self, grads: list[Array], state: FisherState, batch: Batch
@@ -104,12 +103,12 @@ class Preconditioner(NamedTuple):
         levels = zip(state.peaks, _levels(layout, statistics), strict=True)
         peaks = [jnp.maximum(~is_early * peak, level) for peak, level in levels]
         entropy = state.entropy + jnp.maximum(share, 0.3) * (_entropy(some.network) - state.entropy)
-        is_sound = _is_finite([entropy, fresh])
+        is_sound = _is_finite([entropy, peaks])
         new = select(
             is_sound, state._replace(entropy=entropy, statistics=statistics, peaks=peaks), state
         )
         inverses = jax.lax.cond(
-            is_sound & _is_due(state.steps, 4, 64),
+            is_sound & _is_due(state.steps, 2, 64),
             lambda: self._invert(layout, new.statistics, new.peaks, network, state.steps),
             lambda: state.inverses,
         )
@@ -204,4 +203,4 @@ def _is_due(steps: Array, repeats: int, longest: int) -> Array:
 
 
 def _is_finite(tree: PyTree) -> Array:
-    return jnp.isfinite(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(tree)))
+    return jnp.isfinite(ravel_pytree(tree)[0]).all()
