@@ -9,8 +9,6 @@ import dualflat as dfl
 from benchmarks import poisson
 from dualflat.numerics.rowwise import rowwise_jacobian
 
-pytestmark = pytest.mark.jax_version
-
 RNG = np.random.default_rng(0)
 X, GROUPS = RNG.normal(size=(7, 3)), RNG.integers(0, 5, 7)
 
@@ -38,6 +36,7 @@ MIXING = {
 }
 
 
+@pytest.mark.jax_version
 @pytest.mark.parametrize("name", SEPARABLE | MIXING)
 def test_it_equals_plain_autodiff(name):
     function, point = (SEPARABLE | MIXING)[name], np.random.default_rng(1).normal(size=200)

@@ -74,12 +74,7 @@ class KroneckerBlock(Block):
             sides.append(pair)
             factors.append(tuple(map(_factor, pair, shares, self.shape[1:], self.pieces)))
         left, right = jax.tree.map(lambda *parts: sum(parts), *factors)
-        trace = _squared_gradients(
-            *(
-                _joined(rows, size)
-                for rows, size in zip(zip(*sides, strict=True), self.shape[1:], strict=True)
-            )
-        )
+        trace = _squared_gradients(*map(_joined, zip(*sides, strict=True), self.shape[1:]))
         return jax.tree.map(lambda a: weight * a, Factors(left, right, trace))
 
     def metric(self, statistics: Factors) -> Metric:

@@ -59,22 +59,17 @@ def sized(
     # Steps are too short if gradients are clipped, or if the model is sure and wrong.
     rooms = jnp.stack([_room(leaf.astype(network.dtype)) for leaf in network.leaves])
     lengths = jnp.stack(list(map(_length, directions)))
-    newest, whole = (
-        0.8 * pace.newest + direction @ gradient,
-        0.8 * pace.whole + square,
-    )
-    boost = pace.boost * jnp.exp(
-        3 * jnp.clip(_PERSISTENT - newest / or_one(whole), -0.2, 0.2 * may_boost - 0.1)
-    )
+    newest, whole = 0.8 * pace.newest + direction @ gradient, 0.8 * pace.whole + square
+    agreement = _PERSISTENT - newest / or_one(whole)
+    boost = pace.boost * jnp.exp(3 * jnp.clip(agreement, -0.2, jnp.where(may_boost, 0.1, -0.1)))
     boost = jnp.maximum(jnp.fmin(boost, 2 * share * norm(rooms) / norm(lengths) / size), 1)
 
     limits = rooms / or_one(lengths)
     sizes = jnp.maximum(
         jnp.minimum(size, first_share * limits), jnp.minimum(boost * size, share * limits)
     )
-    return [own * part for own, part in zip(sizes, directions, strict=True)], Pace(
-        newest, whole, boost
-    )
+    steps = [own * part for own, part in zip(sizes, directions, strict=True)]
+    return steps, Pace(newest, whole, boost)
 
 
 def _room(leaf: Array) -> Array:
