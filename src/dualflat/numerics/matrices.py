@@ -95,7 +95,7 @@ def blocked_inverse(x: Array) -> Array:
         return rest - matmul(rows[:, : len(identity)].T, rows), rows[:, len(identity) :]
 
     both = jnp.hstack([identity.at[: len(x), : len(x)].set(x), identity[:, : len(x)]])
-    root = jax.lax.scan(eliminate, both, size * np.arange(count))[1].reshape(-1, len(x))
+    root = jax.lax.scan(eliminate, both, size * jnp.arange(count))[1].reshape(-1, len(x))
     return matmul(root.T, root)
 
 
