@@ -114,8 +114,7 @@ def _faults(network: Network, targets: Array | None) -> tuple[Array, Array]:
 
 
 def matrix_free(product: Any, network: Network, like: PyTree) -> Metric:
-    size = sum(leaf.size for leaf in network.leaves)
-    whole = MatrixFreeMetric(product, size, network.dtype)
+    whole = MatrixFreeMetric(product, network.size, network.dtype)
     return TreeMetric([whole], (RootBlock(tuple(range(len(network.leaves)))),), like)
 
 

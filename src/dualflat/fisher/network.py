@@ -66,6 +66,11 @@ class Network(eqx.Module):
         return len(jax.tree.leaves(self.inputs)[0])
 
     @property
+    def size(self) -> int:
+        """The number of trained parameters."""
+        return sum(leaf.size for leaf in self.leaves)
+
+    @property
     def dtype(self) -> jnp.dtype:
         """That of the statistics."""
         return jnp.result_type(jnp.float32, *self.leaves)

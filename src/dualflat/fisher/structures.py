@@ -41,8 +41,12 @@ class Dense(Structure):
     """The whole matrix."""
 
     def layout(self, network: Network) -> Layout:
-        size = sum(leaf.size for leaf in network.leaves)
-        check_size(size, size, "The dense Fisher matrix", "Use `MatrixFree` or `Kronecker`.")
+        check_size(
+            network.size,
+            network.size,
+            "The dense Fisher matrix",
+            "Use `MatrixFree` or `Kronecker`.",
+        )
         return Layout([FullBlock(_all(network))], [])
 
 

@@ -44,7 +44,7 @@ class Estimator(Objective):
 def check_problem_size(samples: int, dimension: int, is_wide: bool, chunk_size: int | None) -> None:
     if chunk_size is not None and (not isinstance(chunk_size, Integral) or chunk_size < 1):
         raise ValueError(f"`chunk_size` must be a positive integer, got {chunk_size!r}.")
-    remedy = "A problem of this size needs a first-order optimizer, such as those of optax."
+    remedy = "For a problem of this size, use `minimize` or `natural_gradient`."
     if is_wide:
         check_size(samples, dimension, "The Jacobian", remedy)
     else:

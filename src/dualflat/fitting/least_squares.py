@@ -59,7 +59,7 @@ class SumOfSquares(Estimator):
     @kernel
     def connection(self, point: Array, v: Array) -> Array:
         bend = directional(directional(self.residuals, v), v)(point)
-        return jax.vjp(self.residuals, point)[1](bend)[0]
+        return self._pull(point, bend)
 
     def excess(self, local: Local, displacement: Array) -> Array:
         moved = self._residuals(local.point + displacement)

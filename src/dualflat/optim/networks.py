@@ -75,7 +75,7 @@ def natural_gradient(
     preconditioner = Preconditioner(structure, damping)
 
     def init(network: Network) -> NaturalGradientState:
-        momentum = jnp.zeros(sum(leaf.size for leaf in network.leaves), network.dtype)
+        momentum = jnp.zeros(network.size, network.dtype)
         pace = Pace(*jnp.zeros(3, network.dtype))
         return NaturalGradientState(momentum, pace, preconditioner.init(network))
 
