@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from dualflat.geometry.sources import Source
 from dualflat.metrics import DenseMetric
@@ -26,6 +27,8 @@ _MAX_NEWTON_TRIALS = 300
 
 class NaturalSpace(Space):
     source: Source
+    damping: ArrayLike
+    """The multiple of the identity that is added to the metric, but not to the divergence."""
     path: Path = eqx.field(static=True)
     alpha: float = eqx.field(static=True)
     is_matrix_free: bool = eqx.field(static=True)
@@ -41,6 +44,7 @@ class NaturalSpace(Space):
         alpha: float | None,
         matrix_free: bool | None,
         is_closed: bool = False,
+        damping: ArrayLike = 0.0,
     ):
         if path not in ("straight", "geodesic", *_FLAT_ALPHA):
             raise ValueError(f'`path` must be "straight", "geodesic", "e" or "m", got {path!r}.')
@@ -53,7 +57,7 @@ class NaturalSpace(Space):
         if not matrix_free:
             check_size(start.size, start.size, "The metric", "Pass `matrix_free=True`.")
         self.source, self.path, self.is_matrix_free = source, path, matrix_free
-        self.is_closed = is_closed
+        self.is_closed, self.damping = is_closed, damping
         self.alpha = _FLAT_ALPHA.get(path, float(alpha or 0))
 
     def position(self, point: Array) -> Array:
@@ -82,10 +86,12 @@ class _Curved(Neighbourhood):
         self.space, self.point, self.position = space, point, space.position(point)
         self.local = space.source.at(point)
         self.product = self.local.operator()
-        eps = epsilon(point)
+        eps, damping = epsilon(point), jnp.asarray(space.damping, point.dtype)
         if space.is_matrix_free:
             diagonal = estimate_diagonal(self.product, point)
-            self.ridge = eps**0.75 * diagonal + (diagonal == 0)
+            # A coordinate whose length is only rounding, like a shift of all logits, would run off.
+            is_blind = (diagonal <= 10 * eps**1.5 * diagonal.max()) & (damping == 0)
+            self.ridge = damping + eps**0.75 * diagonal + is_blind
         else:
             identity = jnp.eye(point.size, dtype=point.dtype)
             matrix = symmetric(jax.lax.map(self.product, identity, batch_size=min(point.size, 50)))
@@ -93,7 +99,7 @@ class _Curved(Neighbourhood):
             frame = DenseMetric(matrix).frame()
             is_regular = (diagonal * jnp.sum(frame**2, axis=1)).max() < eps**-0.8
             ridge = eps**0.5 * diagonal + 100 * eps * or_one(diagonal.max())
-            self.ridge = jnp.where(is_regular, 0, ridge)
+            self.ridge = damping + jnp.where(is_regular, 0, ridge)
             self.frame = DenseMetric(matrix + jnp.diag(self.ridge)).frame()
         self.diagonal = diagonal + self.ridge
 

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from dualflat.geometry import Geometry
 from dualflat.numerics.control import select
+from dualflat.numerics.domains import NONNEGATIVE, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.tracing import Staged, is_concrete
@@ -115,6 +117,8 @@ class TrustRegionState(NamedTuple):
     failed: Array
     """Whether no allowed step was found, so that the old point was kept."""
     failures: Array
+    residual: Array
+    """The relative error that the solve for the natural gradient left. It only slows progress."""
 
 
 def trust_region(
@@ -125,21 +129,28 @@ def trust_region(
     path: Path = "straight",
     alpha: float | None = None,
     matrix_free: bool | None = None,
+    damping: ArrayLike = 0.0,
+    max_products: int = 100,
 ) -> optax.GradientTransformationExtraArgs:
     """Natural gradient steps whose true divergence, D(old, new), is at most `max_divergence`.
 
     A step goes as far as the quadratic model allows, and no further than `learning_rate` times the
     natural gradient. It is then halved until it obeys the limit. `update` also takes `geometry=`,
-    for one that depends on the batch, and `value_fn=`, a loss that the step must not raise. The
-    other options are those of `minimize`.
+    for one that depends on the batch, and `value_fn=`, a loss that the step must not raise.
+
+    The natural gradient comes from at most `max_products` steps of conjugate gradients. `damping`
+    times the identity is added to the metric, which keeps a network from moving far in directions
+    that barely show at first order. The other options are those of `minimize`.
     """
     check_positive(max_divergence, "max_divergence")
     check_positive(learning_rate, "learning_rate")
+    check_positive(max_products, "max_products")
+    damping = read_damping(damping)
 
     def init(params: PyTree) -> TrustRegionState:
         _check_params(params, "trust_region")
         zero = jnp.zeros((), ravel_pytree(params)[0].dtype)
-        return TrustRegionState(jnp.int32(0), zero, zero, jnp.array(False), jnp.int32(0))
+        return TrustRegionState(jnp.int32(0), zero, zero, jnp.array(False), jnp.int32(0), zero)
 
     def update(
         grads: PyTree,
@@ -154,15 +165,17 @@ def trust_region(
         if not isinstance(geometry, Geometry):
             raise TypeError(f"`trust_region` needs a Geometry, got {type(geometry).__name__}.")
         point, unravel = ravel_pytree(params)
-        space = NaturalSpace(geometry._source(point, unravel), point, path, alpha, matrix_free)
+        source = geometry._source(point, unravel)
+        space = NaturalSpace(source, point, path, alpha, matrix_free, damping=damping)
         limit = at_step(max_divergence, state.steps)
         rate = jnp.inf if learning_rate is None else at_step(learning_rate, state.steps)
         loss = None if value_fn is None else Staged(lambda t: value_fn(unravel(t)), point)
-        new, size, divergence, failed = _trusted_step(
-            space, loss, point, ravel_pytree(grads)[0], limit, rate
+        change, size, divergence, failed, residual = _trusted_step(
+            space, loss, point, ravel_pytree(grads)[0], limit, rate, max_products
         )
-        state = TrustRegionState(state.steps + 1, size, divergence, failed, state.failures + failed)
-        return unravel(difference(new, point)), state
+        return unravel(change), TrustRegionState(
+            state.steps + 1, size, divergence, failed, state.failures + failed, residual
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -175,21 +188,44 @@ def _trusted_step(
     gradient: Array,
     limit: Array,
     rate: Array,
-) -> tuple[Array, Array, Array, Array]:
-    near = space.near(point)
+    max_products: Array,
+) -> tuple[Array, Array, Array, Array, Array]:
+    near, unit, slack = space.near(point), magnitude(gradient), epsilon(point) ** 0.5
     # However early the solve ends, its result leads downhill, and the step is checked below.
-    heading = near.solve(-gradient, tolerance=epsilon(point) ** 0.5, max_steps=100).solution
-    curve, length = near.curve(heading), near.length(heading)
+    found = near.solve(-gradient / unit, tolerance=slack, max_steps=max_products)
+    curve, length = near.curve(found.solution), near.length(found.solution)
+    before = None if loss is None else loss(point)
+    fastest = (rate * unit).astype(point.dtype)
 
-    def is_allowed(size: Array) -> Array:
-        new = space.position(curve(size))
-        allowed = jnp.isfinite(new).all() & (space.divergence(point, new) <= limit)
-        return allowed if loss is None else allowed & (loss(new) <= loss(point))
+    def is_allowed(time: Array) -> Array:
+        new = space.position(point + difference(curve(time), point))
+        allowed = jnp.isfinite(new).all() & (space.divergence(point, new) <= (1 - slack) * limit)
+        # A step that rounds to nothing is no success, unless the learning rate asked for it.
+        allowed &= (new != point).any() | (time == fastest)
+        return allowed if loss is None else allowed & (loss(new) <= before)
 
-    longest = jnp.minimum(rate, jnp.sqrt(2 * limit) / or_one(length)).astype(point.dtype)
-    size = backtrack(is_allowed, jnp.where(length > 0, longest, 0))
-    new = jnp.where(size > 0, curve(size), point)
-    return new, size, space.divergence(point, new), (size == 0) & (gradient != 0).any()
+    # Rounding must neither hide a breach of the limit, nor halve a step whose model is exact.
+    reach = jnp.sqrt(2 * (1 - 2 * slack) * limit) / or_one(length)
+    longest = jnp.minimum(fastest, reach).astype(point.dtype)
+    time = backtrack(is_allowed, jnp.where((length > 0) & (longest < jnp.inf), longest, 0))
+    change = jnp.where(time > 0, difference(curve(time), point), 0)
+    size, failed = jnp.where(time > 0, time / unit, 0), (time == 0) & (gradient != 0).any()
+    return change, size, space.divergence(point, point + change), failed, found.residual
+
+
+def magnitude(v: Array) -> Array:
+    """A power of 2 near the largest entry. Divided by it, a vector can be squared safely."""
+    largest = jax.lax.stop_gradient(jnp.abs(v).max())
+    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
+
+
+def read_damping(damping: ArrayLike) -> ArrayLike:
+    if jnp.ndim(damping):
+        raise ValueError(f"`damping` must be a scalar, got shape {jnp.shape(damping)}.")
+    if not is_concrete(damping):
+        return poison(jnp.asarray(damping), NONNEGATIVE.contains(damping))
+    NONNEGATIVE.check(damping, "`damping`")
+    return damping
 
 
 def at_step(value: optax.ScalarOrSchedule, count: Array) -> Any:
