@@ -98,7 +98,7 @@ def train(name, updates, seed, episodes=16, options=OPTIONS):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", nargs="?", default="CartPole-v1")
-    parser.add_argument("--updates", type=int, default=5)
+    parser.add_argument("--updates", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     for i, (mean_return, step) in enumerate(train(**vars(parser.parse_args()))):
         print(f"{i:3}  return {mean_return:7.1f}  KL {step.kl:.4f}  gain {step.gain:.3f}")
