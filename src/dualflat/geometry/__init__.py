@@ -14,6 +14,7 @@ from dualflat.geometry.projections import (
     maximum_entropy,
 )
 from dualflat.geometry.report import Report
+from dualflat.geometry.scores import score
 
 __all__ = [
     "Geometry",
@@ -32,4 +33,5 @@ __all__ = [
     "match_moments",
     "maximum_entropy",
     "pairwise_distances",
+    "score",
 ]

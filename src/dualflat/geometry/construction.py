@@ -34,7 +34,7 @@ def from_divergence(divergence: Callable[[Array, Array], Array]) -> Builder:
                 raise ValueError(f"A divergence must return a scalar, got shape {value.shape}.")
             return value.reshape(())
 
-        return DivergenceSource(_stage(scalar, point, point))
+        return DivergenceSource(stage(scalar, point, point))
 
     return build
 
@@ -53,7 +53,7 @@ def from_potential(given: Potential | Map) -> Builder:
             t, ndim = chart(t), potential.domain.ndim
             return unpack(t) if ndim == 2 else t if ndim else t.reshape(())
 
-        staged = _stage(to_point, point)
+        staged = stage(to_point, point)
         return PotentialSource(potential._prepared(jax.eval_shape(staged, point)), staged)
 
     return build
@@ -101,7 +101,7 @@ def _check_callable(function: Any, name: str) -> None:
         raise TypeError(f"`{name}` must be a function, got {type(function).__name__}.")
 
 
-def _stage(function: Callable[..., Any], *points: Array) -> Staged:
+def stage(function: Callable[..., Any], *points: Array) -> Staged:
     return _check_indices(Staged(function, *points), *points)
 
 

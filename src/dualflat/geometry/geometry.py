@@ -114,9 +114,14 @@ class Geometry(eqx.Module):
 
     def natural_gradient(self, function: Map, t: Numbers) -> Array:
         """g⁻¹ ∇function(t)."""
-        (t,) = _read({"t": t})
-        gradient = map_batch(jax.grad(function), t.shape[:-1], t)
-        return self._apply(operations.natural_gradient, {"t": t, "The gradient": gradient})
+        return self._apply(operations.natural_gradient, _with_gradient(function, t))
+
+    def steepest_descent(self, function: Map, t: Numbers) -> Array:
+        """The v with g(v, v) = 1 along which `function` falls fastest, or 0 if it is stationary.
+
+        √(2ε) v is the best step for the linearised function, among those with ½ g(δ, δ) ≤ ε.
+        """
+        return self._apply(operations.steepest_descent, _with_gradient(function, t))
 
     def cubic_tensor(self, t: Numbers) -> Array:
         """Amari and Chentsov's tensor T = Γ⁽⁻¹⁾ − Γ⁽⁺¹⁾."""
@@ -305,6 +310,11 @@ def _read(vectors: dict[str, Numbers], dtype: jnp.dtype | None = None) -> list[A
             f"Coordinates lie along a last axis of one length, but the shapes are {shapes}."
         )
     return list(jnp.broadcast_arrays(*arrays))
+
+
+def _with_gradient(function: Map, t: Numbers) -> dict[str, Array]:
+    (t,) = _read({"t": t})
+    return {"t": t, "The gradient": map_batch(jax.grad(function), t.shape[:-1], t)}
 
 
 def _read_option(name: str, value: Numbers, like: Array) -> Array | None:

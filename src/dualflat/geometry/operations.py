@@ -12,7 +12,7 @@ from dualflat.geometry.local import Local
 from dualflat.geometry.sources import Source
 from dualflat.metrics import Metric
 from dualflat.numerics.domains import poison
-from dualflat.numerics.linalg import einsum, epsilon, matmul
+from dualflat.numerics.linalg import einsum, epsilon, matmul, or_one
 from dualflat.numerics.matrices import symmetric
 
 Alpha = Array | None
@@ -61,6 +61,12 @@ def metric(source: Source, t: Array) -> Metric:
 
 def natural_gradient(source: Source, t: Array, gradient: Array) -> Array:
     return raise_index(source.at(t), gradient)
+
+
+def steepest_descent(source: Source, t: Array, gradient: Array) -> Array:
+    gradient /= or_one(jnp.abs(gradient).max())  # Its square could underflow or overflow.
+    ascent = natural_gradient(source, t, gradient)
+    return -ascent / jnp.sqrt(or_one(matmul(ascent, gradient)))
 
 
 def jeffreys_volume(source: Source, t: Array) -> Array:

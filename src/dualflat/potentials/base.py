@@ -101,6 +101,18 @@ class Potential(eqx.Module):
         """The Bregman divergence ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩, accurate also for close points."""
         return self._run("_exact_divergence", x=x, y=y)
 
+    def tangent(self, x: Numbers, y: Numbers) -> Array:
+        """ψ(y) + ⟨∇ψ(y), x − y⟩: the height at x of the hyperplane that supports ψ at y.
+
+        It lies `divergence(x, y)` below ψ(x). Unlike y, x need not be in the domain.
+        """
+        x, y = as_floats({"`x`": x, "`y`": y})
+        ready, (y,) = self._read(y=y)
+        if ready._point_shape(x) != ready._point_shape(y):
+            raise ValueError(f"The points differ in shape: {[x.shape, y.shape]}.")
+        rise = ready.pairing(REAL.guard(x, "`x`") - y, self._run("_gradient", y=y))
+        return self._run("_value", y=y) + rise
+
     def pairing(self, x: Array, y: Array) -> Array:
         """⟨x, y⟩ for batches. A zero in `x` outweighs an infinity in `y`."""
         return jnp.sum(x * jnp.where((x == 0) & jnp.isinf(y), 0, y), axis=self._axes)

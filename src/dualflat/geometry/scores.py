@@ -1,0 +1,45 @@
+"""The score, which is how a model's tangent vectors act on an observation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.geometry.construction import stage
+from dualflat.numerics.arrays import Numbers, as_array, as_floats
+from dualflat.numerics.domains import VECTOR, first_index, poison
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.tracing import Staged, is_concrete
+
+
+def score(model: Callable[[Array], Any], t: Numbers, x: Numbers) -> Array:
+    """∂ log p(x; t) / ∂t for p = `model(t)`, along a last axis after those of `p.log_prob(x)`.
+
+    ```python
+    dfl.score(lambda t: dfl.Normal(t[0], t[1]), [0.0, 2.0], [1.0, 3.0])
+    ```
+
+    Under p its mean is 0, and its covariance is the Fisher metric.
+    """
+    t, x = jnp.atleast_1d(as_floats({"`t`": t})[0]), jnp.asarray(as_array(x, "`x`"))
+    if t.ndim > 1:
+        raise ValueError(f"`t` must be one vector, got shape {t.shape}. Use `jax.vmap`.")
+    t = VECTOR.guard(t, "`t`")
+    scores = _slopes(stage(lambda t: model(t).log_prob(x), t), t)
+    if is_concrete(scores) and np.isnan(scores).any():
+        model(t)  # A parameter outside its domain has an error of its own.
+        index = first_index(np.isnan(scores).any(-1))
+        raise DomainError(
+            f"`x` has no score{f' at index {index}' if index else ''}: it lies outside the "
+            f"support, or the log-density is not smooth at t = {t}."
+        )
+    return scores
+
+
+@jax.jit
+def _slopes(log_prob: Staged, t: Array) -> Array:
+    slopes, logs = jax.jacfwd(lambda t: (log_prob(t),) * 2, has_aux=True)(t)
+    return poison(slopes, jnp.isfinite(logs))
