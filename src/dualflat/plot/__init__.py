@@ -1,0 +1,30 @@
+"""Pictures of geometries and optimizers. Each function takes and returns matplotlib axes."""
+
+from importlib.util import find_spec
+
+if find_spec("matplotlib") is None:
+    raise ModuleNotFoundError(
+        'dualflat.plot needs matplotlib: pip install "dualflat[plot]"', name="matplotlib"
+    )
+
+from dualflat.plot.balls import divergence_balls, fisher_ellipses
+from dualflat.plot.conjugates import legendre
+from dualflat.plot.landscapes import optimizer_paths, two_charts
+from dualflat.plot.lines import dual_geodesics, geodesics, simplex_geodesics
+from dualflat.plot.series import convergence, densities, spectrum
+from dualflat.plot.triangle import pythagoras
+
+__all__ = [
+    "convergence",
+    "densities",
+    "divergence_balls",
+    "dual_geodesics",
+    "fisher_ellipses",
+    "geodesics",
+    "legendre",
+    "optimizer_paths",
+    "pythagoras",
+    "simplex_geodesics",
+    "spectrum",
+    "two_charts",
+]

@@ -1,0 +1,113 @@
+"""Points along the α-geodesics of an exponential family, close enough to join by straight lines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from dualflat.distributions import (
+    Categorical,
+    ExponentialFamily,
+    LogNormal,
+    Multinomial,
+    Normal,
+    e_geodesic,
+    m_geodesic,
+)
+from dualflat.distributions.flat import check_same_family
+from dualflat.distributions.kullback_leibler import broadcast_pair, check_pair
+from dualflat.geometry import Geometry
+from dualflat.numerics.errors import DomainError
+
+Coordinates = Callable[[Any], Any]
+"""From a batch of distributions to a pair of arrays: across, and up."""
+
+_POINTS = 200
+
+
+def natural(p: ExponentialFamily) -> np.ndarray:
+    return np.asarray(p.natural).T
+
+
+def expectation(p: ExponentialFamily) -> np.ndarray:
+    return np.asarray(p.expectation).T
+
+
+def pairs(p: Any, q: Any) -> list[tuple[Any, Any]]:
+    """The single ends in two batches that broadcast."""
+    q = check_same_family(p, q)
+    check_pair(p, q)
+    p, q = ends = jax.tree.map(np.asarray, broadcast_pair(p, q))
+    if 0 in p.batch_shape:
+        raise ValueError("The batch of distributions is empty.")
+    return [
+        jax.device_put(jax.tree.map(lambda a, i=i: a[i], ends)) for i in np.ndindex(p.batch_shape)
+    ]
+
+
+def trace(p: Any, q: Any, alpha: float, coordinates: Coordinates) -> np.ndarray:
+    """Rows of coordinates from p to q."""
+    t, eps = np.linspace(0, 1, _POINTS), np.finfo(p.dtype).eps
+    for _ in range(8):
+        points = _locate(_members(p, q, t.astype(p.dtype), alpha), coordinates)
+        sizes = np.abs(points).max(0)
+        noise = 100 * eps**0.5 * sizes + eps**0.75 * sizes.max() + np.finfo(float).tiny
+        steps = np.hypot(*(np.diff(points, axis=0) / np.maximum(np.ptp(points, axis=0), noise)).T)
+        if steps.max() < 0.025:
+            return points
+        # A geodesic can cover most of its way in an instant. Space the times by drawn length.
+        lengths = np.append(0, np.cumsum(steps + 1e-4))
+        t = np.interp(np.linspace(0, lengths[-1], _POINTS), lengths, t)
+    raise DomainError(
+        f"The geodesic for α = {alpha:g} jumps near {points[steps.argmax()]}. An end is on or too "
+        "near the edge of the family, or the coordinates are not continuous."
+    )
+
+
+def _locate(members: ExponentialFamily, coordinates: Coordinates) -> np.ndarray:
+    points = np.asarray(coordinates(members), float)
+    if points.shape != (2, _POINTS):
+        raise ValueError(
+            f"`coordinates` must return two numbers for each of {_POINTS} distributions, as a pair "
+            f"of arrays. Got shape {points.shape}."
+        )
+    if not np.isfinite(points).all():
+        raise DomainError(
+            "The geodesic has coordinates that are not finite. On the edge of a family, as for a "
+            "probability of 0, θ is infinite."
+        )
+    return points.T
+
+
+def _members(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
+    """Members on the geodesic, with p at t = 0 and q at t = 1. The pace need not be its own."""
+    if abs(alpha) == 1:
+        return (e_geodesic if alpha == 1 else m_geodesic)(p, q, t)
+    if isinstance(p, Normal | LogNormal):
+        return _normals(p, q, t, alpha)
+    if isinstance(p, Categorical | Multinomial):
+        return _chances(p, q, t[:, None], alpha)
+    # As an array, α = 0 shares its compiled code with the others.
+    theta = Geometry.from_potential(p.potential).geodesic(p.natural, q.natural, t, np.array(alpha))
+    return p.from_natural(theta, **p._fixed)
+
+
+def _normals(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
+    """The variance is a parabola in the mean, with second derivative α − 1."""
+    (a, u), (b, v) = ((float(r.loc), float(r.scale) ** 2) for r in (p, q))
+    variance = (1 - t) * u + t * v + (1 - alpha) / 2 * t * (1 - t) * (b - a) ** 2
+    if (variance <= 0).any():
+        raise DomainError(f"No geodesic joins these for α = {alpha:g}: its scale would reach 0.")
+    return type(p)((1 - t) * a + t * b, np.sqrt(variance))
+
+
+def _chances(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
+    """The chances to the power (1 − α)/2 move on a straight line, up to a common factor."""
+    power = (1 - alpha) / 2
+    start, end = (power * np.asarray(r._log_probs) for r in (p, q))
+    if np.isposinf([start, end]).any():
+        raise DomainError(f"No geodesic for α = {alpha:g} reaches a probability of 0.")
+    with np.errstate(divide="ignore"):
+        logits = np.logaddexp(np.log1p(-t) + start, np.log(t) + end) / power
+    return type(p)(**p._fixed, logits=logits)

@@ -1,0 +1,61 @@
+"""A user's function on many points of a plane, with NaN outside its domain."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from matplotlib.axes import Axes
+
+from dualflat.geometry.construction import stage
+from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.tracing import Staged
+
+SIDE = 160
+
+
+def grid(window: np.ndarray) -> np.ndarray:
+    """Points of shape (SIDE, SIDE, 2) that fill a window."""
+    return np.stack(np.meshgrid(*np.linspace(window[:, 0], window[:, 1], SIDE).T), axis=-1)
+
+
+def batched(
+    function: Callable[..., Array], name: str, shape: tuple[int, ...] = (), arguments: int = 1
+) -> Callable[..., np.ndarray]:
+    """A function of single points as one of arrays of them. Its result must have `shape`."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
+
+    def checked(*points: Array) -> Array:
+        value = jnp.asarray(function(*points), points[0].dtype)
+        if value.squeeze().shape != shape:
+            wanted = "two coordinates" if shape else "a scalar"
+            raise ValueError(f"{name} must return {wanted}, got shape {value.shape}.")
+        return value.squeeze()
+
+    staged = stage(checked, *[jnp.zeros(2)] * arguments)
+
+    def evaluate(*arrays: np.ndarray) -> np.ndarray:
+        # Every call is padded to whole grids, so that one compilation serves them all.
+        points = np.stack(np.broadcast_arrays(*arrays), axis=-2)
+        count = points[..., 0, 0].size
+        padded = np.resize(points, (-(-count // SIDE**2), SIDE**2, arguments, 2))
+        values = np.concatenate([_evaluate(staged, part) for part in padded])
+        return values[:count].reshape(points.shape[:-2] + shape).astype(float)
+
+    return evaluate
+
+
+@jax.jit
+def _evaluate(function: Staged, points: Array) -> Array:
+    return map_batch(function, points.shape[:1], *points.swapaxes(0, 1))
+
+
+def show_window(ax: Axes, points: np.ndarray, is_outside: np.ndarray) -> None:
+    """Fit the axes to a grid, and hatch its part that lies outside the domain."""
+    x, y = points[..., 0], points[..., 1]
+    if is_outside.any():
+        hatched = ax.contourf(x, y, is_outside * 1.0, [0.5, 1.5], colors="none", hatches=["///"])
+        hatched.set(edgecolor="0.6", linewidth=0, zorder=0.5)
+    ax.set(xlim=(x.min(), x.max()), ylim=(y.min(), y.max()))

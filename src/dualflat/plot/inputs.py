@@ -1,0 +1,64 @@
+"""From what users pass to checked NumPy arrays and names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dualflat.numerics.arrays import Numbers, as_array
+from dualflat.numerics.domains import REAL, Domain
+
+Names = Iterable[object] | None
+
+
+def read_numbers(value: Numbers, name: str, domain: Domain = REAL) -> np.ndarray:
+    array = np.asarray(as_array(value, name), float)
+    if not array.size:
+        raise ValueError(f"{name} is empty.")
+    return domain.guard(array, name)
+
+
+def read_number(value: Numbers, name: str, domain: Domain = REAL) -> float:
+    array = read_numbers(value, name, domain)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, got shape {array.shape}.")
+    return array.item()
+
+
+def read_points(value: Numbers, name: str) -> np.ndarray:
+    """Points of a plane, as rows."""
+    points = read_numbers(value, name)
+    if points.shape[-1:] != (2,):
+        raise ValueError(
+            f"{name} must have two coordinates along the last axis, got shape {points.shape}."
+        )
+    return points.reshape(-1, 2)
+
+
+def read_window(window: Numbers) -> np.ndarray:
+    ends = read_numbers(window, "`window`")
+    if ends.shape != (2, 2) or not (ends[:, 0] < ends[:, 1]).all():
+        raise ValueError(f"`window` must be [(left, right), (bottom, top)], rising. Got {window}.")
+    return ends
+
+
+def read_names(
+    names: Names, count: int, table: Any = None, name: str = "`names`"
+) -> tuple[str, ...] | None:
+    """The names that were given, or else the columns of `table` if it is a data frame."""
+    names = getattr(table, "columns", None) if names is None else names
+    if names is None:
+        return None
+    is_list = isinstance(names, Iterable) and not isinstance(names, str)
+    texts = tuple(map(str, names)) if is_list else ()
+    if len(texts) != count:
+        raise ValueError(f"{name} must list {count} names, got {names!r}.")
+    return texts
+
+
+def read_named(items: Any, name: str) -> dict[Any, Any]:
+    if not (isinstance(items, Mapping) or hasattr(items, "columns")):
+        raise TypeError(f"{name} must be a dict with a name for each, got {type(items).__name__}.")
+    if not (named := dict(items)):
+        raise ValueError(f"{name} is empty.")
+    return named

@@ -1,0 +1,123 @@
+"""The α-geodesics between members of an exponential family, in a chart or on the simplex."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from dualflat.distributions import Categorical, ExponentialFamily, Multinomial
+from dualflat.numerics.arrays import Numbers
+from dualflat.plot import canvas, curves
+from dualflat.plot.inputs import Names, read_names, read_numbers
+
+Traces = dict[float, list[np.ndarray]]
+
+_KNOWN = {1.0: "e-geodesic (α = 1)", -1.0: "m-geodesic (α = −1)", 0.0: "Fisher-Rao (α = 0)"}
+_CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+
+
+def geodesics(
+    p: ExponentialFamily,
+    q: ExponentialFamily,
+    coordinates: curves.Coordinates,
+    *,
+    alphas: Numbers = (1, 0, -1),
+    names: Names = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The α-geodesics from p to q, whose batches broadcast, in coordinates of your own.
+
+    ```python
+    dfl.plot.geodesics(dfl.Normal(0, 1), dfl.Normal(4, 2), lambda p: (p.loc, p.scale))
+    ```
+
+    `coordinates` maps a batch of members to a pair of arrays. There are closed forms for α = ±1,
+    and for any α in `Normal`, `LogNormal`, `Categorical` and `Multinomial`. The rest come from
+    `Geometry.geodesic`, which is slow to compile and raises an error if it fails.
+    """
+    if not callable(coordinates):
+        raise TypeError(f"`coordinates` must be a function, got {type(coordinates).__name__}.")
+    names, traces = read_names(names, 2), _traces(p, q, alphas, coordinates)
+    ax = _draw(canvas.one_panel(ax), traces)
+    canvas.name_axes(ax, names)
+    canvas.legend(ax)
+    return ax
+
+
+def dual_geodesics(
+    p: ExponentialFamily,
+    q: ExponentialFamily,
+    *,
+    alphas: Numbers = (1, 0, -1),
+    axes: Iterable[Axes] | None = None,
+) -> canvas.Panels:
+    """`geodesics` in θ and in η, side by side, for a family with two parameters."""
+    views = [_traces(p, q, alphas, coordinates) for coordinates in dual_charts(p)]
+    panels = dual_panels(axes)
+    for ax, traces in zip(panels, views, strict=True):
+        _draw(ax, traces)
+    canvas.legend(panels[0])
+    return panels
+
+
+def simplex_geodesics(
+    p: Categorical | Multinomial,
+    q: Categorical | Multinomial,
+    *,
+    alphas: Numbers = (1, 0, -1),
+    names: Names = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """`geodesics` between chances of three outcomes. `names` go to the triangle's corners."""
+    for end in (p, q):
+        if not isinstance(end, Categorical | Multinomial):
+            raise TypeError(f"Expected a Categorical or a Multinomial, got {type(end).__name__}.")
+        if end.probs.shape[-1] != 3:
+            raise ValueError(f"A triangle shows three outcomes, got {end.probs.shape[-1]}.")
+    names = read_names(names, 3) or [f"outcome {i}" for i in range(3)]
+    traces = _traces(p, q, alphas, lambda r: (np.asarray(r.probs) @ _CORNERS).T)
+    ax = _draw(canvas.one_panel(ax), traces)
+    ax.fill(*_CORNERS.T, facecolor="0.97", edgecolor="0.4", linewidth=1, zorder=0)
+    for name, corner, rise in zip(names, _CORNERS, [-10, -10, 9], strict=True):
+        canvas.write(ax, name, corner, (0, rise))
+    ax.set(aspect="equal", xlim=(-0.12, 1.12), ylim=(-0.08, 0.94))
+    ax.set_axis_off()
+    canvas.legend(ax, loc="upper left", bbox_to_anchor=(0.66, 0.95), frameon=False)
+    return ax
+
+
+def dual_charts(p: ExponentialFamily) -> list[curves.Coordinates]:
+    if isinstance(p, ExponentialFamily) and p.natural.shape[-1] != 2:
+        raise ValueError(
+            f"θ and η can be drawn for a family with two parameters, but this {type(p).__name__} "
+            f"has {p.natural.shape[-1]}. `geodesics` takes any two coordinates."
+        )
+    return [curves.natural, curves.expectation]
+
+
+def dual_panels(axes: Iterable[Axes] | None) -> canvas.Panels:
+    panels = canvas.two_panels(axes)
+    for ax, kind, letter in zip(panels, ["Natural", "Expectation"], "θη", strict=True):
+        canvas.name_axes(ax, (f"{letter}[0]", f"{letter}[1]"))
+        canvas.set_title(ax, f"{kind} parameters {letter}")
+    return panels
+
+
+def _traces(
+    p: ExponentialFamily, q: ExponentialFamily, alphas: Numbers, coordinates: curves.Coordinates
+) -> Traces:
+    ends = curves.pairs(p, q)
+    return {
+        alpha: [curves.trace(*pair, alpha, coordinates) for pair in ends]
+        for alpha in read_numbers(alphas, "`alphas`").ravel().tolist()
+    }
+
+
+def _draw(ax: Axes, traces: Traces) -> Axes:
+    order = list(_KNOWN | traces)  # The named geodesics look the same in every picture.
+    for alpha, parts in traces.items():
+        points = np.vstack([row for part in parts for row in (part, [np.nan, np.nan])])
+        label = _KNOWN.get(alpha, f"α = {alpha:g}".replace("-", "−"))
+        canvas.draw(ax, points, label, **canvas.style(order.index(alpha)))
+    canvas.dots(ax, [part[end] for part in parts for end in (0, -1)])
+    return ax
