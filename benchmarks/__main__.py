@@ -8,9 +8,9 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import families, fitting, geometry, minimize, networks  # noqa: E402
+from benchmarks import families, fitting, geometry, inference, minimize, networks, policy  # noqa: E402
 
-MODULES = [fitting, families, geometry, minimize, networks]
+MODULES = [fitting, families, geometry, minimize, networks, inference, policy]
 BENCHMARKS = {run.__name__: run for module in MODULES for run in module.BENCHMARKS}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,5 +26,7 @@ print(
 )
 for name in arguments.names or BENCHMARKS:
     # Networks train in float32, as their users run them.
-    jax.config.update("jax_enable_x64", BENCHMARKS[name] not in networks.BENCHMARKS)
+    jax.config.update(
+        "jax_enable_x64", BENCHMARKS[name] not in networks.BENCHMARKS + policy.BENCHMARKS
+    )
     BENCHMARKS[name](arguments.seed)

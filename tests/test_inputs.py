@@ -215,7 +215,7 @@ def test_only_long_runs_show_progress(capsys, monkeypatch):
     capsys.readouterr()
     dfl.fit(**GOOD)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(driver, "_PROGRESS_DELAY", 0)
+    monkeypatch.setattr(driver, "PROGRESS_DELAY", 0)
     dfl.fit(**GOOD)
     assert "steps" in capsys.readouterr().err
     dfl.fit(**GOOD, progress=False)

@@ -1,5 +1,8 @@
 """Information geometry on JAX: hand it the loss, get the geometry and the optimizer."""
 
+import importlib
+import types
+
 from dualflat import divergences, potentials
 from dualflat.distributions import (
     Bernoulli,
@@ -13,6 +16,7 @@ from dualflat.distributions import (
     ExponentialFamily,
     Gamma,
     Geometric,
+    Independent,
     InverseGamma,
     InverseGaussian,
     Logistic,
@@ -49,7 +53,7 @@ from dualflat.fisher import (
     curvature,
     fisher,
 )
-from dualflat.fitting import Minimum, Result, fit, fit_distribution, least_squares, minimize
+from dualflat.fitting import Minimum, Result, fit, fit_distribution, least_squares, minimize, shard
 from dualflat.geometry import (
     Geometry,
     Report,
@@ -67,8 +71,19 @@ from dualflat.geometry import (
     match_moments,
     maximum_entropy,
     pairwise_distances,
+    score,
 )
-from dualflat.inference import conjugate_update
+from dualflat.inference import (
+    MixtureFit,
+    PolicyStep,
+    Posterior,
+    conjugate_update,
+    fit_mixture,
+    fit_posterior,
+    from_numpyro,
+    natural_policy_gradient,
+    trpo_step,
+)
 from dualflat.metrics import (
     DenseMetric,
     DiagonalMetric,
@@ -81,6 +96,7 @@ from dualflat.numerics.errors import (
     CheckError,
     ConvergenceError,
     DomainError,
+    Interrupted,
     NoOptimumError,
     PrecisionError,
     SingularMetricError,
@@ -113,6 +129,8 @@ __all__ = [
     "Gamma",
     "Geometric",
     "Geometry",
+    "Independent",
+    "Interrupted",
     "InverseGamma",
     "InverseGaussian",
     "Kronecker",
@@ -126,12 +144,15 @@ __all__ = [
     "Minimum",
     "Mixture",
     "MixtureFamily",
+    "MixtureFit",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",
     "NoOptimumError",
     "Normal",
     "Poisson",
+    "PolicyStep",
+    "Posterior",
     "Potential",
     "PrecisionError",
     "Report",
@@ -165,7 +186,10 @@ __all__ = [
     "fit",
     "fit_distribution",
     "fit_margins",
+    "fit_mixture",
+    "fit_posterior",
     "frechet_mean",
+    "from_numpyro",
     "kl",
     "least_squares",
     "m_geodesic",
@@ -176,8 +200,18 @@ __all__ = [
     "mirror_descent",
     "mixture_path",
     "natural_gradient",
+    "natural_policy_gradient",
     "pairwise_distances",
     "potentials",
     "scale_by_fisher",
+    "score",
+    "shard",
+    "trpo_step",
     "trust_region",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    if name == "plot":  # It loads matplotlib, which is optional and slow to import.
+        return importlib.import_module("dualflat.plot")
+    raise AttributeError(f"module 'dualflat' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from dualflat.distributions.derived import exponential_family
 from dualflat.distributions.dirichlet import Beta, Dirichlet
 from dualflat.distributions.flat import ExponentialFamily
 from dualflat.distributions.gamma import Exponential, Gamma, InverseGamma
+from dualflat.distributions.independent import Independent
 from dualflat.distributions.inverse_gaussian import InverseGaussian
 from dualflat.distributions.kullback_leibler import kl
 from dualflat.distributions.location_scale import Cauchy, Logistic, StudentT
@@ -32,6 +33,7 @@ __all__ = [
     "ExponentialFamily",
     "Gamma",
     "Geometric",
+    "Independent",
     "InverseGamma",
     "InverseGaussian",
     "LogNormal",

@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution, Shape, computed
@@ -18,11 +19,12 @@ from dualflat.distributions.integrals import (
 )
 from dualflat.numerics.arrays import Numbers, map_batch
 from dualflat.numerics.derivatives import directional
-from dualflat.numerics.domains import SIMPLEX, Domain
-from dualflat.numerics.errors import check_size
+from dualflat.numerics.domains import SIMPLEX, Domain, culprit
+from dualflat.numerics.errors import DomainError, check_size
 from dualflat.numerics.linalg import finite_part, matmul, or_one
 from dualflat.numerics.quadrature import Landmarks, join
 from dualflat.numerics.special import entropy_gap, log_ratio, safe_log
+from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential
 
 
@@ -77,6 +79,14 @@ class Mixture(Distribution):
     def variance(self) -> Array:
         offsets = self.components.mean - self._against_components(self.mean)
         return self._average(self.components.variance + finite_part(offsets) ** 2)
+
+    def responsibilities(self, x: Numbers) -> Array:
+        """Along a last axis, the chance that each component made `x`."""
+        logs = self.components.log_prob(self._against_components(self._observation(x)))
+        shares = jax.nn.softmax(logs + jnp.log(self.weights))
+        if is_concrete(shares) and (is_lost := np.isnan(shares).any(-1)).any():
+            raise DomainError(f"No component can give the observation {culprit(x, is_lost)}.")
+        return shares
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         def at_nodes(p: Self, tangent: Self) -> Array:

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral
 from typing import ClassVar, NamedTuple
 
 from dualflat.fisher.blocks import Block, DiagonalBlock, FullBlock, LowRankBlock, RootBlock
 from dualflat.fisher.kronecker import kronecker_blocks
 from dualflat.fisher.layers import Use, find_layers
 from dualflat.fisher.network import Network
-from dualflat.numerics.errors import check_size
+from dualflat.numerics.errors import check_count, check_size
 
 
 class Layout(NamedTuple):
@@ -29,11 +28,6 @@ class Structure(ABC):
 
 def _all(network: Network) -> tuple[int, ...]:
     return tuple(range(len(network.leaves)))
-
-
-def _check_count(value: int, name: str) -> None:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"`{name}` must be a positive integer, got {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +69,7 @@ class LowRank(Structure):
     rank: int = 16
 
     def __post_init__(self) -> None:
-        _check_count(self.rank, "rank")
+        check_count(self.rank, "rank")
 
     def layout(self, network: Network) -> Layout:
         return Layout([LowRankBlock(_all(network), self.rank)], [])
@@ -91,7 +85,7 @@ class Kronecker(Structure):
     max_width: int = 1024
 
     def __post_init__(self) -> None:
-        _check_count(self.max_width, "max_width")
+        check_count(self.max_width, "max_width")
 
     def layout(self, network: Network) -> Layout:
         layers = find_layers(network)

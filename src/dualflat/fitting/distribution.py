@@ -22,7 +22,7 @@ from dualflat.distributions import (
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.location_scale import LocationScale
-from dualflat.fitting.data import Data, read_data, to_device
+from dualflat.fitting.data import Data, check_data, check_some_weight, read_data, to_device
 from dualflat.fitting.estimator import deliver
 from dualflat.fitting.fit import fit
 from dualflat.fitting.result import Result
@@ -63,13 +63,15 @@ def fit_distribution(
     """
     if not (isinstance(family, type) and issubclass(family, Distribution)):
         raise TypeError(f"`family` must be a class, such as dualflat.Gamma, got {family!r}.")
-    dtype, table = solver_dtype(dtype), read_data(None, data, weights, "`data`")
+    dtype, table = solver_dtype(dtype), check_data(read_data(None, data, weights, ("", "data")))
     x = to_device(table.y, dtype)
     w = jnp.ones(len(x), dtype) if table.weights is None else to_device(table.weights, dtype)
+    check_some_weight((w != 0).sum())
     if throw and not is_concrete((x, w)):
         raise TypeError("Under `jit` or `vmap`, pass `throw=False` and check `result.status`.")
     x = _stand_in(x, w)
-    fixed, support = _read_fixed(family, fixed, x)
+    fixed = read_fixed(family, fixed, x)
+    support = support_of(family, fixed)
     x = _read_rows(x, support, family, table)
     inside = support.contains(x).all() & (w >= 0).all()
 
@@ -90,15 +92,14 @@ def _stand_in(x: Array, w: Array) -> Array:
     return jax.vmap(jnp.where, (0, 0, None))(w != 0, x, x[jnp.argmax(w)])
 
 
-def _read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> tuple[dict[str, Any], Domain]:
-    """The parameters to hold, and the support that follows from them."""
+def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:
+    """The parameters to hold."""
     if family is Categorical:
         categories = fixed.get("categories")
         if categories is None:
             categories = int(jnp.max(jnp.where(COUNT.contains(x), x, 0))) + 1
         check_size(categories, 1, "The probabilities", "Number the categories from 0.")
-        last = categories - 1
-        return {"categories": int(categories)}, counts_up_to(last, f"an integer from 0 to {last}")
+        return {"categories": int(categories)}
     if family is Multinomial and x.ndim == 2:
         fixed = {"total_count": jnp.abs(jnp.round(x[0])).sum(), **fixed}
     if family is Binomial and "total_count" not in fixed:
@@ -118,14 +119,19 @@ def _read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> tuple[dict[str,
     if len(fixed) == len(domains):
         raise ValueError("Every parameter is held, so there is nothing to fit.")
     arrays = zip(fixed, as_floats(fixed, like=x), strict=True)
-    fixed = {name: jnp.asarray(domains[name].guard(a, f"`{name}`"), x.dtype) for name, a in arrays}
+    return {name: jnp.asarray(domains[name].guard(a, f"`{name}`"), x.dtype) for name, a in arrays}
+
+
+def support_of(family: Any, fixed: dict[str, Any]) -> Domain:
+    if family is Categorical:
+        last = fixed["categories"] - 1
+        return counts_up_to(last, f"an integer from 0 to {last}")
     if family in (Binomial, Multinomial):
-        return fixed, family(
-            **fixed, logits=jnp.zeros(x.shape[1:] if family is Multinomial else ())
-        ).support
+        logits = jnp.zeros((1,) if family is Multinomial else ())
+        return family(fixed.get("total_count", 0), logits=logits).support
     if not isinstance(family.support, Domain):
         raise TypeError(f"A {family.__name__} cannot be fitted without a start. Use `fit`.")
-    return fixed, family.support
+    return family.support
 
 
 def _read_rows(x: Array, support: Domain, family: Any, table: Data) -> Array:
@@ -137,15 +143,21 @@ def _read_rows(x: Array, support: Domain, family: Any, table: Data) -> Array:
             f"`data` must have one {kind} per row for a {family.__name__}, got shape {x.shape}. "
             "To fit each column by itself, use `jax.vmap`."
         )
+    check_support(x, support, family, table)
+    return x
+
+
+def check_support(x: Array, support: Domain, family: Any, table: Data) -> None:
     if is_concrete(inside := support.contains(x)) and is_concrete(table.weights):
-        for row in np.flatnonzero(~np.asarray(inside) & table.used_rows())[:1]:
-            zero = " It holds a zero." if x.ndim == 2 and (x[row] == 0).any() else ""
+        is_outside = ~np.asarray(inside).reshape(len(x), -1).all(axis=1)
+        for row in np.flatnonzero(is_outside & table.used_rows())[:1]:
+            has_zero = support.ndim == 1 and family is not Multinomial and (x[row] == 0).any()
             raise DomainError(
                 f"`data` is {x[row]} in {table.name_row(row)}, but an observation of a "
-                f"{family.__name__} must be "
-                f"{support.description}.{zero * (family is not Multinomial)}"
+                f"{family.__name__} must be {support.description}."
+                + " It holds a zero."
+                * bool(has_zero)
             )
-    return x
 
 
 def _explain(family: Any, x: np.ndarray, held: set[str]) -> str:

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -13,16 +12,23 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.parameters import Parameters
-from dualflat.fitting.result import Minimum, Result
+from dualflat.fitting.result import Outcome, Result
 from dualflat.metrics import DenseMetric, Inverse
-from dualflat.numerics.errors import ConvergenceError, DomainError, NoOptimumError, check_size
+from dualflat.numerics.errors import (
+    ConvergenceError,
+    DomainError,
+    Interrupted,
+    NoOptimumError,
+    check_count,
+    check_size,
+)
 from dualflat.numerics.linalg import matmul, namespace
 from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.driver import Solution, solve
 from dualflat.optim.objective import Objective
 from dualflat.optim.state import Status
 
-R = TypeVar("R", Result, Minimum)
+R = TypeVar("R", bound=Outcome)
 
 _ERRORS = {Status.NO_OPTIMUM: NoOptimumError}
 
@@ -42,8 +48,8 @@ class Estimator(Objective):
 
 
 def check_problem_size(samples: int, dimension: int, is_wide: bool, chunk_size: int | None) -> None:
-    if chunk_size is not None and (not isinstance(chunk_size, Integral) or chunk_size < 1):
-        raise ValueError(f"`chunk_size` must be a positive integer, got {chunk_size!r}.")
+    if chunk_size is not None:
+        check_count(chunk_size, "chunk_size")
     remedy = "For a problem of this size, use `minimize` or `natural_gradient`."
     if is_wide:
         check_size(samples, dimension, "The Jacobian", remedy)
@@ -65,6 +71,7 @@ def estimate(
         raise ValueError("Sandwich errors need at least as many observations as parameters.")
     start = start_for(estimator, parameters.start, throw)
     solution = solve(estimator, start, **options)
+    sandwich &= not (is_concrete(solution) and solution.state.status == Status.INTERRUPTED)
     with np.errstate(all="ignore"):
         fields = _conclude(estimator, solution, parameters.unravel, sandwich)
     for name in ("params", "stderr", "log_likelihood", "aic", "loss", "optional"):
@@ -78,7 +85,7 @@ def estimate(
     return deliver(result, throw)
 
 
-def start_for(problem: PyTree, start: Array, throw: bool) -> Any:
+def start_for(problem: PyTree, start: Any, throw: bool) -> Any:
     """The start as a NumPy array if the solve can be driven from Python, and otherwise JAX's."""
     start = jax.device_put(start)  # Under `jit`, even this gives a traced array.
     if is_concrete((problem, start)):
@@ -99,6 +106,8 @@ def deliver(result: R, throw: bool) -> R:
     plain = {"status": status, "steps": steps, "history": np.asarray(result.history)[:steps]}
     rank = {"rank": int(result.rank)} if isinstance(result, Result) else {}
     result = replace(result, **plain | rank)  # type: ignore[arg-type]
+    if status == Status.INTERRUPTED:  # Never swallowed, or a loop of fits could not be stopped.
+        raise Interrupted(result.message, result)
     if status == Status.CONVERGED or not throw:
         return result
     if status == Status.BAD_START:

@@ -1,6 +1,8 @@
 """Why a fit failed, in words. This runs only after a failure, on concrete values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +12,40 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Bernoulli, Binomial, Categorical, Distribution
 from dualflat.fitting.data import Data
+from dualflat.fitting.dataset import Dataset, as_table
 from dualflat.fitting.likelihood import Likelihood
+from dualflat.fitting.model import check_indices
+from dualflat.fitting.rows import Table
 from dualflat.fitting.summary import listing
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.errors import DomainError
+from dualflat.numerics.tracing import Staged
 from dualflat.optim.descent import Descent
 from dualflat.optim.driver import Solution
 from dualflat.optim.state import Status
 from dualflat.optim.verdict import Cause
 
-_OUT_OF_STEPS = (
-    "The limit of {} steps was reached without convergence. Raise `max_steps`, or start again from "
-    "the `params` of the partial result."
-)
+CUT_SHORT = (Status.MAX_STEPS, Status.INTERRUPTED)
 _NO_DERIVATIVE = (
     "but its derivatives are not. Look for a square root, a power or a norm at 0, an `exp` that "
     "overflows, or a `where` with NaN in its other branch."
 )
 
 
+def explain_cut(state: Any) -> str:
+    if state.status == Status.INTERRUPTED:
+        return f"Interrupted after {state.steps} steps. The best point so far is in `result`."
+    return (
+        f"The limit of {state.steps} steps was reached without convergence. Raise `max_steps`, or "
+        "start again from the `params` of the partial result."
+    )
+
+
 def explain_stop(solution: Solution, names: list[str]) -> str:
     """A failure that is not about the start, in terms that fit any loss."""
     state, verdict = solution
-    if state.status == Status.MAX_STEPS:
-        return _OUT_OF_STEPS.format(state.steps)
+    if state.status in CUT_SHORT:
+        return explain_cut(state)
     if state.status == Status.NO_DERIVATIVE:
         return f"The way down leads to points where the loss is finite, {_NO_DERIVATIVE}"
     if state.status == Status.STALLED:
@@ -60,8 +72,8 @@ def explain_stop(solution: Solution, names: list[str]) -> str:
 def explain_descent(state: Descent) -> str:
     """A failure of `minimize`."""
     loss, gap = state.last.loss, state.last.gap
-    if state.status == Status.MAX_STEPS:
-        return _OUT_OF_STEPS.format(state.steps)
+    if state.status in CUT_SHORT:
+        return explain_cut(state)
     if state.status == Status.BAD_START:
         if not np.isfinite(loss):
             return f"The loss is {loss} at the start. Start where it is finite."
@@ -103,26 +115,44 @@ def explain_likelihood(
     solution: Solution,
     names: list[str],
     likelihood: Likelihood,
-    data: Data,
+    dataset: Dataset,
     model: Callable[[Array, PyTree], Distribution],
 ) -> str:
-    state, cause = solution.state, solution.verdict.cause
+    state, cause, staged = solution.state, solution.verdict.cause, likelihood.model
+    example = likelihood.table.example
+
+    def pieces() -> Iterator[tuple[Data, Table]]:
+        return ((data, as_table(data, example, likelihood.dtype)) for data in dataset.pieces())
+
+    def first_found(look: Callable[..., str], *arguments: Any) -> str:
+        return next(filter(None, (look(staged, *piece, *arguments) for piece in pieces())), "")
+
     if state.status == Status.BAD_START:
-        return _explain_start(state.last.point, likelihood, data, model)
+        start = state.last.point
+        dataset.check(partial(check_indices, staged, start, example))
+        if found := first_found(_name_bad_row, start, model):
+            return found
+        if likelihood.log_prior and not np.isfinite(prior := likelihood.log_prior(start)):
+            return f"`log_prior` is {prior} at the start. Start where the prior is positive."
+        if not dataset.is_local:
+            return "The likelihood is not finite at the start, for rows of another process."
+        rough = first_found(_name_rough_row, start)
+        return f"The likelihood is finite at the start, {_NO_DERIVATIVE}{rough}"
     message = explain_stop(solution, names)
     if state.status == Status.NO_DERIVATIVE:
-        return message + _name_rough_row(likelihood, state.wall, data)
+        return message + first_found(_name_rough_row, state.wall)
     if state.status != Status.NO_OPTIMUM:
         return message
-
-    fitted, log_probs = _predict(likelihood, state.last.point)
-    used = data.used_rows()
-    certain = np.flatnonzero(used & (np.asarray(log_probs) > -1e-9))
+    certain = rows = 0
+    for data, table in pieces():
+        fitted, log_probs = _predict(staged, table, state.last.point)
+        certain += np.sum(data.used_rows() & (np.asarray(log_probs) > -1e-9))
+        rows += data.used_rows().sum()
     if isinstance(fitted, Bernoulli | Binomial | Categorical) and cause == Cause.RUNAWAY:
-        kind = "Complete" if len(certain) == used.sum() else "Quasi-complete"
+        kind = "Complete" if certain == rows else "Quasi-complete"
         return (
             f"{kind} separation: the covariates rule out some outcomes for certain, and predict "
-            f"{len(certain)} of {used.sum()} rows perfectly. {message} Add a `log_prior`, or drop "
+            f"{certain} of {rows} rows perfectly. {message} Add a `log_prior`, or drop "
             "the covariates that separate."
         )
     if fitted.support.is_discrete and cause == Cause.COLLAPSE:
@@ -130,12 +160,16 @@ def explain_likelihood(
             "No interior optimum exists: the fit keeps improving as the probability of some "
             "outcome goes to zero. Look for an outcome or a level that never occurs in the data."
         )
-    return message + _describe_limit(_predict(likelihood, state.anchor)[0], fitted, used, data)
+    return message + first_found(_describe_limit, state.anchor, state.last.point)
 
 
-def _describe_limit(before: Distribution, after: Distribution, used: np.ndarray, data: Data) -> str:
+def _describe_limit(staged: Staged, data: Data, table: Table, anchor: Array, end: Array) -> str:
     """Which of the distribution's own parameters was on its way to 0 or to infinity."""
+    before, after = (_predict(staged, table, point)[0] for point in (anchor, end))
+    used = data.used_rows()
     for name, value in after.parameters.items():
+        if isinstance(value, Distribution):
+            continue
         with np.errstate(all="ignore"):
             ratios = (np.asarray(value) / np.asarray(before.parameters[name])).reshape(
                 len(used), -1
@@ -156,12 +190,16 @@ def _describe_limit(before: Distribution, after: Distribution, used: np.ndarray,
     return ""
 
 
-def _explain_start(
-    start: Array, likelihood: Likelihood, data: Data, model: Callable[[Array, PyTree], Distribution]
+def _name_bad_row(
+    staged: Staged,
+    data: Data,
+    table: Table,
+    start: Array,
+    model: Callable[[Array, PyTree], Distribution],
 ) -> str:
-    predicted, log_probs = _predict(likelihood, start)
-    used, y = data.used_rows(), np.asarray(likelihood.y)
-    supported = np.asarray(predicted.support.contains(likelihood.y)).reshape(len(y), -1).all(axis=1)
+    predicted, log_probs = _predict(staged, table, start)
+    used, y = data.used_rows(), np.asarray(table.y)
+    supported = np.asarray(predicted.support.contains(table.y)).reshape(len(y), -1).all(axis=1)
     defined = ~np.isnan(np.asarray(log_probs))
     for row in np.flatnonzero(used & ~supported & defined)[:1]:
         return (
@@ -169,7 +207,7 @@ def _explain_start(
             f"{type(predicted).__name__} must be {predicted.support.description}."
         )
     for row in np.flatnonzero(used & ~np.isfinite(log_probs))[:1]:
-        x = jax.tree.map(lambda a, row=row: a[row], likelihood.x)
+        x = jax.tree.map(lambda a, row=row: a[row], table.x)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(x)):
             return (
                 f"`x` is infinite in {data.name_row(row)}, and the likelihood is not finite there."
@@ -183,10 +221,7 @@ def _explain_start(
             f"The likelihood is not finite at the start. In {data.name_row(row)}, {reason} "
             "Start elsewhere, or use a link such as `exp` that keeps the model in its domain."
         )
-    if likelihood.log_prior is not None and not np.isfinite(prior := likelihood.log_prior(start)):
-        return f"`log_prior` is {prior} at the start. Start where the prior is positive."
-    rough = _name_rough_row(likelihood, start, data)
-    return f"The likelihood is finite at the start, {_NO_DERIVATIVE}{rough}"
+    return ""
 
 
 def name_rough_residual(residuals: Callable[[Array], Array], point: Array) -> str:
@@ -194,18 +229,16 @@ def name_rough_residual(residuals: Callable[[Array], Array], point: Array) -> st
     return "".join(f" See residual {i}." for i in np.flatnonzero(~np.isfinite(slopes))[:1])
 
 
-def _name_rough_row(likelihood: Likelihood, point: Array, data: Data) -> str:
-    slopes = directional(lambda t: _predict(likelihood, t)[1], jnp.ones_like(point))(
-        jnp.asarray(point)
-    )
-    rough = np.flatnonzero(~np.isfinite(slopes) & data.used_rows())
+def _name_rough_row(staged: Staged, data: Data, table: Table, point: Array) -> str:
+    slope = directional(lambda t: _predict(staged, table, t)[1], jnp.ones_like(point))
+    rough = np.flatnonzero(~np.isfinite(slope(jnp.asarray(point))) & data.used_rows())
     return "".join(f" See {data.name_row(row)}." for row in rough[:1])
 
 
 @jax.jit
-def _predict(likelihood: Likelihood, point: Array) -> tuple[Distribution, Array]:
+def _predict(model: Staged, table: Table, point: Array) -> tuple[Distribution, Array]:
     def one(row: tuple[PyTree, Array]) -> tuple[Distribution, Array]:
-        p = likelihood.model(point, row[0])
+        p = model(point, row[0])
         return p, p.log_prob(row[1]).sum()
 
-    return jax.lax.map(one, (likelihood.x, likelihood.y), batch_size=4096)
+    return jax.lax.map(one, (table.x, table.y), batch_size=4096)

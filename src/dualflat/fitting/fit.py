@@ -1,6 +1,6 @@
 """Maximum likelihood for any model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -9,15 +9,15 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
-from dualflat.fitting.data import read_data, to_device
+from dualflat.fitting.dataset import Dataset
 from dualflat.fitting.estimator import check_problem_size, estimate
 from dualflat.fitting.explain import explain_likelihood
 from dualflat.fitting.likelihood import Likelihood
-from dualflat.fitting.model import stage_model, stage_scalar
+from dualflat.fitting.model import check_indices, stage_model, stage_scalar, with_index_faults
 from dualflat.fitting.parameters import label_by_columns, read_parameters
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import Numbers
-from dualflat.numerics.errors import solver_dtype
+from dualflat.numerics.errors import check_count, solver_dtype
 from dualflat.numerics.tracing import is_concrete
 
 _ALWAYS_DENSE_WITH_PRIOR = 256  # Up to here the dense solve is as quick, and more accurate.
@@ -26,10 +26,11 @@ _ALWAYS_DENSE_WITH_PRIOR = 256  # Up to here the dense solve is as quick, and mo
 def fit(
     model: Callable[[PyTree, PyTree], Distribution],
     params: PyTree,
-    x: PyTree,
-    y: Numbers,
+    x: PyTree = None,
+    y: Numbers = None,
     *,
     weights: Numbers | None = None,
+    batches: Iterable | None = None,
     log_prior: Callable[[PyTree], Array] | None = None,
     sandwich: bool = False,
     max_steps: int = 1000,
@@ -53,6 +54,8 @@ def fit(
         x: An array, a data frame or a pytree of them, with one row per example; or `None`.
         y: The responses, with one row per example.
         weights: How many times each row counts. Rows of weight 0 are ignored.
+        batches: In place of the arrays, a source of `(x, y)` or `(x, y, weights)` that can be read
+            many times. Memory-mapped and sharded arrays can be passed as they are.
         log_prior: A smooth scalar function of the parameters, for a penalised or MAP fit.
         sandwich: Also compute standard errors that stay valid when the model is wrong.
         max_steps: The most evaluations of the metric.
@@ -71,37 +74,40 @@ def fit(
     """
     dtype = solver_dtype(dtype)
     parameters = read_parameters(params, dtype)
-    data = read_data(x, y, weights)
+    if y is None and batches is None:
+        raise TypeError("Give the responses `y`, or `batches`.")
+    dataset = Dataset(x, y, weights, batches)
 
     def flat_model(point: Array, row: PyTree) -> Distribution:
         return model(parameters.unflatten(point), row)
 
-    staged, x, y = stage_model(flat_model, parameters.start, data)
-    if any(data.tables):
-        parameters = label_by_columns(parameters, model, x, data.tables)
+    staged, example = stage_model(flat_model, parameters.start, dataset.first)
+    if any(dataset.first.tables):
+        parameters = label_by_columns(parameters, model, example[0], dataset.first.tables)
+    check = partial(check_indices, staged, parameters.start, example)
+    chunk_size = None if chunk_size is None else check_count(chunk_size, "chunk_size")
+    table = dataset.load(example, dtype, check=check, block_size=chunk_size, progress=progress)
     likelihood = Likelihood(
         model=staged,
         log_prior=None if log_prior is None else stage_scalar(log_prior, parameters, "`log_prior`"),
-        x=x,
-        y=y,
-        weights=None if data.weights is None else to_device(data.weights, dtype),
-        heaviest_row=None if data.weights is None else data.weights.argmax(),
+        table=with_index_faults(staged, parameters.start, table),
         dimension=parameters.start.size,
         chunk_size=chunk_size,
         is_wide=False,
         dtype=dtype,
-        observations=len(y),
+        observations=len(table),
     )
-    return estimate(
+    result = estimate(
         likelihood := _choose_space(likelihood, parameters.start),
         parameters,
-        partial(explain_likelihood, likelihood=likelihood, data=data, model=flat_model),
+        partial(explain_likelihood, likelihood=likelihood, dataset=dataset, model=flat_model),
         sandwich=sandwich,
         throw=throw,
         max_steps=max_steps,
         geodesic=geodesic,
         progress=progress,
     )
+    return replace(result, observations=int(table.count)) if is_concrete(table.count) else result
 
 
 def _choose_space(likelihood: Likelihood, start: Array) -> Likelihood:
@@ -109,7 +115,8 @@ def _choose_space(likelihood: Likelihood, start: Array) -> Likelihood:
     samples = likelihood.observations
     if samples < start.size:
         samples *= likelihood.samples_per_row()
-    is_wide = samples < start.size
+    is_whole = likelihood.table.split is None and not likelihood.is_streamed
+    is_wide = is_whole and samples < start.size
     if is_wide and likelihood.log_prior is not None:
         is_wide = start.size > _ALWAYS_DENSE_WITH_PRIOR and is_concrete((likelihood, start))
         is_wide = is_wide and likelihood.has_separable_prior(start)

@@ -43,9 +43,6 @@ class SumOfSquares(Estimator):
     def loss(self, point: Array) -> Array:
         return jnp.sum(self.residuals(point) ** 2) / 2
 
-    def gradient(self, point: Array) -> Array:
-        return jax.grad(self.loss)(point)
-
     @kernel
     def expand(self, point: Array, *, robust: bool) -> Expansion:
         residuals, root = self.residuals(point), self._jacobian(point)

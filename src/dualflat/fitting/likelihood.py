@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,12 +11,14 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.estimator import Estimator
+from dualflat.fitting.rows import Rows
 from dualflat.geometry.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.metrics import DenseMetric, GramMetric, Inverse, LowRankMetric, Metric, RootMetric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import generic, matmul
+from dualflat.numerics.sharding import Merge
 from dualflat.numerics.tracing import Staged, kernel
-from dualflat.optim.objective import Expansion, Objective
+from dualflat.optim.objective import Expansion, Objective, projected_hessian
 
 T = TypeVar("T")
 
@@ -25,34 +27,23 @@ _STRIDE = 13  # A prime, so as not to fall in step with data that repeat a patte
 _ROWS_PER_PARAMETER = 100  # What a thinned objective must keep, to give a useful start.
 
 
-class Rows(NamedTuple):
-    x: PyTree
-    y: Array
-    weights: Array
-
-
 class Likelihood(Estimator):
     """Every sum over the data runs in chunks, so its memory does not grow with the rows."""
 
     model: Staged
     log_prior: Staged | None
-    x: PyTree
-    y: Array
-    weights: Array | None
-    heaviest_row: Array | None
+    table: Any
+    """A `Table` or a `Stream`."""
     dimension: int = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
-    stride: int = 1
-    """Only every so many rows are used, each standing in for those skipped. It is not static, so
-    the thinned objective shares the compiled code of the whole."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.table.is_streamed
 
     @kernel
     def loss(self, point: Array) -> Array:
         return self._sum(lambda rows: self._losses(point, rows).sum()) + self._penalty(point)
-
-    def gradient(self, point: Array) -> Array:
-        of_data = self._sum(lambda rows: jax.grad(lambda t: self._losses(t, rows).sum())(point))
-        return of_data + jax.grad(self._penalty)(point)
 
     @kernel
     def expand(self, point: Array, *, robust: bool) -> Expansion:
@@ -74,7 +65,7 @@ class Likelihood(Estimator):
         else:
             metric = DenseMetric(fisher[0] + self._prior_hessian(point))
         # Weights that are all tiny must not loosen the tolerances.
-        weight = 1.0 if self.weights is None else jnp.minimum(1, self.weights.mean())
+        weight = jnp.minimum(1, self.table.total / self.table.count)
         unit = jnp.sqrt(weight).astype(point.dtype)
         return Expansion(loss + penalty, gradient + pull, metric, magnitude + abs(penalty), unit)
 
@@ -90,11 +81,18 @@ class Likelihood(Estimator):
     def blur(self, point: Array) -> Array:
         rounding = jnp.finfo(point.dtype).eps * point * generic(point.shape, point.dtype)
 
-        def keep_largest(largest: Array, rows: Rows) -> Array:
+        def largest(rows: Rows) -> Array:
             moved = self._map(lambda chart, _: whitened_differential(chart, point)(rounding), rows)
-            return jnp.maximum(largest, jnp.abs(moved).max())
+            return jnp.abs(moved).max()
 
-        return self._fold(keep_largest, jnp.zeros((), point.dtype))
+        return self._sum(largest, jnp.maximum)
+
+    @kernel
+    def hessian(self, point: Array, frame: Array) -> Array:
+        def of_rows(rows: Rows) -> Array:
+            return projected_hessian(jax.grad(lambda t: self._losses(t, rows).sum()), point, frame)
+
+        return self._sum(of_rows) + projected_hessian(jax.grad(self._penalty), point, frame)
 
     @kernel
     def score_products(self, point: Array, frame: Array) -> Array:
@@ -120,13 +118,12 @@ class Likelihood(Estimator):
         return penalty - loss, inverse.rank - taken, 1.0
 
     def thinned(self) -> Objective | None:
-        plenty = len(self.y) >= _STRIDE * max(_ROWS_PER_PARAMETER * self.dimension, 2000)
-        return replace(self, stride=_STRIDE) if plenty else None
+        plenty = len(self.table) >= _STRIDE * max(_ROWS_PER_PARAMETER * self.dimension, 2000)
+        return replace(self, table=replace(self.table, stride=_STRIDE)) if plenty else None
 
     def samples_per_row(self) -> int:
         """The number of rows that one example adds to the metric's square root."""
-        point = jax.ShapeDtypeStruct((self.dimension,), self.y.dtype)
-        x = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), self.x)
+        point, x = jax.ShapeDtypeStruct((self.dimension,), self.dtype), self.table.example[0]
 
         def differential(model: Staged, point: Array, x: PyTree) -> Array:
             return whitened_differential(lambda t: model(t, x), point)(point)
@@ -138,16 +135,14 @@ class Likelihood(Estimator):
         return bool(_is_separable(self, point))
 
     def _wide_metric(self, point: Array, *, robust: bool) -> Metric:
-        root = self._root(point, self._chunk(0, len(self.y)), batch_size=self.chunk_size)
+        root = self._root(point, self.table.whole(), batch_size=self.chunk_size)
         if self.log_prior is None:
             return RootMetric(root) if robust else GramMetric(root)
         return LowRankMetric(root, self._prior_diagonal(point))
 
     def _robust_metric(self, point: Array) -> Metric:
-        def absorb(triangle: Array, rows: Rows) -> Array:
-            return jnp.linalg.qr(jnp.concatenate([triangle, self._root(point, rows)]), mode="r")
-
-        triangle = self._fold(absorb, jnp.zeros((point.size, point.size), point.dtype))
+        blank = jnp.zeros((point.size, point.size), point.dtype)
+        triangle = self._sum(lambda rows: _absorb(blank, self._root(point, rows)), _absorb)
         if self.log_prior is None:
             return RootMetric(triangle)
         convex, concave = DenseMetric(self._prior_hessian(point)).roots()
@@ -186,49 +181,14 @@ class Likelihood(Estimator):
             return jax.vmap(apply)(rows)
         return jax.lax.map(apply, rows, batch_size=batch_size)
 
-    def _sum(self, function: Callable[[Rows], T]) -> T:
-        function = jax.jit(function)  # So that it is traced only once.
-        if self._rows_per_chunk() == len(self.y):
-            return function(self._chunk(0, len(self.y)))
-        shapes = jax.eval_shape(function, self._chunk(jnp.int32(0), self._rows_per_chunk()))
-        zeros = jax.tree.map(jnp.zeros_like, shapes)
-        return self._fold(lambda total, rows: jax.tree.map(jnp.add, total, function(rows)), zeros)
-
-    def _fold(self, function: Callable[[T, Rows], T], initial: T) -> T:
-        size = self._rows_per_chunk()
-        return jax.lax.fori_loop(
-            0,
-            -(-len(self.y) // (size * self.stride)),
-            lambda i, total: function(total, self._chunk(i * size, size)),
-            initial,
-        )
-
-    def _rows_per_chunk(self) -> int:
-        if self.chunk_size is not None:
-            return min(self.chunk_size, len(self.y))
+    def _sum(self, function: Callable[[Rows], T], merge: Merge | None = None) -> T:
         samples = max(_CHUNK_ENTRIES // self.dimension, min(self.dimension, 1024))
-        chunks = -(-len(self.y) * self.samples_per_row() // samples)
-        return -(-len(self.y) // chunks)
+        size = self.chunk_size or -(-samples // self.samples_per_row())
+        return self.table.reduce(function, size, merge)
 
-    def _chunk(self, first: Array | int, size: int) -> Rows:
-        """Rows from `first` on. Past the end, the last row repeats with weight 0."""
-        indices = (first + jnp.arange(size)) * self.stride
-        x, y, weights = jax.tree.map(
-            lambda a: jnp.take(a, indices, axis=0, mode="clip"), (self.x, self.y, self.weights)
-        )
-        count = jnp.where(indices < len(self.y), self.stride, 0).astype(y.dtype)
-        if weights is None:
-            return Rows(x, y, count)
 
-        # A row of weight 0 may hold anything, NaN included, so another row stands in for it.
-        x, y = jax.tree.map(
-            lambda part, whole: jax.vmap(jnp.where, (0, 0, None))(
-                weights > 0, part, whole[self.heaviest_row]
-            ),
-            (x, y),
-            (self.x, self.y),
-        )
-        return Rows(x, y, count * jnp.where(weights >= 0, weights, jnp.nan))
+def _absorb(triangle: Array, root: Array) -> Array:
+    return jnp.linalg.qr(jnp.concatenate([triangle, root]), mode="r")
 
 
 @jax.jit

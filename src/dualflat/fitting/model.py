@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import equinox as eqx
@@ -13,20 +15,17 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Categorical, Distribution
 from dualflat.fitting.data import Data, to_device
+from dualflat.fitting.dataset import Example
 from dualflat.fitting.parameters import Parameters
 from dualflat.numerics.errors import DomainError, PrecisionError
+from dualflat.numerics.sharding import is_readable
 from dualflat.numerics.tracing import Staged, is_concrete
 
 
 def stage_model(
     model: Callable[[Array, PyTree], Distribution], start: Array, data: Data
-) -> tuple[Staged, PyTree, Array]:
-    """The model as a function of flat parameters, and `x` and `y` in the form that it takes.
-
-    Integers and booleans become floats, so that they cannot overflow or lower the precision. Those
-    that the model needs as they are, for an index or a mask, are found by trying.
-    """
-    leaves, structure = jax.tree.flatten(data.x)
+) -> tuple[Staged, Example]:
+    """The model as a function of flat parameters, and the form in which it takes a row."""
     shape = data.y.shape[1:]
 
     def for_response(point: Array, x: PyTree) -> Distribution:
@@ -41,11 +40,30 @@ def stage_model(
         p, shape = _match_response(p, data.y.shape[1:])
         return jax.tree.map(lambda leaf: with_precision(leaf, start.dtype, "The model"), p)
 
-    def trace(dtypes: list[Any]) -> Staged:
-        row = [jax.ShapeDtypeStruct(a.shape[1:], t) for a, t in zip(leaves, dtypes, strict=True)]
-        return Staged(for_response, start, jax.tree.unflatten(structure, row))
+    staged, x = stage_rows(for_response, start, data, start.dtype)
+    return staged, (x, jax.ShapeDtypeStruct(shape, start.dtype))
 
-    dtypes = [start.dtype] * len(leaves)
+
+def stage_rows(
+    function: Callable[[PyTree, PyTree], PyTree], point: PyTree, data: Data, dtype: jnp.dtype
+) -> tuple[Staged, PyTree]:
+    """A function of a point and a row of `x`, and the shapes of that row.
+
+    Integers and booleans become floats, so that they cannot overflow or lower the precision. Those
+    that the function needs as they are, for an index or a mask, are found by trying.
+    """
+    leaves, structure = jax.tree.flatten(data.x)
+
+    def row(dtypes: list[Any]) -> PyTree:
+        pairs = zip(leaves, dtypes, strict=True)
+        return jax.tree.unflatten(
+            structure, [jax.ShapeDtypeStruct(a.shape[1:], t) for a, t in pairs]
+        )
+
+    def trace(dtypes: list[Any]) -> Staged:
+        return Staged(function, point, row(dtypes))
+
+    dtypes = [dtype] * len(leaves)
     discrete = [i for i, a in enumerate(leaves) if not jnp.issubdtype(a.dtype, jnp.floating)]
     staged = _attempt(trace, dtypes)
     if staged is None:
@@ -60,43 +78,54 @@ def stage_model(
                 )
             raise
         for i in discrete:
-            trial = [*dtypes[:i], start.dtype, *dtypes[i + 1 :]]
+            trial = [*dtypes[:i], dtype, *dtypes[i + 1 :]]
             if (better := _attempt(trace, trial)) is not None:
                 staged, dtypes = better, trial
-    for i in discrete:
-        if (
-            staged.has_lookups
-            and dtypes[i] != start.dtype
-            and is_concrete((leaves[i], data.weights))
-        ):
-            _check_negative(np.asarray(leaves[i]), data)
-    x = jax.tree.unflatten(structure, list(map(to_device, leaves, dtypes)))
-    y = to_device(data.y.reshape(-1, *shape), start.dtype)
-    return staged, x, _check_indices(staged, start, x, y, data) if staged.has_lookups else y
+    return staged, row(dtypes)
 
 
-def _check_negative(indices: np.ndarray, data: Data) -> None:
-    negative = (indices < 0).reshape(len(indices), -1).any(axis=1)
-    for row in np.flatnonzero(negative & data.used_rows())[:1]:
-        raise DomainError(
-            f"`x` holds the negative index {indices[row]} in {data.name_row(row)}, which would "
-            "count from the end. pandas codes a missing category as -1."
-        )
+def check_indices(function: Staged, point: PyTree, example: Example, data: Data) -> None:
+    """Refuse a row for which JAX would clip an index, or count it from the end."""
+    if not (function.has_lookups and is_concrete((function, point, data.arrays))):
+        return
+    used = data.used_rows()
+    for indices, like in zip(jax.tree.leaves(data.x), jax.tree.leaves(example[0]), strict=True):
+        if not jnp.issubdtype(like.dtype, jnp.floating):
+            negative = (np.asarray(indices) < 0).reshape(len(indices), -1).any(axis=1)
+            for row in np.flatnonzero(negative & used)[:1]:
+                raise DomainError(
+                    f"`{data.names[0]}` holds the negative index {indices[row]} in "
+                    f"{data.name_row(row)}, which would count from the end. pandas codes a "
+                    "missing category as -1."
+                )
+    x = jax.tree.map(lambda a, like: to_device(a, like.dtype), data.x, example[0])
+    if is_concrete(clipped := _bad_rows(function, point, x, used)):
+        for row in np.flatnonzero(np.asarray(clipped) & used)[:1]:
+            raise DomainError(
+                f"The model uses an index that is out of range, in {data.name_row(row)}."
+            )
 
 
-def _check_indices(model: Staged, start: Array, x: PyTree, y: Array, data: Data) -> Array:
-    """Refuse a row for which JAX would clip an index. Under `jit`, make its response NaN."""
-    clipped = _clipped_rows(model, start, x, y)
-    if not is_concrete((clipped, data.weights)):
-        return jax.vmap(jnp.where, (0, None, 0))(clipped, jnp.nan, y)
-    for row in np.flatnonzero(np.asarray(clipped) & data.used_rows())[:1]:
-        raise DomainError(f"The model uses an index that is out of range, in {data.name_row(row)}.")
-    return y
+def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
+    """Where `check_indices` cannot look, give such rows the weight NaN, which fails the fit."""
+    if table.is_streamed or not function.has_lookups:
+        return table
+    if is_readable((function, point, table, jax.device_put(0))):
+        return table
+    weights = jnp.ones(len(table), table.dtype) if table.weights is None else table.weights
+    weights = weights if table.split is None else table.split.place(weights)
+    is_bad = _bad_rows(function, point, table.x, weights) & (weights != 0)
+    return replace(table, weights=jnp.where(is_bad, jnp.nan, weights))
 
 
 @jax.jit
-def _clipped_rows(model: Staged, start: Array, x: PyTree, y: Array) -> Array:
-    return jax.vmap(lambda row, _: model.indexes_out_of_range(start, row))(x, y)
+def _bad_rows(function: Staged, point: PyTree, x: PyTree, like: Array) -> Array:
+    def is_bad(row: PyTree, _: Array) -> Array:
+        indices = [a for a in jax.tree.leaves(row) if jnp.issubdtype(a.dtype, jnp.integer)]
+        clipped = function.indexes_out_of_range(point, row)
+        return reduce(jnp.logical_or, [(a < 0).any() for a in indices], clipped)
+
+    return jax.vmap(is_bad)(x, like)
 
 
 def _attempt(trace: Callable[[list[Any]], Staged], dtypes: list[Any]) -> Staged | None:
@@ -138,20 +167,21 @@ def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, na
     """A prior or a loss, as a function of flat parameters."""
 
     def flat(point: Array) -> Array:
-        value = function(parameters.unflatten(point))
-        if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
-            got = (
-                f"{value.dtype} of shape {value.shape}"
-                if eqx.is_array(value)
-                else f"a {type(value).__name__}"
-            )
-            raise ValueError(f"{name} must return a scalar, got {got}. Sum its terms.")
-        return with_precision(jnp.asarray(value), point.dtype, name)
+        return as_scalar(function(parameters.unflatten(point)), point.dtype, name)
 
     return stage_checked(flat, parameters.start, name)
 
 
-def stage_checked(function: Callable[[Array], Array], start: Array, name: str) -> Staged:
+def as_scalar(value: Any, dtype: jnp.dtype, name: str) -> Array:
+    """What a user's function returned, if it is one real number."""
+    if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
+        is_array = eqx.is_array(value)
+        got = f"{value.dtype} of shape {value.shape}" if is_array else f"a {type(value).__name__}"
+        raise ValueError(f"{name} must return a scalar, got {got}. Sum its terms.")
+    return with_precision(jnp.asarray(value), dtype, name)
+
+
+def stage_checked(function: Callable[[PyTree], Array], start: PyTree, name: str) -> Staged:
     """A function of the parameters alone, which is NaN or refused if JAX would clip an index."""
     staged = Staged(function, start)
     if not staged.has_lookups:

@@ -64,11 +64,10 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def label_by_columns(
-    parameters: Parameters, model: Callable[[PyTree, PyTree], Any], x: PyTree, tables: Labels
+    parameters: Parameters, model: Callable[[PyTree, PyTree], Any], row: PyTree, tables: Labels
 ) -> Parameters:
     """Give each leaf the column names of the table whose rows the model multiplies it with."""
     numbers = jax.eval_shape(parameters.unravel, parameters.start)
-    row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), x)
     pairs = paired_inputs(lambda p, row: model(parameters.complete(p), row), numbers, row)
     labels = list(parameters.labels)
     for i, own in enumerate(parameters.labels):

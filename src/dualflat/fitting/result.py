@@ -1,5 +1,6 @@
 """The results of a fit and of a minimisation."""
 
+from abc import abstractmethod
 from itertools import compress
 from typing import Any
 
@@ -9,21 +10,46 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.parameters import Labels, parameter_names
-from dualflat.fitting.summary import outcome, summarize
+from dualflat.fitting.summary import summarize
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import SizeError
 from dualflat.numerics.text import Text
 from dualflat.optim.state import Status
 
 
-class Result(eqx.Module):
-    """An estimate with its uncertainty, and how the solver got there.
-
-    It is a pytree: under `vmap`, every field gains a leading axis. Standard errors and covariances
-    are NaN unless the fit converged, and for parameters that the data cannot identify.
-    """
+class Outcome(eqx.Module):
+    """What every solver returns. It is a pytree: under `vmap`, each array gains a leading axis."""
 
     params: PyTree
+    status: Any
+    """A `Status`, or an integer array of them under `jit` and `vmap`."""
+    steps: Any
+    """For a fit, evaluations of the metric (for least squares, of the Jacobian)."""
+    history: Any
+    """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
+    message: str = eqx.field(static=True, default="", kw_only=True)
+    """Why the solver failed. It is empty under `jit` and `vmap`."""
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    @abstractmethod
+    def summary(self) -> Text:
+        """The result, for people to read."""
+
+    def _headline(self) -> str:
+        word = "Converged" if self.converged else f"NOT CONVERGED ({Status(int(self.status)).name})"
+        return f"{word} after {int(self.steps)} steps"
+
+
+class Result(Outcome):
+    """An estimate with its uncertainty, and how the solver got there.
+
+    Standard errors and covariances are NaN unless the fit converged, and for parameters that the
+    data cannot identify.
+    """
+
     stderr: PyTree
     """Model-based standard errors, shaped like `params`."""
     log_likelihood: Array
@@ -35,21 +61,9 @@ class Result(eqx.Module):
     """The number of directions in parameter space that can be identified."""
     is_identified: Array
     """For each of `names`, whether the data determine it."""
-    status: Any
-    """A `Status`, or an integer array of them under `jit` and `vmap`."""
-    steps: Any
-    """Evaluations of the metric (for least squares, of the Jacobian)."""
-    history: Any
-    """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
     optional: dict[str, PyTree]
     observations: int = eqx.field(static=True)
     labels: Labels = eqx.field(static=True)
-    message: str = eqx.field(static=True, default="")
-    """Why the fit failed. It is empty on success, and under `jit` and `vmap`."""
-
-    @property
-    def converged(self) -> Any:
-        return self.status == Status.CONVERGED
 
     @property
     def covariance(self) -> Array:
@@ -99,27 +113,17 @@ class Result(eqx.Module):
             )
 
 
-class Minimum(eqx.Module):
-    """What `minimize` found. It is a pytree: under `vmap`, every array gains a leading axis."""
+class Minimum(Outcome):
+    """What `minimize` found."""
 
-    params: PyTree
     loss: Array
     gap: Array
     """The duality gap: a convex loss lies at most this far above its minimum. It is ∞ unless every
     leaf's domain is bounded: a simplex, a box, or the matrices of trace 1."""
-    status: Any
-    steps: Any
-    history: Any
-    """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
     method: str = eqx.field(static=True)
     """The method that was chosen, in words."""
-    message: str = eqx.field(static=True, default="")
-
-    @property
-    def converged(self) -> Any:
-        return self.status == Status.CONVERGED
 
     def summary(self) -> Text:
         gap = f"   duality gap {float(self.gap):.2g}" if np.isfinite(self.gap) else ""
-        lines = [f"{outcome(self)} of {self.method}", f"loss {float(self.loss):.12g}{gap}"]
+        lines = [f"{self._headline()} of {self.method}", f"loss {float(self.loss):.12g}{gap}"]
         return Text("\n".join([*lines, self.message]).strip())

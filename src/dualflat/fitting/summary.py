@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from dualflat.numerics.text import Text
-from dualflat.optim.state import Status
 
 if TYPE_CHECKING:
-    from dualflat.fitting.result import Minimum, Result
+    from dualflat.fitting.result import Result
 
 _MAX_TABLE_ROWS = 200
 
@@ -20,11 +19,6 @@ _MAX_TABLE_ROWS = 200
 def listing(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
-
-
-def outcome(result: "Result | Minimum") -> str:
-    word = "Converged" if result.converged else f"NOT CONVERGED ({Status(int(result.status)).name})"
-    return f"{word} after {int(result.steps)} steps"
 
 
 def summarize(result: "Result") -> Text:
@@ -45,7 +39,7 @@ def summarize(result: "Result") -> Text:
     ]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = [
-        f"{outcome(result)}, on {result.observations:,} observations",
+        f"{result._headline()}, on {result.observations:,} observations",
         f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}",
         "",
         *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),

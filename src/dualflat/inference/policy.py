@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution, kl
 from dualflat.fisher.network import Model, split_parameters
-from dualflat.fitting.data import read_data, to_device
-from dualflat.fitting.model import stage_model
+from dualflat.fitting.data import check_data, check_some_weight, read_data, to_device
+from dualflat.fitting.dataset import as_table
+from dualflat.fitting.model import check_indices, stage_model, with_index_faults
 from dualflat.fitting.parameters import Parameters, read_parameters
 from dualflat.geometry import Geometry
 from dualflat.geometry.local import Local
@@ -309,15 +310,14 @@ def _read(
             )
         return p
 
-    try:
-        data = read_data(observations, actions, weights, "`actions`")
-        # The policy's products make up the Fisher matrix, which is then factorised.
-        with jax.default_matmul_precision("highest"):
-            staged, x, y = stage_model(flat_policy, parameters.start, data)
-    except (TypeError, ValueError) as error:  # The readers call the observations `x`.
-        if error.args and isinstance(error.args[0], str):
-            error.args = (error.args[0].replace("`x", "`observations"), *error.args[1:])
-        raise
+    data = check_data(read_data(observations, actions, weights, ("observations", "actions")))
+    # The policy's products make up the Fisher matrix, which is then factorised.
+    with jax.default_matmul_precision("highest"):
+        staged, example = stage_model(flat_policy, parameters.start, data)
+    check_indices(staged, parameters.start, example, data)
+    table = with_index_faults(staged, parameters.start, as_table(data, example, dtype))
+    check_some_weight(table.count)
+    x, y = table.x, table.y
     advantages = as_array(advantages, "`advantages`")
     if advantages.shape != (len(y),):
         raise ValueError(
@@ -326,7 +326,7 @@ def _read(
         )
     if is_concrete((advantages, data.weights)):
         REAL.check(np.where(data.used_rows(), advantages, 0), "`advantages`")
-    shares = as_weights(data.weights, len(y), parameters.start).astype(dtype)
+    shares = as_weights(table.weights, len(y), parameters.start).astype(dtype)
     batch = _Batch(staged, parameters.start, x, y, to_device(advantages, dtype), shares)
 
     def unravel(point: Array) -> PyTree:

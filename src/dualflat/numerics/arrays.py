@@ -90,11 +90,16 @@ def weighted_median(values: jax.Array, weights: jax.Array) -> jax.Array:
     return values[jnp.argmax(jnp.cumsum(weights) >= 0.5)]
 
 
-def map_batch(function: Callable[..., Any], batch: tuple[int, ...], *args: Any) -> Any:
-    """Apply a function to each member of pytrees whose leaves all begin with the axes `batch`."""
+def map_batch(
+    function: Callable[..., Any], batch: tuple[int, ...], *args: Any, chunk: int = 1024
+) -> Any:
+    """Apply a function to each member of pytrees whose leaves all begin with the axes `batch`.
+
+    Chunks bound the memory of the function's own work.
+    """
     if not batch:
         return function(*args)
-    size, chunk = math.prod(batch), 1024  # Chunks bound the memory of the function's own work.
+    size = math.prod(batch)
     flat = jax.tree.map(lambda a: a.reshape(size, *a.shape[len(batch) :]), args)
     if size <= chunk:
         results = jax.vmap(function)(*flat)

@@ -29,7 +29,7 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def first_that_holds(cases: Sequence[tuple[Any, int]], otherwise: int) -> Array:
+def first_that_holds(cases: Sequence[tuple[Any, Any]], otherwise: Any) -> Array:
     """The code of the first case whose condition is true."""
     conditions, codes = zip(*cases, strict=True)
     xp = namespace(*conditions)

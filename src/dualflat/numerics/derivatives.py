@@ -23,11 +23,11 @@ def slope(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 
 def batched_value_and_gradient(
-    function: Callable[[Array], Array],
-) -> Callable[[Array], tuple[Array, Array]]:
+    function: Callable[[X], Array],
+) -> Callable[[X], tuple[Array, X]]:
     """For a function that gives one value for each point of a batch."""
 
-    def both(x: Array) -> tuple[Array, Array]:
+    def both(x: X) -> tuple[Array, X]:
         values, pull = jax.vjp(function, x)
         return values, pull(jnp.ones_like(values))[0]
 

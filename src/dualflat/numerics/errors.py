@@ -1,5 +1,6 @@
 """The errors that users catch, and the checks of precision and size that raise them."""
 
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -42,6 +43,14 @@ class NoOptimumError(ConvergenceError):
     """There is no optimum to reach. The message says why."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A solver was stopped from the keyboard. `result` holds the best point so far."""
+
+    def __init__(self, message: str, result: Any = None):
+        super().__init__(message)
+        self.result = result
+
+
 class CheckError(AssertionError):
     """An object breaks an identity that it should obey. `report` holds every check."""
 
@@ -62,6 +71,12 @@ def solver_dtype(dtype: DTypeLike | None) -> jnp.dtype:
             "or pass `dtype=jnp.float32` to accept about four correct digits."
         )
     return dtype
+
+
+def check_count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"`{name}` must be a positive integer, got {value!r}.")
+    return int(value)
 
 
 def check_size(rows: int, columns: int, what: str, remedy: str) -> None:

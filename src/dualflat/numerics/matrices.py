@@ -61,6 +61,8 @@ def solve_lower(lower: Array, x: Array) -> Array:
 
 def whiten_vector(lower: Array, v: Array) -> Array:
     """lower⁻¹ v. The vectors that share a matrix are solved together, so it is never copied."""
+    if lower.ndim == 2 and v.size > lower.size:  # A product is several times as fast as a solve.
+        return matmul(v, solve_lower(lower, identity_like(lower)).T)
     solve = lambda lower, v: solve_lower(lower, v[:, None])[:, 0]  # noqa: E731
     return jnp.vectorize(solve, signature="(n,n),(n)->(n)")(lower, v)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, wraps
 from inspect import getfullargspec
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import equinox as eqx
 import jax
@@ -92,6 +93,12 @@ class Staged(eqx.Module):
         return jax.tree.unflatten(self.program.output_structure, shapes)
 
     @property
+    def footprint(self) -> int:
+        """The size of the largest array that it computes."""
+        equations: Any = self.program.jaxpr.eqns
+        return max([1] + [var.aval.size for equation in equations for var in equation.outvars])
+
+    @property
     def has_lookups(self) -> bool:
         """Whether it indexes an array in a way that JAX would clip without a word."""
         return bool(_lookups(self.program.jaxpr))
@@ -142,13 +149,20 @@ def compiled(owner: Any, method: str, *args: Any, **options: Any) -> Any:
 
 
 def kernel(method: Callable[..., T]) -> Callable[..., T]:
-    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them."""
+    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them.
+
+    A module that `is_streamed` reads data from Python, so it compiles its own inner parts.
+    """
     jitted = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
 
     @wraps(method)
     def call(self: Any, *arrays: Any, **static: Hashable) -> T:
         arrays = jax.tree.map(lambda a: a.astype(self.dtype) if a.dtype.kind == "f" else a, arrays)
-        result, xp = jitted(self, *arrays, **static), namespace(*jax.tree.leaves(arrays))
+        xp = namespace(*jax.tree.leaves(arrays))
+        if getattr(self, "is_streamed", False):
+            result = method(self, *jax.device_put(arrays), **static)
+        else:
+            result = jitted(self, *arrays, **static)
         return jax.tree.map(np.asarray, result) if xp is np else result
 
     return call
@@ -176,11 +190,21 @@ def _describe(jaxpr: Jaxpr) -> Hashable:
     return (*lines, operands(jaxpr.outvars))
 
 
+_descriptions: WeakKeyDictionary[Jaxpr, frozenset] = WeakKeyDictionary()
+
+
+def _describe_inner(jaxpr: Jaxpr) -> Hashable:
+    """JAX reuses the traces of compiled functions, and a set remembers its hash."""
+    if jaxpr not in _descriptions:
+        _descriptions[jaxpr] = frozenset([_describe(jaxpr)])
+    return _descriptions[jaxpr]
+
+
 def _freeze(value: Any) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return _describe(value.jaxpr), _freeze([np.asarray(c) for c in value.consts])
+        return _describe_inner(value.jaxpr), _freeze([np.asarray(c) for c in value.consts])
     if isinstance(value, Jaxpr):
-        return _describe(value)
+        return _describe_inner(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, tuple | list):

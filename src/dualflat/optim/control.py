@@ -74,7 +74,7 @@ def search(
         slope = -xp.sum(gradient * v)
         nearly_undamped = slope > 0.8 * decrement**2
         use_secant = before.use_secant & nearly_undamped
-        v = xp.where(use_secant, _secant_direction(solve, gradient, stride, change), v)
+        v = xp.where(use_secant, secant_direction(solve, gradient, stride, change), v)
         slope = -xp.sum(gradient * v)
         curvature = xp.where(use_secant, slope, xp.sum(v * local.metric.mv(v)))
 
@@ -156,7 +156,7 @@ def _easing(quality: Array) -> Array:
     return xp.where(abs(1 - quality) < 0.01, 0.01, xp.clip(1 - (2 * quality - 1) ** 3, 0.2, 2))
 
 
-def _secant_direction(solve: Solve, gradient: Array, stride: Array, change: Array) -> Array:
+def secant_direction(solve: Solve, gradient: Array, stride: Array, change: Array) -> Array:
     """The natural direction after one BFGS update of the metric with the last step."""
     xp = namespace(stride)
     curvature = xp.sum(stride * change)

@@ -41,6 +41,10 @@ class Descent(NamedTuple):
     anchor: Array
     """Where the last step that gained more than rounding ended."""
 
+    @property
+    def loss(self) -> Array:
+        return self.last.loss
+
 
 def begin(point: Array, max_steps: int) -> Descent:
     xp = namespace(point)

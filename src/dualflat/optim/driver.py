@@ -7,7 +7,6 @@ one, which works on the metric's square root.
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -17,6 +16,7 @@ from tqdm import tqdm
 
 from dualflat.numerics.control import repeat, select, when
 from dualflat.numerics.derivatives import refuse_derivatives
+from dualflat.numerics.errors import check_count
 from dualflat.numerics.linalg import namespace
 from dualflat.optim import descent
 from dualflat.optim.descent import Descent
@@ -25,14 +25,15 @@ from dualflat.optim.problem import Problem
 from dualflat.optim.review import review
 from dualflat.optim.state import RUNNING, State, Status, begin, resume
 from dualflat.optim.step import step
-from dualflat.optim.verdict import Verdict, is_saddle, judge, no_verdict, screen
+from dualflat.optim.verdict import Verdict, is_saddle, judge, no_verdict, screen, unknown
 
 S = TypeVar("S", State, Descent)
 T = TypeVar("T")
 Extra = TypeVar("Extra")
-Report = Callable[[Any], None]
+Report = Callable[[Any], Any]
+"""Takes note of a state, and gives it back."""
 
-_PROGRESS_DELAY = 3  # Seconds before a run counts as long.
+PROGRESS_DELAY = 3  # Seconds before a run counts as long.
 _MAX_WARM_UP_STEPS = 60
 
 
@@ -45,12 +46,13 @@ def solve(
     objective: Objective, start: Array, *, max_steps: int, geodesic: bool, progress: bool
 ) -> Solution:
     """Minimise an objective whose metric stands in for its Hessian."""
-    return _launch(_fit, objective, start, max_steps, progress, geodesic)
+    found: Any = launch(_fit, objective, start, max_steps, progress, geodesic)
+    return Solution(found, unknown(objective, start)) if isinstance(found, State) else found
 
 
 def descend(problem: Problem, start: Array, *, max_steps: int, progress: bool) -> Descent:
     """Minimise any loss."""
-    return _launch(_descend, problem, start, max_steps, progress)
+    return launch(_descend, problem, start, max_steps, progress)
 
 
 def _drive(
@@ -65,13 +67,12 @@ def _drive(
 def _steps(step: Callable[[S], tuple[S, Extra]], state: S, report: Report) -> tuple[S, Extra]:
     def advance(state: S) -> tuple[S, Extra]:
         state, extra = step(state)
-        report(state)
-        return state, extra
+        return report(state), extra
 
     return repeat(advance, state, _is_running)
 
 
-def _launch(
+def launch(
     run: Callable[..., T],
     problem: Any,
     start: Array,
@@ -79,28 +80,38 @@ def _launch(
     progress: bool,
     *options: bool,
 ) -> T:
-    """A NumPy start gives a solve driven from Python. A JAX start gives one compiled loop."""
-    if not isinstance(max_steps, Integral) or max_steps < 1:
-        raise ValueError(f"`max_steps` must be a positive integer, got {max_steps!r}.")
+    """A NumPy start gives a solve driven from Python. A JAX start gives one compiled loop.
+
+    After an interruption, it returns the last state that was reported.
+    """
+    max_steps = check_count(max_steps, "max_steps")
     if namespace(start) is not np:
         reason = "A solver cannot be differentiated: its iterations have another derivative."
-        return _traced(run, *refuse_derivatives(reason, (problem, start)), int(max_steps), options)
+        return _traced(run, *refuse_derivatives(reason, (problem, start)), max_steps, options)
 
     with (
-        tqdm(unit=" steps", delay=_PROGRESS_DELAY, leave=False, disable=not progress) as bar,
+        tqdm(unit=" steps", delay=PROGRESS_DELAY, leave=False, disable=not progress) as bar,
         np.errstate(all="ignore"),
     ):
 
-        def report(state: State | Descent) -> None:
-            bar.set_postfix_str(f"loss {float(state.last.loss):.10g}", refresh=False)
+        def report(state: Any) -> Any:
+            bar.set_postfix_str(f"loss {float(state.loss):.10g}", refresh=False)
             bar.update()
+            latest[:] = [state]
+            return state
 
-        return run(problem, start, max_steps, report, *options)
+        latest: list[Any] = []
+        try:
+            return run(problem, start, max_steps, report, *options)
+        except KeyboardInterrupt:
+            if not latest:
+                raise
+            return latest[0]._replace(status=np.int32(Status.INTERRUPTED))
 
 
 @partial(jax.jit, static_argnums=(0, 3, 4))
 def _traced(run: Callable[..., T], problem: Any, start: Array, max_steps: int, options: tuple) -> T:
-    return run(problem, start, max_steps, lambda _: None, *options)
+    return run(problem, start, max_steps, lambda state: state, *options)
 
 
 def _descend(problem: Problem, start: Array, max_steps: int, report: Report) -> Descent:

@@ -1,6 +1,7 @@
 """What the driver needs to know about a problem."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -11,6 +12,7 @@ from jax import Array
 from dualflat.metrics import Metric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import epsilon, matmul, namespace, norm
+from dualflat.numerics.matrices import symmetric
 from dualflat.numerics.tracing import kernel
 
 
@@ -57,10 +59,6 @@ class Objective(eqx.Module):
         """The loss, which is NaN or +∞ outside its domain."""
 
     @abstractmethod
-    def gradient(self, point: Array) -> Array:
-        """The gradient of the loss."""
-
-    @abstractmethod
     def expand(self, point: Array, *, robust: bool) -> Expansion:
         """The loss, gradient and metric. A robust metric is never formed by squaring."""
 
@@ -100,8 +98,9 @@ class Objective(eqx.Module):
     @kernel
     def hessian(self, point: Array, frame: Array) -> Array:
         """frameᵀ H frame, for the loss's own Hessian H."""
-        columns = jax.lax.map(
-            lambda v: directional(self.gradient, v)(point), frame.T, batch_size=64
-        )
-        hessian = matmul(columns, frame)
-        return (hessian + hessian.T) / 2
+        return projected_hessian(jax.grad(self.loss), point, frame)
+
+
+def projected_hessian(gradient: Callable[[Array], Array], point: Array, frame: Array) -> Array:
+    columns = jax.lax.map(lambda v: directional(gradient, v)(point), frame.T, batch_size=64)
+    return symmetric(matmul(columns, frame))

@@ -24,6 +24,8 @@ class Status(IntEnum):
     """The loss or its derivatives are not finite at the start."""
     NO_DERIVATIVE = 5
     """The way down leads to points where the loss is finite, but its derivatives are not."""
+    INTERRUPTED = 6
+    """The solver was stopped from the keyboard."""
 
 
 RUNNING = -1
@@ -64,6 +66,10 @@ class State(NamedTuple):
     """How many steps were taken back."""
     wall: Array
     """Where the last of them had led."""
+
+    @property
+    def loss(self) -> Array:
+        return self.last.loss
 
 
 def begin(point: Array, max_steps: int) -> State:

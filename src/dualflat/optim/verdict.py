@@ -5,9 +5,10 @@ the way to an optimum at infinity. So the loss itself is sampled around the poin
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from dualflat.metrics import DenseMetric, Inverse
@@ -88,6 +89,13 @@ def no_verdict(local: Local) -> Verdict:
     blank = jax.tree.map(lambda a: xp.zeros(a.shape, a.dtype), inverse)
     unknown = blank._replace(rank=xp.int32(0), unidentified=~blank.unidentified)
     return Verdict(unknown, xp.int32(Cause.NONE), xp.zeros_like(local.point))
+
+
+def unknown(objective: Objective, point: Array) -> Verdict:
+    """For a solve that was interrupted."""
+    frame: Any = None if objective.is_wide else np.full((point.size, 1), np.nan, point.dtype)
+    nothing: Any = np.int32(0), np.ones(point.size, bool)
+    return Verdict(Inverse(np.nan * point, frame, *nothing), nothing[0], 0 * point)
 
 
 def is_saddle(objective: Objective, point: Array, frame: Array) -> Array:

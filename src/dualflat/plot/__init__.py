@@ -19,6 +19,7 @@ __all__ = [
     "densities",
     "divergence_balls",
     "dual_geodesics",
+    "find_spec",
     "fisher_ellipses",
     "geodesics",
     "legendre",

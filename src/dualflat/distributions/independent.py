@@ -1,0 +1,75 @@
+"""A batch of univariate distributions, seen as one distribution of vectors."""
+
+from typing import Any, ClassVar, Self
+
+from jax import Array
+
+from dualflat.distributions.base import Distribution, Shape
+from dualflat.distributions.kullback_leibler import kl
+from dualflat.numerics.domains import Domain, vectors
+
+
+class Independent(Distribution):
+    """Vectors whose entries are independent, and follow the last batch axis of `entries`.
+
+    ```python
+    p = dfl.Independent(dfl.Bernoulli([0.1, 0.5, 0.9]))
+    p.log_prob([0, 1, 1])
+    ```
+    """
+
+    entries: Distribution
+    domains: ClassVar = {}
+
+    def __check_init__(self) -> None:
+        entries = self.entries
+        if not isinstance(entries, Distribution) or entries.event_shape or not entries.batch_shape:
+            raise ValueError(
+                f"`entries` must be a batch of univariate distributions, got {entries}."
+            )
+
+    @property
+    def has_smooth_draws(self) -> bool:  # type: ignore[override]
+        return self.entries.has_smooth_draws
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"entries": self.entries.checked()}
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.entries.batch_shape[:-1]
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.entries.batch_shape[-1:]
+
+    @property
+    def support(self) -> Domain:
+        return vectors(self.entries.support)
+
+    @property
+    def mean(self) -> Array:
+        return self.entries.mean
+
+    @property
+    def variance(self) -> Array:
+        return self.entries.variance
+
+    def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        return self.entries.whiten(tangent.entries)
+
+    def connection(self, v: Self, w: Self) -> Array:
+        return self.entries.connection(v.entries, w.entries).sum(-1)
+
+    def _log_density(self, x: Array) -> Array:
+        return self.entries._log_density(x).sum(-1)
+
+    def _draw(self, key: Array, shape: Shape) -> Array:
+        return self.entries.sample(key, shape[: len(shape) - len(self.batch_shape)])
+
+    def _entropy(self) -> Array:
+        return self.entries._entropy().sum(-1)
+
+    def _kl(self, other: Self) -> Array:
+        return kl(self.entries, other.entries).sum(-1)

@@ -1,0 +1,171 @@
+"""Data wherever they are: in memory, split among devices, mapped from disk, or in batches."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from dualflat.fitting.data import Data, check_data, check_some_weight, read_data, to_device
+from dualflat.fitting.rows import Rows, Table
+from dualflat.fitting.stream import Stream
+from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.sharding import is_readable, split_of
+from dualflat.numerics.tracing import is_concrete
+
+_BLOCK_ENTRIES = 2**21
+
+Example = tuple[PyTree, Any]
+"""The shapes and dtypes in which a row of `x` and of `y` is to be used."""
+
+
+class Dataset:
+    """`first` is all of the data or their first batch, and tells the shapes."""
+
+    def __init__(
+        self,
+        x: PyTree,
+        y: Numbers,
+        weights: Numbers | None,
+        batches: Iterable | None = None,
+        names: tuple[str, str] = ("x", "y"),
+    ):
+        """A batch holds those of `x` and `y` that have a name, and then perhaps weights."""
+        self.names, self.batches, self.split = names, batches, None
+        if batches is None:
+            self.first = read_data(x, y, weights, names)
+            self.split = split_of(self.first.arrays)
+            is_mapped = any(isinstance(a, np.memmap) for a in jax.tree.leaves((x, y)))
+            self.is_streamed = is_mapped and is_readable(self.first.arrays)
+            if self.is_whole:
+                check_data(self.first)
+            return
+        if any(a is not None for a in (x, y, weights)):
+            raise TypeError("Give either `batches` or arrays. A batch holds its own weights.")
+        if isinstance(batches, Iterator):
+            raise TypeError(
+                "`batches` is read many times, but a generator or an iterator runs only once. "
+                "Pass a list, or an object whose `__iter__` starts again."
+            )
+        for first in self._read_batches(batches):
+            self.first, self.is_streamed = first, True
+            return
+        raise ValueError("`batches` holds no rows.")
+
+    @property
+    def is_whole(self) -> bool:
+        return self.split is None and not self.is_streamed
+
+    @property
+    def is_local(self) -> bool:
+        return self.split is None or not self.split.mesh.is_multi_process
+
+    def pieces(self) -> Iterator[Data]:
+        """The rows that this process holds, in order, and in parts that fit in memory."""
+        if self.is_whole:
+            yield self.first
+        elif self.batches is not None:
+            yield from self._read_batches(self.batches)
+        elif self.split is None:
+            size = _block_size(self.first.arrays, axis=1)
+            yield from (self.first.part(i, i + size) for i in range(0, len(self.first), size))
+        elif is_concrete(self.first.arrays):
+            yield from self._read_shards()
+
+    def check(self, check: Callable[[Data], None]) -> None:
+        """Split rows are checked only after a failure, which all processes learn of together."""
+        for piece in self.pieces():
+            check(check_data(piece))
+
+    def load(
+        self,
+        example: Example,
+        dtype: jnp.dtype,
+        *,
+        check: Callable[[Data], None],
+        block_size: int | None = None,
+        progress: bool = False,
+    ) -> Table | Stream:
+        """The rows, ready to be summed over. `check` sees each piece, unless they are split."""
+        if not self.is_streamed:
+            if self.split is None:
+                check(self.first)
+            return _with_rows(as_table(self.first, example, dtype))
+        length, count, total = 0, 0, 0.0
+        for piece in self.pieces():
+            check(check_data(piece))
+            weights = piece.all_weights()
+            length, count = length + len(piece), count + int(np.count_nonzero(weights))
+            total += float(weights.sum(dtype=float))
+
+        def read() -> Iterator[Rows]:
+            return (Rows(*jax.device_get((p.x, p.y, p.all_weights()))) for p in self.pieces())
+
+        size = min(block_size or _block_size(example, axis=0), length)
+        stream = Stream(read, example, dtype, length, count, total, size, progress)
+        if size < length:
+            return _with_rows(stream)
+        (block,) = stream.blocks()
+        return _with_rows(block.counted())
+
+    def _read_batches(self, batches: Iterable) -> Iterator[Data]:
+        seen, wanted, names = 0, None, [name for name in self.names if name]
+        for batch in batches:
+            parts = batch if isinstance(batch, tuple) or len(names) == 2 else (batch,)
+            if not isinstance(parts, tuple | list) or len(parts) - len(names) not in (0, 1):
+                form = ", ".join(names)
+                raise TypeError(f"Each of `batches` must be ({form}) or ({form}, weights).")
+            given: Any = [None] * (2 - len(names)) + [*parts, None]
+            x, y, weights = given[:3]
+            if np.shape(y)[:1] == (0,):
+                continue
+            piece = replace(read_data(x, y, weights, self.names), first_row=seen)
+            wanted, seen = wanted or _form(piece), seen + len(piece)
+            if _form(piece) != wanted:
+                raise ValueError(
+                    f"In the batch that starts at row {piece.first_row}, rows have the shapes and "
+                    f"columns {_form(piece)[1:]}, but in the first they have {wanted[1:]}."
+                )
+            yield piece
+
+    def _read_shards(self) -> Iterator[Data]:
+        assert self.split is not None
+        arrays, structure = jax.tree.flatten(jax.tree.map(self.split.place, self.first.arrays))
+        starts = [{s.index[0].start: s.data for s in a.addressable_shards} for a in arrays]
+        for start in sorted(starts[0]):
+            x, y, weights = jax.tree.unflatten(structure, [np.asarray(a[start]) for a in starts])
+            yield replace(self.first, x=x, y=y, weights=weights, row_labels=None, first_row=start)
+
+
+def as_table(data: Data, example: Example, dtype: jnp.dtype) -> Table:
+    split = split_of(data.arrays)
+
+    def place(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        array = array if array.shape[1:] == like.shape else array.reshape(-1, *like.shape)
+        if split is None:
+            return to_device(array, like.dtype)
+        return split.place(array).astype(like.dtype)
+
+    x, y = jax.tree.map(place, (data.x, data.y), example)
+    like = jax.ShapeDtypeStruct((), dtype)
+    weights = None if data.weights is None else place(data.weights, like)
+    return Table(x, y, weights, dtype, split).counted()
+
+
+def _form(data: Data) -> tuple:
+    leaves, structure = jax.tree.flatten((data.x, data.y))
+    return structure, [leaf.shape[1:] for leaf in leaves], data.tables
+
+
+def _block_size(arrays: PyTree, axis: int) -> int:
+    entries = sum(math.prod(a.shape[axis:]) for a in jax.tree.leaves(arrays))
+    return max(1, _BLOCK_ENTRIES // max(entries, 1))
+
+
+def _with_rows(table: Any) -> Any:
+    check_some_weight(table.count)
+    return table

@@ -1,0 +1,109 @@
+"""Sums over rows that do not fit in memory. They are read anew for each sum, a block at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+from tqdm import tqdm
+
+from dualflat.fitting.data import aligned_zeros
+from dualflat.fitting.rows import Rows, Table, add
+from dualflat.numerics.sharding import Merge
+from dualflat.numerics.tracing import Staged
+from dualflat.optim.driver import PROGRESS_DELAY
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """It has the interface of a `Table`, but cannot be used under `jit`."""
+
+    read: Callable[[], Iterator[Rows]]
+    """One pass over the data, in NumPy batches of any lengths."""
+    example: tuple[PyTree, Any]
+    dtype: jnp.dtype
+    length: int
+    count: int
+    total: float
+    block_size: int
+    progress: bool
+    stride: int = 1
+    is_streamed: ClassVar = True
+    split: ClassVar = None
+
+    def __len__(self) -> int:
+        return self.length
+
+    def reduce(self, function: Callable[[Rows], T], size: int, merge: Merge | None = None) -> T:
+        total: Any = None
+        for block in self.blocks():
+            if total is None:
+                staged = Staged(function, block.chunk_shapes(size))
+                total = jax.tree.map(jnp.zeros_like, staged.output_shapes)
+                merged = Staged(merge or add, total, total)
+            # Waiting here lets the next block be read meanwhile, but no more than that one.
+            total = _absorb(jax.block_until_ready(total), block, staged, merged, size)
+        return total
+
+    def take(self, picks: Array) -> Rows:
+        parts, seen, wanted = [], 0, np.asarray(picks)
+        for block in self.blocks():
+            rows = jax.device_get(Rows(block.x, block.y, block.weights))  # type: ignore[arg-type]
+            used = np.flatnonzero(rows.weights)
+            places = used[wanted[(wanted >= seen) & (wanted < seen + len(used))] - seen]
+            parts.append(jax.tree.map(lambda a, places=places: a[places], rows))
+            seen += len(used)
+        return jax.device_put(jax.tree.map(lambda *a: np.concatenate(a), *parts))
+
+    def blocks(self) -> Iterator[Table]:
+        """Tables of one shape, so that they share compiled code. The last is padded."""
+        shapes, structure = jax.tree.flatten(
+            Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))  # type: ignore[arg-type]
+        )
+        buffers: list[np.ndarray] = []
+        filled = 0
+
+        def table() -> Table:
+            x, y, weights = jax.device_put(jax.tree.unflatten(structure, buffers))
+            return Table(x, y, weights, self.dtype)
+
+        for batch in self._batches():
+            arrays, done = jax.tree.leaves(batch), 0
+            while done < len(batch.weights):
+                if not filled:
+                    buffers = [aligned_zeros((self.block_size, *s.shape), s.dtype) for s in shapes]
+                size = min(self.block_size - filled, len(batch.weights) - done)
+                for buffer, array in zip(buffers, arrays, strict=True):
+                    part = array[done : done + size].reshape(size, *buffer.shape[1:])
+                    np.copyto(buffer[filled : filled + size], part)
+                filled, done = (filled + size) % self.block_size, done + size
+                if not filled:
+                    yield table()
+        if filled:
+            yield table()
+
+    def _batches(self) -> Iterator[Rows]:
+        seen, options = 0, {"unit": " rows", "unit_scale": True, "delay": PROGRESS_DELAY}
+        with tqdm(total=self.length, leave=False, disable=not self.progress, **options) as bar:  # type: ignore[call-overload]
+            for batch in self.read():
+                kept = slice(-seen % self.stride, None, self.stride)
+                x, y, weights = jax.tree.map(lambda a, kept=kept: a[kept], batch)
+                yield Rows(x, y, self.stride * weights.astype(self.dtype))
+                seen += len(batch.weights)
+                bar.update(len(batch.weights))
+        if seen != self.length:
+            raise ValueError(
+                f"The batches held {self.length:,} rows at first, but {seen:,} in a later pass. "
+                "Every pass must give the same rows, though their order may change."
+            )
+
+
+@jax.jit(static_argnums=4)
+def _absorb(total: T, block: Table, function: Staged, merge: Staged, size: int) -> T:
+    return merge(total, block.reduce(lambda rows: function(rows), size, merge))

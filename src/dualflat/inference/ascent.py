@@ -1,0 +1,260 @@
+"""Natural-gradient ascent of the ELBO, in stages.
+
+Within a stage the draws are fixed, so that steps can be compared exactly. When the gradient has
+sunk into the noise, the next stage takes new draws, and more of them. The ascent has converged when
+such new draws find nothing left to gain.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from dualflat.distributions import Normal
+from dualflat.inference.elbo import Draws, Elbo, Estimate
+from dualflat.inference.members import (
+    Factors,
+    family_of,
+    is_coupled,
+    may_hide_ridge,
+    narrowing,
+    rule_of,
+)
+from dualflat.inference.rules import Gaussian
+from dualflat.numerics.control import first_that_holds, select, when, while_loop, with_entry
+from dualflat.numerics.linalg import epsilon, huge, namespace, or_one
+from dualflat.optim.control import secant_direction
+from dualflat.optim.driver import Report
+from dualflat.optim.state import RUNNING, Status
+
+_MAX_TRIALS = 11
+_MAX_FAILURES = 4
+_MAX_IDLE_STEPS = 10
+_MAX_NARROWINGS = 20
+_MAX_WALLS = 3
+_LEAST_FINAL_BLOCKS = 16
+_MAX_BLOCKS = 2**14
+_MAX_STEPS_AT_EDGE = 100
+
+
+class Ascent(NamedTuple):
+    q: Factors
+    estimate: Estimate
+    draws: Draws
+    status: Array
+    steps: Array
+    history: Any
+    size: Array
+    """Of the next step."""
+    damping: Array
+    secant: tuple[Array, Array]
+    """The last step, if it was a small one, and how much it lowered the gradient."""
+    leverage: Array
+    """How many times more than its promise a gradient was lately worth, as it is on a ridge."""
+    shortened: Array
+    at_edge: Array
+    """How many steps in a row were shortened."""
+    failures: Array
+    """How many stages in a row ended with a clear gradient, but no step to take."""
+    idle: Array
+    """How many steps of this stage gained next to nothing."""
+    walls: Array
+    """How many stages began with a draw where the target is not finite."""
+
+    @property
+    def loss(self) -> Array:
+        return -self.estimate.elbo
+
+
+class Search(NamedTuple):
+    q: Factors
+    estimate: Estimate
+    step: Array
+    was_shortened: Array
+    size: Array
+    damping: Array
+    slope: Array
+    """What the boldest trial expected to gain."""
+    trials: Array
+    accepted: Array
+
+
+def ascend(
+    problem: tuple[Elbo, Factors, float], blank: Array, max_steps: int, report: Report
+) -> Ascent:
+    """`blank` is a zero vector, from NumPy for a solve that is driven from Python."""
+    (elbo, q, tolerance), xp = problem, namespace(blank)
+    none, one = xp.int32(0), xp.ones((), blank.dtype)
+    draws = Draws(none, none + 1)
+    q, _, estimate = elbo.after_step(q, blank, draws)
+    state = Ascent(
+        q=q,
+        estimate=estimate,
+        draws=draws,
+        status=xp.int32(RUNNING),
+        steps=none,
+        history=xp.full(max_steps, xp.nan, blank.dtype),
+        size=one,
+        damping=0 * one,
+        secant=(blank, blank),
+        leverage=one,
+        shortened=none,
+        at_edge=none,
+        failures=none,
+        idle=none,
+        walls=none,
+    )
+    state = _narrowed(elbo, state, tolerance)
+    first_width = _width(q)
+
+    def advance(state: Ascent) -> Ascent:
+        state = _step(elbo, state, tolerance)
+        growth = _width(state.q) / first_width
+        has_failed = (state.status != RUNNING) & (state.status != Status.CONVERGED)
+        is_endless = (growth > huge(blank) ** 0.25) | (state.at_edge >= _MAX_STEPS_AT_EDGE)
+        is_endless |= has_failed & (state.steps >= 20) & ((growth > 1e3) | (state.at_edge >= 5))
+        status = first_that_holds([(is_endless, Status.NO_OPTIMUM)], state.status)
+        return report(state._replace(status=status))
+
+    status = first_that_holds([(_is_finite(state.estimate), RUNNING)], Status.BAD_START)
+    return while_loop(lambda state: state.status == RUNNING, advance, state._replace(status=status))
+
+
+def _step(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
+    xp, before, found = namespace(state.size), state.estimate, _search(elbo, state)
+    q, after = select(found.accepted, (found.q, found.estimate), (state.q, before))
+    was_shortened, steps = found.accepted & found.was_shortened, state.steps + 1
+    is_near = _promise(before) < 1
+    is_small = found.accepted & ~was_shortened & is_near
+    leverage = xp.where(is_near, found.slope / or_one(_promise(before)), 1)
+    # A ridge shows only once the directions across it have settled.
+    floor = xp.clip(after.noise / 4, tolerance / 100, 100 * tolerance)
+    floor /= 100 if may_hide_ridge(q) else 1
+    is_idle = _gain(before, after) < 4 * floor
+    has_overshot = xp.sum(found.step * after.metric * after.gradient) < -found.slope
+    state = state._replace(
+        q=q,
+        estimate=after,
+        steps=steps,
+        idle=state.idle + is_idle,
+        history=with_entry(state.history, steps - 1, -after.elbo),
+        size=xp.where(
+            found.accepted, xp.minimum(1, xp.ldexp(found.size, 1 - 2 * (has_overshot & is_near))), 1
+        ),
+        damping=xp.where(
+            (found.trials == 1) & (found.size == 1), found.damping / 10, found.damping
+        ),
+        secant=(is_small * found.step, before.metric * (before.gradient - after.gradient)),
+        leverage=xp.clip(xp.fmax(leverage, 0.8 * state.leverage), 1, 1e3),
+        shortened=state.shortened + was_shortened,
+        at_edge=xp.where(found.accepted, (state.at_edge + 1) * was_shortened, state.at_edge),
+        failures=(state.failures + 1) * (~found.accepted & (_promise(before) > 4 * before.noise)),
+    )
+    is_resolved = (is_idle & (_promise(after) < floor)) | (state.idle >= _MAX_IDLE_STEPS)
+    is_resolved |= ~found.accepted | (_promise(after) < epsilon(floor) * tolerance)
+    state = when(is_resolved, lambda: _next_stage(elbo, state, tolerance), state)
+    cases = [
+        (state.status != RUNNING, state.status),
+        ((state.failures >= _MAX_FAILURES) | (state.walls >= _MAX_WALLS), Status.STALLED),
+        (~_is_finite(state.estimate), Status.STALLED),
+        (steps >= len(state.history), Status.MAX_STEPS),
+    ]
+    return state._replace(status=first_that_holds(cases, RUNNING))
+
+
+def _search(elbo: Elbo, state: Ascent) -> Search:
+    """Shorter and shorter steps, until one raises the estimate."""
+    xp, before, (stride, change) = namespace(state.size), state.estimate, state.secant
+    pull, has_secant = before.metric * before.gradient, xp.sum(stride * change) > 0
+    # The gradient is not exactly that of the value, so near the end only it can tell a good step.
+    slack = xp.minimum(4 * before.noise, 1) + 1e3 * epsilon(stride) * abs(before.elbo)
+
+    def trial(last: Search) -> Search:
+        def solve(covector: Array) -> Array:
+            v = covector / before.metric
+            return elbo.couple(state.q, v, last.damping, state.draws) if is_coupled(state.q) else v
+
+        use_secant = has_secant & (last.trials == 0)
+        step = when(use_secant, lambda: secant_direction(solve, -pull, stride, change), pull)
+        step = when(~use_secant, lambda: last.size * solve(pull), step)
+        q, was_shortened, after = elbo.after_step(state.q, step, state.draws)
+        gain = _gain(before, after)
+        accepted = (gain > 0) | ((gain > -slack) & (_promise(after) < _promise(before)))
+        accepted &= _is_finite(after)
+        is_refused = ~accepted & ~use_secant
+        damped = xp.clip(30 * last.damping, 1e-3, 1)
+        return Search(
+            q=q,
+            estimate=after,
+            step=step,
+            was_shortened=was_shortened,
+            size=xp.where(
+                is_refused, xp.ldexp(last.size, -xp.maximum(1, 2 * last.trials - 6)), last.size
+            ),
+            damping=xp.where(is_refused & (last.trials > 0), damped, last.damping),
+            slope=xp.fmax(last.slope, xp.sum(step * pull) / 2),
+            trials=last.trials + 1,
+            accepted=accepted,
+        )
+
+    def is_unfinished(search: Search) -> Array:
+        is_noise = _promise(before) < xp.minimum(4 * before.noise, 1)
+        return ~search.accepted & (search.trials < xp.where(is_noise, 3, _MAX_TRIALS))
+
+    no, zero = xp.array(False), 0 * state.size
+    first = Search(state.q, before, stride, no, state.size, state.damping, zero, xp.int32(0), no)
+    return while_loop(is_unfinished, trial, first)
+
+
+def _next_stage(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
+    xp, (first, blocks), allowed = namespace(state.size), state.draws, tolerance / state.leverage
+    growth = xp.fmin(xp.fmax(2 * state.estimate.noise / allowed, 2), 8)
+    blocks = xp.clip(xp.ceil(growth * blocks), _LEAST_FINAL_BLOCKS, _MAX_BLOCKS).astype(xp.int32)
+    draws = Draws(first + state.draws.blocks, blocks)
+    fresh = elbo.after_step(state.q, 0 * state.secant[0], draws)[2]
+    is_done = (fresh.noise < allowed) & (_promise(fresh) < allowed + fresh.noise)
+    cases = [(is_done, Status.CONVERGED), (state.draws.blocks == _MAX_BLOCKS, Status.STALLED)]
+    status, walls = first_that_holds(cases, RUNNING), state.walls + ~_is_finite(fresh)
+    state = state._replace(estimate=fresh, draws=draws, status=status, idle=0 * walls, walls=walls)
+    return _narrowed(elbo, state, tolerance)
+
+
+def _narrowed(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
+    """Draw q together while a few wild draws swamp the rest, as they do under an `exp`."""
+
+    def is_wild(carry: tuple[Ascent, Array]) -> Array:
+        estimate, tries_left = carry[0].estimate, carry[1]
+        is_swamped = estimate.noise > 1e5 * tolerance + _promise(estimate) / 100
+        return (tries_left > 0) & (is_swamped | ~_is_finite(estimate))
+
+    def narrow(carry: tuple[Ascent, Array]) -> tuple[Ascent, Array]:
+        state, tries_left = carry
+        step = namespace(state.size).asarray(narrowing(state.q))
+        q, _, after = elbo.after_step(state.q, step, state.draws)
+        helps = ~_is_finite(state.estimate) | (after.elbo > state.estimate.elbo)
+        return select(helps, state._replace(q=q, estimate=after), state), helps * (tries_left - 1)
+
+    return while_loop(is_wild, narrow, (state, namespace(state.size).int32(_MAX_NARROWINGS)))[0]
+
+
+def _width(q: Factors) -> Any:
+    """The largest standard deviation of any Gaussian."""
+    gaussians = [family_of(p) for p in q if isinstance(rule_of(p), Gaussian)]
+    widths = [
+        p.scale.max() if isinstance(p, Normal) else p.covariance.max() ** 0.5 for p in gaussians
+    ]
+    return reduce(namespace(*widths).maximum, widths, 1e-30)
+
+
+def _promise(estimate: Estimate) -> Array:
+    """What a full step would gain, if the metric were the Hessian."""
+    return (estimate.metric * estimate.gradient**2).sum() / 2
+
+
+def _gain(before: Estimate, after: Estimate) -> Array:
+    is_quiet = (before.noise < 1) & (after.noise < 1)  # Otherwise the accidents are guesses.
+    return after.elbo - before.elbo - is_quiet * (after.accident - before.accident)
+
+
+def _is_finite(estimate: Estimate) -> Array:
+    return namespace(estimate.elbo).isfinite(estimate.elbo + estimate.noise + _promise(estimate))

@@ -1,0 +1,137 @@
+"""A variational family as a list of factors, and its rules applied to all their members at once.
+
+A factor's part of a tangent vector has a row for each member of its batch. For a mixture, it has a
+row for each component, and then an entry for each weight.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from dualflat.distributions import Distribution, Mixture
+from dualflat.distributions.base import is_poisoned
+from dualflat.inference.rules import Gaussian, Regression, Rule, rule_for
+from dualflat.numerics.linalg import epsilon, matmul
+
+Factors = list[Distribution]
+Part = tuple[Array, Array | None]
+
+_MAX_LOGIT_STEP = 2  # So that a component is not starved before it has found its place.
+
+
+def family_of(p: Distribution) -> Any:
+    return p.components if isinstance(p, Mixture) else p
+
+
+def rule_of(p: Distribution) -> Rule:
+    return rule_for(family_of(p))
+
+
+def is_gaussian(p: Distribution) -> bool:
+    return not isinstance(p, Mixture) and isinstance(rule_of(p), Gaussian)
+
+
+def is_coupled(q: Factors) -> bool:
+    """Whether there are several Gaussian members, whose means then move together."""
+    return sum(math.prod(p.batch_shape) for p in q if is_gaussian(p)) > 1
+
+
+def may_hide_ridge(q: Factors) -> bool:
+    """Whether there are other members too, whose dependence only the steps can reveal."""
+    return not all(map(is_gaussian, q)) and sum(math.prod(family_of(p).batch_shape) for p in q) > 1
+
+
+def members(p: Distribution, label: Any = None) -> Any:
+    """Those of a batch, or a mixture's components, along one axis. A label picks a component."""
+    if isinstance(p, Mixture):
+        return jax.tree.map(lambda a: a if label is None else a[label][None], p.components)
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(p.batch_shape) :]), p)
+
+
+def draw(p: Distribution, label: Any, key: Array, pairs: int) -> tuple[Array, Any]:
+    """Pairs of draws, and what `regress` needs to know of how they were made."""
+    x, source = rule_of(p).draw(members(p, label), key, pairs)
+    return x.reshape(pairs, 2, *p.batch_shape, *p.event_shape), source
+
+
+def regress(p: Distribution, label: Any, source: Any, f: Array, slopes: Any) -> Regression:
+    """For each member, and each half of the pairs."""
+    source = jax.tree.map(lambda a: a.reshape(len(a), 2, -1, *a.shape[2:]), source)
+    slopes = None if slopes is None else slopes.reshape(2, len(f) // 2, 2, -1, *p.event_shape)
+    of_member = jax.vmap(rule_of(p).regress, (None, 0, 0, 0))
+    return jax.vmap(of_member, (0, 0, None, 3))(
+        members(p, label), source, f.reshape(2, -1, 2), slopes
+    )
+
+
+def solve(p: Distribution, regression: Regression, means: Array) -> tuple[Part, Part, Array]:
+    """A `Solution` for a factor, from sums whose first axis is the component."""
+    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), regression)
+    slopes, errors, accidents = jax.vmap(rule_of(p).solve)(flat)
+    if not isinstance(p, Mixture):
+        return (slopes, None), (errors, None), accidents.sum()
+    values, doubts = means.mean(1) - accidents, (means[:, 0] - means[:, 1]) / 2
+    values, doubts = (a - matmul(p.weights, a) for a in (values, doubts))
+    return (slopes, values), (errors, doubts), matmul(p.weights, accidents)
+
+
+def _narrowing(p: Distribution) -> Part:
+    rows = jax.vmap(rule_of(p).narrowing)(members(p))
+    return rows, jnp.zeros_like(p.weights) if isinstance(p, Mixture) else None
+
+
+@jax.jit
+def narrowing(q: Factors) -> Array:
+    return ravel_pytree(list(map(_narrowing, q)))[0]
+
+
+def split(q: Factors, v: Array) -> list[Part]:
+    return ravel_pytree(list(map(_narrowing, q)))[1](v)
+
+
+def metric(q: Factors) -> Array:
+    """A diagonal: 1, or the weight of the mixture component that an entry belongs to."""
+    parts = [(jnp.ones_like(rows), None) for rows, _ in map(_narrowing, q)]
+    return ravel_pytree(
+        [
+            (p.weights[:, None] * part[0], p.weights) if isinstance(p, Mixture) else part
+            for p, part in zip(q, parts, strict=True)
+        ]
+    )[0]
+
+
+def move(q: Factors, v: Array) -> tuple[Factors, Array]:
+    """Where a step leads, and whether it had to be shortened."""
+    moved = [_move(p, *part, is_coupled(q)) for p, part in zip(q, split(q, v), strict=True)]
+    return [p for p, _ in moved], jnp.stack([short.any() for _, short in moved]).any()
+
+
+def _move(p: Distribution, rows: Array, logits: Any, coupled: bool) -> tuple[Distribution, Array]:
+    plainly = partial(rule_of(p).move, is_shift=coupled and is_gaussian(p))
+    moved, short = jax.vmap(partial(_move_inside, plainly))(members(p), rows)
+    if not isinstance(p, Mixture):
+        return jax.tree.map(lambda a, b: a.reshape(b.shape), moved, p), short
+    logits = jnp.log(p.weights) + jnp.clip(logits, -_MAX_LOGIT_STEP, _MAX_LOGIT_STEP)
+    weights = jax.nn.softmax(jnp.maximum(logits, math.log(epsilon(logits))))
+    return eqx.tree_at(lambda p: (p.weights, p.components), p, (weights, moved)), short
+
+
+def _move_inside(move: Callable[..., Any], p: Distribution, v: Array) -> tuple[Distribution, Array]:
+    """A step that leaves the family is halved until it does not, and then once more."""
+
+    def halve(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+        _, size, inside = carry
+        moved = move(p, size * v)
+        is_inside = ~is_poisoned(moved) | (size == 0)
+        return moved, size / 2, (inside + 1 + (size == 1)) * is_inside
+
+    first = p, jnp.ones((), v.dtype), jnp.int32(0)
+    moved, size, _ = jax.lax.while_loop(lambda carry: carry[2] < 2, halve, first)
+    return moved, size < 0.5

@@ -1,0 +1,241 @@
+"""Maximum likelihood for a mixture of one exponential family."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from dualflat.distributions import (
+    Categorical,
+    ExponentialFamily,
+    LogNormal,
+    Mixture,
+    Multinomial,
+    MultivariateNormal,
+    Normal,
+)
+from dualflat.distributions.derived import DerivedFamily
+from dualflat.fitting.data import Data
+from dualflat.fitting.dataset import Dataset
+from dualflat.fitting.distribution import check_support, read_fixed, support_of
+from dualflat.fitting.estimator import deliver, start_for
+from dualflat.fitting.explain import CUT_SHORT, explain_cut
+from dualflat.fitting.result import Outcome
+from dualflat.inference.climb import Climb, climb
+from dualflat.inference.components import Components
+from dualflat.inference.em import Projections, projections
+from dualflat.inference.seeding import best_start
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import COUNT
+from dualflat.numerics.errors import DomainError, check_count, check_size, solver_dtype
+from dualflat.numerics.linalg import namespace
+from dualflat.numerics.text import Text
+from dualflat.numerics.tracing import is_concrete
+from dualflat.optim.driver import launch
+from dualflat.optim.state import Status
+from dualflat.optim.transformations import check_positive
+
+_NEGLIGIBLE = 1e-8
+_PATIENCE = 40
+_COLLAPSED = (
+    "has collapsed: it has no spread in some direction, and is held at the floor. The likelihood "
+    "and the BIC then depend on that floor"
+)
+_SPREADS = {Normal: "scale", LogNormal: "scale", MultivariateNormal: "covariance"}
+
+
+class MixtureFit(Outcome):
+    """What `fit_mixture` found. A step is one pass over the data."""
+
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+    collapsed: Array
+    """For each component, whether it has shrunk onto a few points, and is held at the floor."""
+    empty: Array
+    """For each component, whether it accounts for less than a thousandth of a row."""
+    floor: Any
+    """The least spread of a component. For a Gaussian, that is a variance for each column."""
+    is_hard: bool = eqx.field(static=True)
+
+    def responsibilities(self, data: Numbers) -> Array:
+        """For each row, the chance that each component made it. They are 0 or 1 if `hard`."""
+        p = self.params
+        if not self.is_hard:
+            return p.responsibilities(data)
+        even = Mixture(jnp.full_like(p.weights, 1 / len(p.weights)), p.components)
+        shares = even.responsibilities(data)
+        return jax.nn.one_hot(shares.argmax(-1), len(p.weights), dtype=p.dtype) + 0 * shares
+
+    def summary(self) -> Text:
+        with np.printoptions(precision=4, suppress=True):
+            lines = [
+                self._headline(),
+                f"log-likelihood {float(self.log_likelihood):.6f}   BIC {float(self.bic):.4f}",
+                f"weights {np.asarray(self.params.weights)}",
+            ]
+        return Text("\n".join([*lines, self.message]).strip())
+
+
+def fit_mixture(
+    family: type[ExponentialFamily],
+    data: Numbers = None,
+    *,
+    components: int | None = None,
+    key: Array | None = None,
+    start: Mixture | None = None,
+    weights: Numbers | None = None,
+    batches: Iterable | None = None,
+    restarts: int = 10,
+    hard: bool = False,
+    floor: float | None = None,
+    max_steps: int = 10_000,
+    dtype: DTypeLike | None = None,
+    progress: bool = True,
+    throw: bool = True,
+    **fixed: Numbers,
+) -> MixtureFit:
+    """The likeliest `Mixture` of members of an exponential family, as `result.params`.
+
+    ```python
+    counts = [0, 1, 0, 2, 1, 9, 12, 8, 11]
+    result = dfl.fit_mixture(dfl.Poisson, counts, components=2, key=jax.random.key(0))
+    result.params.components.rate, result.bic, result.responsibilities(counts)
+    ```
+
+    Args:
+        family: A class. With a univariate one, the columns of `data` are independent within each
+            component.
+        data: One observation per row. It may be memory-mapped or sharded.
+        components: How many there are. With `key`, this takes the place of `start`.
+        start: A mixture to go on from.
+        weights: How many times each row counts.
+        batches: In place of `data`, a source of rows or of `(rows, weights)` that can be read many
+            times.
+        restarts: How many random starts to try.
+        hard: Give each row wholly to its nearest component, which is Bregman k-means.
+        floor: The least spread of a component, as a share of the data's. The default is 2e-10, or
+            5e-5 in float32.
+        fixed: `total_count` and `categories`, as in `fit_distribution`. A `scale` or a `covariance`
+            is held for all components.
+        max_steps, dtype, progress, throw: As in `fit`.
+
+    Raises:
+        DomainError: For impossible data, or more components than distinct points.
+        ConvergenceError: If no maximum was reached.
+    """
+    if not (isinstance(family, type) and issubclass(family, ExponentialFamily)):
+        raise TypeError(f"`family` must be an exponential family's class, got {family!r}.")
+    if start is None and (components is None or key is None):
+        raise TypeError("Give `components` and a `key`, or a `start`.")
+    dtype, restarts = solver_dtype(dtype), check_count(restarts, "restarts")
+    check_positive(floor, "floor")
+    dataset = Dataset(None, data, weights, batches, ("", "data"))
+    kind, held, example = _read_family(family, fixed, dataset, dtype)
+    count = check_count(components, "components") if start is None else _count_in(start)
+    parameters = count * (1 + kind.dimension(example, is_held=held is not None)) - 1
+    check_size(8, parameters, "EM's moments", "Use fewer components, or a univariate family.")
+
+    def check(piece: Data) -> None:
+        y = piece.y.reshape(-1, *example.shape)
+        check_support(y if y.dtype.kind == "f" else y.astype(dtype), kind.support, family, piece)
+
+    table = dataset.load((None, example), dtype, check=check, progress=progress)
+    one = start_for((table, key, start, kind, held), np.ones((), dtype), throw)
+    em = projections(table, kind, held, floor, hard, one)
+    if is_concrete(em) and not np.isfinite(em.mean).all():
+        dataset.check(check)
+        raise DomainError("The data are not valid in another process, or their spread overflows.")
+    if start is None:
+        assert key is not None
+        with np.errstate(all="ignore"):
+            start = best_start(em, count, parameters, restarts, key, one)
+    else:
+        start = _read_start(start, components, em, one)
+    state = launch(climb, (em, start, _NEGLIGIBLE, _PATIENCE), one, max_steps, progress)
+    return deliver(_conclude(state, em, parameters, hard), throw)
+
+
+def _read_family(
+    family: Any, fixed: dict[str, Any], dataset: Dataset, dtype: jnp.dtype
+) -> tuple[Components, Any, jax.ShapeDtypeStruct]:
+    """The components, a spread that is held, and the shape of a row."""
+    fixed, first, held = dict(fixed), dataset.first.y, None
+    if (name := _SPREADS.get(family)) in fixed:
+        (held,) = as_floats({f"`{name}`": fixed.pop(name)}, like=np.ones((), dtype))
+        held = family.domains[name].guard(held, f"`{name}`").astype(dtype)
+        held = held if family is MultivariateNormal else held**2
+    if unknown := set(fixed) - {"total_count", "categories"}:
+        raise TypeError(f"A mixture of {family.__name__} takes no `{unknown.pop()}`.")
+    if family is Categorical and "categories" not in fixed:
+        ys = [first] if dataset.split else (piece.y for piece in dataset.pieces())
+        fixed["categories"] = 1 + max(int(jnp.where(COUNT.contains(y), y, 0).max()) for y in ys)
+    rows = np.zeros(0)
+    if family is Multinomial and "total_count" not in fixed:
+        piece = next(piece for piece in dataset.pieces() if piece.used_rows().any())
+        rows = piece.y[piece.used_rows()][:1]
+    fixed = read_fixed(family, fixed, jnp.asarray(rows, dtype))
+    support = support_of(family, fixed)
+    shape = () if first.shape[1:] == (1,) and not support.ndim else first.shape[1:]
+    is_product = len(shape) == 1 and not support.ndim and not issubclass(family, DerivedFamily)
+    if len(shape) != support.ndim + is_product:
+        form = ("number or vector", "vector", "matrix")[min(support.ndim, 2)]
+        raise ValueError(
+            f"`data` must have one {form} per row for a {family.__name__}, got shape {first.shape}."
+        )
+    kind = Components(family, is_product, fixed.pop("categories", None), fixed)
+    return kind, held, jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _count_in(start: Any) -> int:
+    if not isinstance(start, Mixture) or start.batch_shape:
+        raise TypeError(f"`start` must be one Mixture, got {start}.")
+    return len(start.weights)
+
+
+def _read_start(start: Mixture, components: int | None, em: Projections, one: Array) -> Mixture:
+    like = jax.eval_shape(Components.members, em.components, em.mean, em.reference)
+    given = start.components
+    kinds = [(type(getattr(p, "entries", p)).__name__, p.event_shape) for p in (given, like)]
+    if kinds[0] != kinds[1] or components not in (None, len(start.weights)):
+        raise ValueError(
+            f"`start` has {len(start.weights)} components of the family and shape {kinds[0]}, but "
+            f"{components or 'components'} of {kinds[1]} were asked for."
+        )
+    start = em.admit(start)
+    return jax.device_get(start) if namespace(one) is np else start
+
+
+def _conclude(state: Climb, em: Projections, parameters: int, hard: bool) -> MixtureFit:
+    visit, xp, table = state.visit, namespace(state.loss), em.table
+    result = MixtureFit(
+        params=jax.device_put(visit.mixture),
+        status=state.status,
+        steps=state.steps,
+        history=state.history,
+        log_likelihood=jnp.asarray(visit.log_likelihood),
+        aic=jnp.asarray(2 * parameters - 2 * visit.log_likelihood),
+        bic=jnp.asarray(parameters * xp.log(table.total) - 2 * visit.log_likelihood, em.dtype),
+        collapsed=visit.collapsed,
+        empty=visit.image.weights * table.count < 1e-3,
+        floor=jax.tree.map(lambda a: a.diagonal() if a.ndim == 2 else a, em.floor),
+        is_hard=hard,
+    )
+    return replace(result, message=_explain(state, result)) if is_concrete(state) else result
+
+
+def _explain(state: Climb, result: MixtureFit) -> str:
+    notes = [explain_cut(state)] if state.status in CUT_SHORT else []
+    if state.status == Status.BAD_START:
+        notes.append("The likelihood is not finite at the start: it rules out some row.")
+    if state.status == Status.STALLED:
+        notes.append(f"The likelihood is not finite after {state.steps} steps.")
+    for flags, fault in [(result.collapsed, _COLLAPSED), (result.empty, "is empty")]:
+        notes += [f"Component {k} {fault}." for k in np.flatnonzero(flags)]
+    return " ".join(notes)

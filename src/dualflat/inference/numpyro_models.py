@@ -1,0 +1,65 @@
+"""A NumPyro model as a log-density of one unconstrained vector."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from dualflat.distributions import MultivariateNormal
+from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.errors import check_size
+
+
+class Unconstrained(NamedTuple):
+    log_density: Callable[[Array], Array]
+    """With the Jacobians of the maps onto each variable's support."""
+    size: int
+    constrain: Callable[[Array], dict[str, Array]]
+    """From a vector, or a batch of them, to the latent and deterministic sites by name."""
+
+    @property
+    def start(self) -> MultivariateNormal:
+        check_size(self.size, self.size, "The covariance", "Start from a batch of `Normal`.")
+        return MultivariateNormal(jnp.zeros(self.size), jnp.eye(self.size))
+
+
+def from_numpyro(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Unconstrained:
+    """What `fit_posterior` needs of the NumPyro model that is called with these arguments."""
+    from numpyro import handlers
+    from numpyro.distributions import biject_to
+    from numpyro.infer import init_to_feasible, util
+
+    started = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_feasible)
+    origin = {}
+    for name, site in handlers.trace(started).get_trace(*args, **kwargs).items():
+        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            raise ValueError(f"The plate `{name}` subsamples. Remove its `subsample_size`.")
+        if site["type"] == "param":
+            raise ValueError(
+                f"The site `{name}` is a `param`, which has no posterior. Give it a prior."
+            )
+        if site["type"] == "sample" and not site["is_observed"]:
+            if site["fn"].support.is_discrete:
+                raise ValueError(f"The site `{name}` is discrete. Sum it out of the model.")
+            shape = biject_to(site["fn"].support).inverse_shape(jnp.shape(site["value"]))
+            origin[name] = jnp.zeros(shape)
+    size = sum(math.prod(a.shape) for a in origin.values())
+    if not size:
+        raise ValueError("The model has no latent variable.")
+    unravel = ravel_pytree(origin)[1]
+
+    def log_density(z: Array) -> Array:
+        return -util.potential_energy(model, args, kwargs, unravel(z))
+
+    def of_vector(z: Array) -> dict[str, Array]:
+        return util.constrain_fn(model, args, kwargs, unravel(z), return_deterministic=True)
+
+    def constrain(z: Array) -> dict[str, Array]:
+        z = jnp.asarray(z)
+        return jax.jit(lambda z: map_batch(of_vector, z.shape[:-1], z))(z)
+
+    return Unconstrained(log_density, size, constrain)

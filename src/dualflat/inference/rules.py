@@ -1,0 +1,228 @@
+"""The factors of a variational family: how each estimates its natural gradient, and moves.
+
+The natural gradient of the ELBO is the slope of a regression of f = log p − log q on the scores of
+q. Solving that regression from the draws, and not only averaging its right-hand side, makes it
+exact whenever the model is conjugate. All vectors are in a frame that is orthonormal in q's metric.
+
+A rule deals with one member at a time, except in `draw` and `least_pairs`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import ExponentialFamily, MultivariateNormal, Normal
+from dualflat.geometry.pullback import fisher_root
+from dualflat.metrics import RootMetric
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.linalg import epsilon, inverse_cholesky, matmul
+from dualflat.numerics.matrices import diagonal, identity_like, symmetric
+
+
+class Regression(NamedTuple):
+    """Averages over draws, such that gram⁻¹ cross is the slope."""
+
+    gram: Array
+    cross: Array
+    mean: Array
+    """For a Gaussian, that of f's gradient. Otherwise, that of the scores."""
+
+
+class Solution(NamedTuple):
+    gradient: Array
+    error: Array
+    """A vector about as long as its error: half of what the two halves disagree on."""
+    accident: Array
+    """The part of the mean of f that is down to the luck of the draws."""
+
+
+class Rule(ABC):
+    is_smooth = True
+    """Whether it uses the gradient of f."""
+
+    @abstractmethod
+    def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Any]:
+        """Draws along (pair, side, member), and their sources for `regress` along (member, pair)."""
+
+    @abstractmethod
+    def regress(self, p: Any, source: Any, f: Array, slopes: Any) -> Regression:
+        """From f and its gradient at the draws."""
+
+    @abstractmethod
+    def solve(self, halves: Regression) -> Solution:
+        """From the averages over two halves of the draws, along a first axis."""
+
+    @abstractmethod
+    def move(self, p: Any, v: Array, *, is_shift: bool) -> ExponentialFamily:
+        """Add v to the natural parameters. If `is_shift`, a Gaussian's mean just moves by it."""
+
+    @abstractmethod
+    def least_pairs(self, p: Any) -> int:
+        """How many it takes to solve the regression."""
+
+    def narrowing(self, p: Any) -> Array:
+        """A step that draws p together, if there is one."""
+        return jnp.zeros_like(p.natural)
+
+
+class Gaussian(Rule):
+    """With x = loc + root ε, f is fitted by a·ε − ½ εᵀ B ε, and the vector is (a, B/√2)."""
+
+    @abstractmethod
+    def root(self, p: Any) -> Array: ...
+
+    @abstractmethod
+    def noise(self, p: Any, key: Array, pairs: int) -> Array: ...
+
+    def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Array]:
+        noise = self.noise(p, key, pairs)
+        offsets = jax.vmap(self.stretch, out_axes=1)(p, noise)
+        return p.loc + jnp.stack([offsets, -offsets], axis=1), noise
+
+    def least_pairs(self, p: Any) -> int:
+        return math.prod(p.event_shape)
+
+    def stretch(self, p: Any, v: Array) -> Array:
+        """From the frame to the space of x."""
+        root = self.root(p)
+        return matmul(v, root.T) if root.ndim else v[..., 0] * root
+
+    def regress(self, p: Any, source: Array, f: Array, slopes: Array) -> Regression:
+        root = self.root(p)
+        slopes = matmul(slopes, root) if root.ndim else slopes[..., None] * root
+        odd = (slopes[:, 0] - slopes[:, 1]) / 2
+        gram, cross = (_mean_product(source, a) for a in (source, odd))
+        return Regression(gram, cross, slopes.mean((0, 1)))
+
+    def solve(self, halves: Regression) -> Solution:
+        (gram, cross, linear), gap = _mean_and_gap(halves)
+        inverse = _product(frame := _frame(gram), frame.T)
+        square = -symmetric(_product(inverse, cross))
+        doubt = symmetric(_product(inverse, gap.cross + _product(gap.gram, square)))
+        accident = -jnp.sum(square * (gram - identity_like(gram))) / 2
+        return Solution(_joined(linear, square), _joined(gap.mean, doubt), accident)
+
+    def move(self, p: Any, v: Array, *, is_shift: bool) -> ExponentialFamily:
+        size = p.loc.size
+        linear, square = v[:size], 2**0.5 * v[size:].reshape(size, size)
+        frame, root = _frame(identity_like(square) + square), self.root(p)
+        shift = linear if is_shift else _product(frame, _product(frame.T, linear[:, None]))[:, 0]
+        if not root.ndim:
+            return Normal(p.loc + self.stretch(p, shift), root * frame[0, 0])
+        root = matmul(root, frame)
+        return MultivariateNormal(p.loc + self.stretch(p, shift), symmetric(matmul(root, root.T)))
+
+    def narrowing(self, p: Any) -> Array:
+        return _joined(jnp.zeros(p.loc.size, p.dtype), 99 * jnp.eye(p.loc.size, dtype=p.dtype))
+
+
+def _joined(linear: Array, square: Array) -> Array:
+    return jnp.concatenate([linear, square.ravel() / 2**0.5])
+
+
+class Scalar(Gaussian):
+    def root(self, p: Normal) -> Array:
+        return p.scale
+
+    def noise(self, p: Normal, key: Array, pairs: int) -> Array:
+        return jax.random.normal(key, (len(p.loc), pairs, 1), p.dtype)
+
+
+class Vector(Gaussian):
+    def root(self, p: MultivariateNormal) -> Array:
+        return p._root
+
+    def noise(self, p: MultivariateNormal, key: Array, pairs: int) -> Array:
+        """Each is standard normal, but they come in orthogonal sets, which span the space well."""
+        count, size = p.loc.shape
+        plain = jax.random.normal(key, (count, -(-pairs // size), size, size), p.dtype)
+        axes, triangle = jnp.linalg.qr(plain)
+        lengths = jnp.sign(diagonal(triangle)) * jnp.linalg.norm(plain, axis=-2)
+        return (axes.mT * lengths[..., None]).reshape(count, -1, size)[:, :pairs]
+
+
+class General(Rule):
+    """Any other exponential family. Both sides of a pair are the same draw."""
+
+    def __init__(self, is_smooth: bool):
+        self.is_smooth = is_smooth
+
+    def draw(self, p: ExponentialFamily, key: Array, pairs: int) -> tuple[Array, Any]:
+        def of_member(p: ExponentialFamily, key: Array) -> tuple[Array, Any]:
+            if not self.is_smooth:
+                return p.sample(key, pairs), None
+            x, push = jax.linearize(lambda v: _chart(p)(v).sample(key, pairs), 0 * p.natural)
+            return x, jax.vmap(push, out_axes=1)(jnp.eye(p.natural.size, dtype=p.dtype))
+
+        x, velocities = jax.vmap(of_member)(p, jax.random.split(key, p.batch_shape))
+        return jnp.stack([jnp.swapaxes(x, 0, 1)] * 2, axis=1), (x.astype(p.dtype), velocities)
+
+    def least_pairs(self, p: ExponentialFamily) -> int:
+        return p.natural.shape[-1] * (1 if self.is_smooth else 4)
+
+    def regress(self, p: ExponentialFamily, source: Any, f: Array, slopes: Any) -> Regression:
+        (x, velocities), frame = source, _natural_frame(p)
+        scores = matmul(p._statistics(x) - p.expectation, frame)
+        if velocities is None:
+            centred, values = scores - scores.mean(0), f.mean(1, keepdims=True)
+            cross = _mean_product(centred, values - values.mean())[:, 0]
+            return Regression(_mean_product(centred, centred), cross, scores.mean(0))
+        # The covariance of any function with the scores is the derivative of its mean.
+        gram = jax.vmap(lambda v: directional(p._statistics, v)(x).mean(0), 1)(velocities)
+        cross = (
+            (velocities * slopes.mean(1, keepdims=True))
+            .reshape(len(x), len(frame), -1)
+            .sum(2)
+            .mean(0)
+        )
+        return Regression(matmul(gram, frame), cross, scores.mean(0))
+
+    def solve(self, halves: Regression) -> Solution:
+        (gram, cross, mean), gap = _mean_and_gap(halves)
+        ridge = epsilon(gram) ** 0.7 * identity_like(gram)  # An outcome may not have been drawn.
+        inverse = jnp.linalg.inv(gram + ridge)
+        slope = matmul(inverse, cross)
+        doubt = matmul(inverse, gap.cross - matmul(gap.gram, slope))
+        return Solution(slope, doubt, matmul(slope, mean))
+
+    def move(self, p: ExponentialFamily, v: Array, *, is_shift: bool) -> ExponentialFamily:
+        return _chart(p)(v)
+
+
+def rule_for(p: ExponentialFamily) -> Rule:
+    if isinstance(p, Normal | MultivariateNormal):
+        return Scalar() if isinstance(p, Normal) else Vector()
+    return General(p.has_smooth_draws and not p.support.is_discrete)
+
+
+def _mean_and_gap(halves: Regression) -> tuple[Regression, Regression]:
+    return tuple(Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))  # type: ignore[return-value]
+
+
+def _natural_frame(p: ExponentialFamily) -> Array:
+    root = fisher_root(lambda theta: p._from_natural(theta, **p._fixed), p.natural)
+    return _frame(RootMetric(root).dense())
+
+
+def _chart(p: ExponentialFamily) -> Callable[[Array], ExponentialFamily]:
+    return lambda v: p._from_natural(p.natural + matmul(_natural_frame(p), v), **p._fixed)
+
+
+# A library call for each of many 1 × 1 matrices would cost far more than the arithmetic.
+
+
+def _frame(matrix: Array) -> Array:
+    return jax.lax.rsqrt(matrix) if len(matrix) == 1 else inverse_cholesky(matrix)
+
+
+def _product(a: Array, b: Array) -> Array:
+    return a * b if len(a) == 1 else matmul(a, b)
+
+
+def _mean_product(a: Array, b: Array) -> Array:
+    return jnp.mean(a * b, axis=0)[None] if a.shape[1] == 1 else matmul(a.T, b) / len(a)

@@ -1,0 +1,138 @@
+"""Starts for a mixture: Bregman k-means++ on a sample of the rows, and the best of several."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dualflat.distributions import Mixture
+from dualflat.fitting.rows import Rows, Table
+from dualflat.inference.climb import climb
+from dualflat.inference.em import SMOOTHING, Projections, chunk_size
+from dualflat.numerics.control import map_rows, while_loop
+from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import epsilon, namespace
+from dualflat.numerics.sharding import on_one_device
+from dualflat.numerics.tracing import is_concrete
+
+_LEAST_SAMPLE = 8192
+_MAX_SAMPLE_ENTRIES = 2**23
+_MAX_LLOYD_STEPS = 10
+_MAX_TRIAL_STEPS = 200
+
+
+def _sample(table: Any, count: int, parameters: int, key: Array) -> Table:
+    """Enough rows to compare starts on. Which they are does not depend on where rows are held."""
+    size = min(10 * parameters, _MAX_SAMPLE_ENTRIES // table.example[1].size)
+    size = min(max(size, _LEAST_SAMPLE, count), len(table))
+    if not table.is_streamed and table.split is None and size == len(table):
+        return _with_distinct(table, table, count)
+    size = min(size, int(table.count)) if is_concrete(table.count) else size
+    rows = on_one_device(table.take(on_one_device(_picks(key, table.count, size))))
+    return _with_distinct(
+        Table(None, jnp.asarray(rows.y), jnp.asarray(rows.weights), table.dtype).counted(),
+        table,
+        count,
+    )
+
+
+@jax.jit(static_argnums=2)
+def _picks(key: Array, count: Array, size: int) -> Array:
+    """One from each of `size` equal stretches."""
+    places = jnp.arange(size)
+    length, extra = jnp.maximum(count // size, 1), jnp.where(count < size, 0, count % size)
+    offsets = jax.random.randint(key, (size,), 0, length + (places < extra))
+    return places * length + jnp.minimum(places, extra) + offsets
+
+
+def _with_distinct(sample: Table, table: Any, count: int) -> Table:
+    """The sample, with any rare rows that it needs to hold `count` different ones."""
+    if not is_concrete(sample):
+        return sample
+    y = np.asarray(sample.y)
+    weights = np.ones(len(y), y.dtype) if sample.weights is None else np.asarray(sample.weights)
+    used = y[weights > 0]
+    if len(known := np.unique(used[: 4 * count], axis=0)) < count:
+        known = np.unique(used, axis=0)
+    while len(known) < count:
+        weight, row = (0, None) if sample is table else _other_row(table, known, count)
+        if not weight:
+            raise DomainError(
+                f"{count} components need as many distinct points, but the data have {len(known)}."
+            )
+        known, y = np.concatenate([known, [row]]), np.concatenate([y, [row]])
+        weights = np.append(weights, weight)
+        sample = Table(None, jnp.asarray(y), jnp.asarray(weights), sample.dtype).counted()
+    return sample
+
+
+def _other_row(table: Any, known: np.ndarray, count: int) -> tuple[Any, Any]:
+    def find(rows: Rows) -> tuple[Array, Array]:
+        differs = (rows.y[:, None] != known).reshape(len(rows.y), len(known), -1).any(2).all(1)
+        first = jnp.argmax(differs & (rows.weights > 0))
+        return differs[first] * rows.weights[first], rows.y[first]
+
+    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.tree.map(lambda x, y: jnp.where(a[0] > 0, x, y), a, b)
+
+    return jax.device_get(table.reduce(find, chunk_size(table, count), earlier))
+
+
+def best_start(
+    em: Projections, count: int, parameters: int, restarts: int, key: Array, one: Array
+) -> Mixture:
+    """Climb some way from each start. One with a collapsed or empty component is a last resort."""
+    xp, sample = namespace(one), _sample(em.table, count, parameters, key)
+    # If there are no other rows, the best climb is made again, so that its history is whole.
+    is_whole = len(sample) >= (em.table.count if is_concrete(em.table.count) else len(em.table))
+    em = replace(em, table=sample)
+    lloyd = replace(em, is_hard=np.True_, shrinkage=one)
+    partition = replace(lloyd, shrinkage=xp.maximum(em.shrinkage, 10 * SMOOTHING * one))
+    negligible = 1e-6 * em.table.total
+
+    def trial(index: Array) -> tuple[Mixture, Array, Array]:
+        visit = lloyd.visit(jax.tree.map(xp.asarray, _seeds(em, key, index, count)))
+        visit = while_loop(
+            lambda carry: (carry[0].stride > epsilon(one)) & (carry[1] < _MAX_LLOYD_STEPS),
+            lambda carry: (lloyd.visit(carry[0].image), carry[1] + 1),
+            (visit, xp.int32(0)),
+        )[0]
+        start = partition.visit(visit.image).image
+        if restarts > 1:
+            problem = em, start, negligible, 8
+            visit = climb(problem, one, _MAX_TRIAL_STEPS, lambda state: state).visit
+        faults = visit.collapsed.sum() + (visit.image.weights < epsilon(one) ** 0.75).sum()
+        start = start if is_whole or restarts == 1 else visit.mixture
+        return start, xp.where(xp.isfinite(visit.objective), faults, count + 1), visit.objective
+
+    starts, faults, objectives = map_rows(trial, xp.arange(restarts))
+    objectives = xp.where(faults == faults.min(), objectives, -xp.inf)
+    best = xp.argmax(objectives >= objectives.max() - 1e-3 * negligible)  # Rounding breaks no tie.
+    return jax.tree.map(lambda a: a[best], starts)
+
+
+@jax.jit(static_argnums=3)
+def _seeds(em: Projections, key: Array, index: Array, count: int) -> Mixture:
+    """Each seed is the best of a few rows, drawn by their divergence from the seeds so far."""
+    rows, components = em.table.whole(), em.components
+    centres = components.centres(rows.y)
+    if em.reference is None:
+        centres += SMOOTHING * (em.mean - centres)
+    draws = jax.random.uniform(jax.random.fold_in(key, index), (count, 2 + int(math.log(count))))
+
+    def add_seed(nearest: Array, draws: Array) -> tuple[Array, Array]:
+        is_first = jnp.isinf(nearest).all()
+        chances = jnp.cumsum(rows.weights * jnp.where(is_first, 1, nearest))
+        candidates = centres[jnp.searchsorted(chances, (1 - draws) * chances[-1])]
+        each = jax.vmap(components.divergences, (None, 0, None))(centres, candidates, em.reference)
+        each = jnp.minimum(nearest, jnp.maximum(each, 0))
+        best = jnp.where(is_first, 0, jnp.argmin(jnp.sum(rows.weights * each, axis=1)))
+        return each[best], candidates[best]
+
+    seeds = jax.lax.scan(add_seed, jnp.full_like(rows.weights, jnp.inf), draws.astype(em.dtype))[1]
+    spreads = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), em.reference)
+    return Mixture(jnp.full(count, 1 / count, em.dtype), components.members(seeds, spreads))
