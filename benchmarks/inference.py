@@ -74,6 +74,8 @@ def posterior(seed):
     table("Breast cancer posterior, five keys", ["steps", "true gap", "reported ELBO"], rows)
     steps = next(n for n in itertools.count(1) if gap(ours(key=key, max_steps=n)) < 0.5)
     contenders = {f"dualflat, {steps} steps": lambda: ours(key=key, max_steps=steps).params}
+    compiled = jax.jit(lambda key: ours(key=key, max_steps=steps).params)
+    contenders["dualflat, under jit"] = partial(compiled, key)
     for particles in (1, 4, 16):
         rate, needed = steps_of_svi(x, particles, key)
         svi = svi_for(x, particles, rate)
@@ -99,7 +101,7 @@ def mixture(seed):
         ours = partial(dfl.fit_mixture, dfl.MultivariateNormal, x, start=start, throw=False)
         goal, whole = theirs.score(x) * len(x), ours()
         reached = np.flatnonzero(-whole.history >= goal)
-        title = f"Digits, start {trial}: scikit-learn's {goal:.1f}, dualflat's {whole.log_likelihood:.1f}"
+        title = f"Digits: scikit-learn ends at {goal:.1f}, dualflat at {whole.log_likelihood:.1f}"
         contenders = {
             f"dualflat, {steps + 1} steps": lambda n=steps + 1, run=ours: run(max_steps=n).params
             for steps in reached[:1]

@@ -40,7 +40,7 @@ class Block(ABC):
 
     label: ClassVar[str]
     is_additive: ClassVar[bool] = True
-    """Whether the statistics of two batches add up to those of both."""
+    """Whether the measures of two batches add up to those of both."""
 
     @property
     def gradients(self) -> tuple[int, ...]:
@@ -55,7 +55,11 @@ class Block(ABC):
 
     @abstractmethod
     def measure(self, scores: Scores, weight: float) -> PyTree:
-        """The statistics of `weight` × Σ s sᵀ."""
+        """What it needs of `weight` × Σ s sᵀ."""
+
+    def finish(self, sums: PyTree) -> PyTree:
+        """The statistics, from what was measured on all of a batch."""
+        return sums
 
     def blend(self, old: PyTree, new: PyTree, share: Array) -> PyTree:
         return jax.tree.map(lambda a, b: (1 - share) * a + share * b, old, new)
@@ -71,7 +75,7 @@ class Block(ABC):
         """A typical eigenvalue, which automatic damping is a multiple of."""
 
     @abstractmethod
-    def invert(self, statistics: PyTree, damping: Array, *, is_automatic: bool) -> PyTree: ...
+    def invert(self, statistics: PyTree, damping: Array) -> PyTree: ...
 
     @abstractmethod
     def precondition(self, inverted: PyTree, part: Array) -> Array: ...
@@ -99,7 +103,7 @@ class DiagonalBlock(Block):
         # Every example informs every entry, so a diagonal needs less damping than a matrix.
         return statistics.mean() * bulk(statistics, statistics) / 8
 
-    def invert(self, statistics: Array, damping: Array, *, is_automatic: bool) -> Array:
+    def invert(self, statistics: Array, damping: Array) -> Array:
         return 1 / (statistics + damping)
 
     def precondition(self, inverted: Array, part: Array) -> Array:
@@ -118,7 +122,7 @@ class FullBlock(Block):
     def level(self, statistics: Array) -> Array:
         return statistics.diagonal().mean() * bulk(statistics.diagonal(), statistics)
 
-    def invert(self, statistics: Array, damping: Array, *, is_automatic: bool) -> Array:
+    def invert(self, statistics: Array, damping: Array) -> Array:
         return inverse(statistics + damping * jnp.eye(len(statistics), dtype=statistics.dtype))
 
     def precondition(self, inverted: Array, part: Array) -> Array:
@@ -149,9 +153,7 @@ class LowRankBlock(Block):
         diagonal = self.metric(statistics).diagonal()
         return diagonal.mean() * bulk(diagonal, values)
 
-    def invert(
-        self, statistics: tuple[Array, Array], damping: Array, *, is_automatic: bool
-    ) -> tuple[Array, Array]:
+    def invert(self, statistics: tuple[Array, Array], damping: Array) -> tuple[Array, Array]:
         root, shift = statistics
         unit = 1 / jnp.sqrt(shift + damping)
         _, values, axes = jnp.linalg.svd(finite_part(root * unit), full_matrices=False)
@@ -184,9 +186,7 @@ class RootBlock(Block):
         gram = matmul(statistics, statistics.T)
         return gram.trace() / min(statistics.shape) * bulk(gram.diagonal(), gram)
 
-    def invert(
-        self, statistics: Array, damping: Array, *, is_automatic: bool
-    ) -> tuple[Array, Array]:
+    def invert(self, statistics: Array, damping: Array) -> tuple[Array, Array]:
         return statistics, damping
 
     def precondition(self, inverted: tuple[Array, Array], part: Array) -> Array:

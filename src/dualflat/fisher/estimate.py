@@ -1,11 +1,12 @@
 """From a batch to the statistics of each block, and to the Fisher matrix as a metric."""
 
-from typing import Any, Literal
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
@@ -18,8 +19,11 @@ from dualflat.fisher.structures import Kronecker, Layout, MatrixFree, Structure
 from dualflat.fisher.tree_metric import TreeMetric
 from dualflat.metrics import MatrixFreeMetric, Metric
 from dualflat.numerics.errors import DomainError, check_size
+from dualflat.numerics.sharding import automatically, device_count, has_explicit_axes
 from dualflat.numerics.text import Text
 from dualflat.numerics.tracing import is_concrete
+
+T = TypeVar("T")
 
 _CHUNK_ENTRIES = 2**24
 
@@ -33,6 +37,7 @@ def fisher(
     estimator: Estimator = "exact",
     key: Array | None = None,
     targets: Any = None,
+    weights: Any = None,
     reduction: Literal["mean", "sum"] = "mean",
 ) -> Metric:
     """The Fisher matrix of `model(params, example)`, as a mean or a sum over a batch of inputs.
@@ -51,17 +56,37 @@ def fisher(
         estimator: "exact" takes a backward pass for each predicted value. "sampled" is unbiased,
             takes one, and needs a `key`. "empirical" squares the gradients at `targets`, and is
             another matrix.
+        weights: How many times each example counts.
     """
     check_structure(structure)
     if reduction not in ("mean", "sum"):
         raise ValueError(f'`reduction` must be "mean" or "sum", got {reduction!r}.')
-    batch = Batch(Network(model, params, inputs), estimator, key, targets)
-    check_finite(batch.network, batch.extras if estimator == "empirical" else None)
-    weight = 1.0 if reduction == "sum" else 1 / batch.network.examples
-    like = split_parameters(params)[0]
-    if isinstance(structure, MatrixFree):
-        return matrix_free(jax.tree_util.Partial(_product, batch, weight), batch.network, like)
-    return TreeMetric(*_estimate(batch, structure, weight), like)
+    like, given = split_parameters(params)[0], (params, inputs, key, targets, weights)
+
+    def read(
+        params: PyTree, inputs: PyTree, key: Any, targets: Any, weights: Any
+    ) -> tuple[Batch, Any]:
+        batch = Batch(Network(model, params, inputs, weights=weights), estimator, key, targets)
+        return batch, 1.0 if reduction == "sum" else 1 / batch.network.mass
+
+    def estimate(*given: PyTree) -> tuple[Any, Any]:
+        batch, weight = read(*given)
+        check_finite(batch.network, batch.extras if estimator == "empirical" else None)
+        if isinstance(structure, MatrixFree):
+            product = jax.tree_util.Partial(_product, batch, weight)
+            return _whole(product, batch.network)
+        return _estimate(batch, structure, weight)
+
+    if isinstance(structure, MatrixFree) and has_explicit_axes(given):
+        # The rows must stay where they are, so each product makes the axes automatic anew.
+        product = eqx.Partial(_explicit_product, read, given)
+        return matrix_free(product, Network(model, params, inputs), like)
+    return TreeMetric(*automatically(estimate, *given), like)
+
+
+@eqx.filter_jit
+def _explicit_product(read: Callable[..., Any], given: tuple[PyTree, ...], v: Array) -> Array:
+    return automatically(lambda given, v: _product(*read(*given), v), given, v)
 
 
 def block_summary(
@@ -87,42 +112,68 @@ def check_structure(structure: Any) -> None:
 
 def check_finite(network: Network, targets: Array | None = None) -> None:
     """Name an example that the model cannot take. Under `jit`, the results are NaN."""
-    if not (is_concrete((network, targets)) and is_concrete(faults := _faults(network, targets))):
+    if not (is_concrete((network, targets)) and is_concrete(rows := _faults(network, targets))):
         return
-    for row in np.flatnonzero(faults[0])[:1]:
+    if (row := int(rows[0])) < network.examples:
         raise DomainError(
             f"The model's distribution is not valid for example {row}. Look for NaN there or in "
-            "the parameters, or for an index that is out of range."
+            "the parameters, for an index that is out of range, or for a negative weight."
         )
-    for row in np.flatnonzero(faults[1])[:1]:
+    if (row := int(rows[1])) < network.examples:
         raise DomainError(f"The target of example {row} is missing, or impossible under the model.")
 
 
 @jax.jit
-def _faults(network: Network, targets: Array | None) -> tuple[Array, Array]:
-    def of_example(row: tuple[PyTree, Array | None]) -> tuple[Array, Array]:
-        (example, target), leaves = row, network.leaves
-        p, clipped = (
-            network.function(leaves, example),
-            network.function.indexes_out_of_range(leaves, example),
-        )
-        return is_poisoned(p).any() | clipped, ~jnp.isfinite(
-            0.0 if target is None else p.log_prob(target).sum()
-        )
+def _faults(network: Network, targets: Array | None) -> Array:
+    """The first example with a bad distribution, and with a bad target. Past the end if none."""
+    function, leaves, count = network.function, network.leaves, network.examples
 
-    return jax.lax.map(of_example, (network.inputs, targets), batch_size=256)
+    def of_example(example: PyTree, target: Any, weight: Any, index: Array) -> Array:
+        p, weight = function(leaves, example), 1 if weight is None else weight
+        is_bad = is_poisoned(p).any() | function.indexes_out_of_range(leaves, example)
+        is_lost = ~jnp.isfinite(0.0 if target is None else p.log_prob(target).sum())
+        flags = jnp.stack([is_bad | ~jnp.isfinite(weight), is_lost])
+        return jnp.where(flags & (weight != 0), index, count)
+
+    rows = network.inputs, targets, network.weights, jnp.arange(count)
+    return _in_chunks(lambda rows: jax.vmap(of_example)(*rows).min(0), jnp.minimum, rows, 256)
+
+
+def _in_chunks(
+    function: Callable[[PyTree], T], merge: Callable[[Array, Array], Array], rows: PyTree, size: int
+) -> T:
+    """A chunk takes `size` rows from each device, so that none have to move."""
+    count, devices = len(jax.tree.leaves(rows)[0]), device_count(rows)
+    devices = math.gcd(count, devices)
+    if (chunks := (count // devices - 1) // size) == 0:
+        return function(rows)
+    rows = jax.tree.map(lambda a: a.reshape(devices, -1, *a.shape[1:]), rows)
+
+    def of_chunk(start: Any, size: int) -> T:
+        part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, axis=1), rows)
+        return function(jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), part))
+
+    def include(index: Array, total: T) -> T:
+        return jax.tree.map(merge, total, of_chunk(index * size, size))
+
+    tail = of_chunk(chunks * size, count // devices - chunks * size)
+    return jax.lax.fori_loop(0, chunks, include, tail)
 
 
 def matrix_free(product: Any, network: Network, like: PyTree) -> Metric:
+    return TreeMetric(*_whole(product, network), like)
+
+
+def _whole(product: Any, network: Network) -> tuple[list[Metric], Any]:
     whole = MatrixFreeMetric(product, network.size, network.dtype)
-    return TreeMetric([whole], (RootBlock(tuple(range(len(network.leaves)))),), like)
+    return [whole], (RootBlock(tuple(range(len(network.leaves)))),)
 
 
 @jax.jit
 def _product(batch: Batch, weight: float, v: Array) -> Array:
     network = batch.network
     unravel = ravel_pytree([leaf.astype(network.dtype) for leaf in network.leaves])[1]
-    return weight * network.examples * ravel_pytree(batch.product()(unravel(v)))[0]
+    return weight * network.mass * ravel_pytree(batch.product()(unravel(v)))[0]
 
 
 @eqx.filter_jit
@@ -152,15 +203,6 @@ def measure(layout: Layout, batch: Batch, weight: float) -> list[PyTree]:
     if batch.estimator == "exact" or not is_additive:
         remedy = 'Use fewer examples, or `estimator="sampled"`.'
         check_size(1 if is_additive else count, entries, "The scores", remedy)
-    size = max(1, _CHUNK_ENTRIES // max(entries, 1))
-    if size >= count or not is_additive:
-        return total(batch.rows)
-
-    chunks = (count - 1) // size
-    head = jax.tree.map(
-        lambda a: a[: chunks * size].reshape(chunks, size, *a.shape[1:]), batch.rows
-    )
-    tail = total(jax.tree.map(lambda a: a[chunks * size :], batch.rows))
-    return jax.lax.scan(
-        lambda sums, rows: (jax.tree.map(jnp.add, sums, total(rows)), None), tail, head
-    )[0]
+    size = max(1, _CHUNK_ENTRIES // max(entries, 1)) if is_additive else count
+    sums = _in_chunks(total, jnp.add, batch.rows, size)
+    return [block.finish(own) for block, own in zip(layout.blocks, sums, strict=True)]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from dualflat.metrics import KroneckerMetric, Metric
 from dualflat.metrics.kronecker import Factor, multiply, stacked_product, traces
 from dualflat.numerics.linalg import or_one
 from dualflat.numerics.matrices import blocked_inverse, identity_like
+from dualflat.numerics.sharding import shared_out
 
 _MAX_PIECES = 8
 _REASONS = {"mul": "a scale", "add": "a shift"}
@@ -63,19 +64,30 @@ class KroneckerBlock(Block):
         notes += [f", used {len(self.uses)} times"] * (len(self.uses) > 1)
         return f"Kronecker ({self.kind}, {' by '.join(sides)}{''.join(notes)})"
 
-    def measure(self, scores: Scores, weight: float) -> Factors:
-        sides, factors = [], []
+    def measure(self, scores: Scores, weight: float) -> tuple[list[Any], Array]:
+        sides, sums = [], []
         for use, is_transposed in self.uses:
             rows, turn = scores.inputs[use], -1 if is_transposed else 1
             if len(self.leaves) > 1:
                 rows = jnp.concatenate([rows, jnp.ones_like(rows[..., :1])], axis=-1)
-            pair = (rows, scores.outputs[use])[::turn]
-            shares = _shares(rows, scores.outputs[use])[::turn]
-            sides.append(pair)
-            factors.append(tuple(map(_factor, pair, shares, self.shape[1:], self.pieces)))
-        left, right = jax.tree.map(lambda *parts: sum(parts), *factors)
+            shares, totals, count = _shares(rows, scores.outputs[use], scores.weights)
+            sides.append(pair := (rows, scores.outputs[use])[::turn])
+            factors = tuple(map(_factor, pair, shares[::turn], self.shape[1:], self.pieces))
+            sums.append((factors, totals[::turn], count))
         trace = _squared_gradients(*map(_joined, zip(*sides, strict=True), self.shape[1:]))
-        return jax.tree.map(lambda a: weight * a, Factors(left, right, trace))
+        return jax.tree.map(lambda a: weight * a, (sums, trace))
+
+    def finish(self, sums: tuple[list[Any], Array]) -> Factors:
+        """Each side of a use is scaled by the other's mean size, so it counts as it matters."""
+
+        def scaled(factor: Factor, total: Array, count: Array) -> Factor:
+            return tuple((piece.T * (total / or_one(count))).T for piece in factor)
+
+        uses = [
+            tuple(map(scaled, factors, totals, [count] * 2)) for factors, totals, count in sums[0]
+        ]
+        left, right = jax.tree.map(lambda *parts: sum(parts), *uses)
+        return Factors(left, right, sums[1])
 
     def metric(self, statistics: Factors) -> Metric:
         return KroneckerMetric(*self._balanced(statistics))
@@ -86,23 +98,10 @@ class KroneckerBlock(Block):
     def level(self, statistics: Factors) -> Array:
         return statistics.trace / math.prod(self.shape[1:])
 
-    def invert(
-        self, statistics: Factors, damping: Array, *, is_automatic: bool
-    ) -> tuple[Factor, Factor]:
+    def invert(self, statistics: Factors, damping: Array) -> tuple[Factor, Factor]:
         """With factored damping: √damping is added to each factor, so two products apply it."""
 
-        def damped(piece: Array, shift: Array) -> Array:
-            if piece.ndim == 1:
-                return 1 / (piece + shift)
-            shift *= bulk(piece.diagonal(), piece) if is_automatic else 1
-            return blocked_inverse(piece + shift * identity_like(piece))
-
-        def of_stack(pieces: Array) -> Array:
-            if len(pieces) == 1:  # XLA has quicker code for single products.
-                return damped(pieces[0], jnp.sqrt(damping[0]))[None]
-            return jax.vmap(damped)(pieces, jnp.sqrt(damping))
-
-        return jax.tree.map(of_stack, self._balanced(statistics))
+        return invert_together([(self, statistics, damping)], False, None)[0]
 
     def precondition(self, inverted: tuple[Factor, Factor], part: Array) -> Array:
         return multiply(*inverted, part, precision=None)
@@ -117,21 +116,46 @@ class KroneckerBlock(Block):
         return scaled(statistics.left, self.shape[1]), scaled(statistics.right, self.shape[2])
 
 
+def invert_together(
+    blocks: list[tuple[Any, Factors, Array]], is_automatic: bool, mesh: Any
+) -> list[tuple[Factor, Factor]]:
+    """With a mesh, each matrix is inverted on one device, and sent to the others."""
+
+    def damped(piece: Array, shift: Array) -> Array:
+        if piece.ndim == 1:
+            return 1 / (piece + shift)
+        shift *= bulk(piece.diagonal(), piece) if is_automatic else 1
+        return blocked_inverse(piece + shift * identity_like(piece))
+
+    def of_stack(pieces: Array, shifts: Array) -> Array:
+        if len(pieces) == 1:  # XLA has quicker code for single products.
+            return damped(pieces[0], shifts[0])[None]
+        return jax.vmap(damped)(pieces, shifts)
+
+    factors = [block._balanced(statistics) for block, statistics, _ in blocks]
+    jobs = [
+        (piece, jnp.sqrt(d))
+        for both, (*_, d) in zip(factors, blocks, strict=True)
+        for piece in jax.tree.leaves(both)
+    ]
+    inverses = shared_out(damped, jobs, mesh) if mesh and jobs else [of_stack(*job) for job in jobs]
+    return jax.tree.unflatten(jax.tree.structure(factors), inverses)
+
+
 # Rows have the axes (example, score, stack, row, feature). Indices into a table lack the last.
 
 
-def _shares(inputs: Array, outputs: Array) -> tuple[Array, Array]:
-    """Weights for the rows of each side, such that each use counts as much as it matters.
+def _shares(inputs: Array, outputs: Array, weights: Any) -> tuple[Any, Any, Array]:
+    """For each side, its rows' weights and the other side's total size. Then the count of rows.
 
     A row that has no effect on the prediction, as padding has none, is left out.
     """
     effects = jnp.sum(outputs**2, axis=(1, 4))[:, None]
     is_live = (effects != 0).astype(outputs.dtype)
-    sizes = is_live * (1 if inputs.ndim == 4 else jnp.sum(inputs**2, axis=4))
-    effect, size, count = (
-        jnp.sum(a, axis=(0, 1, 3), keepdims=True) for a in (effects, sizes, is_live)
-    )
-    return is_live * effect / or_one(count), is_live * size / or_one(count)
+    counts = is_live if weights is None else is_live * weights[:, None, None, None]
+    sizes = counts * (1 if inputs.ndim == 4 else jnp.sum(inputs**2, axis=4))
+    effect, size, count = (jnp.sum(a, axis=(0, 1, 3)) for a in (effects, sizes, counts))
+    return (counts, is_live), (effect, size), count
 
 
 def _factor(rows: Array, shares: Array, size: int, pieces: int) -> Factor:

@@ -12,7 +12,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
-from dualflat.numerics.arrays import as_array, is_list_of_numbers
+from dualflat.numerics.arrays import as_array, is_list_of_numbers, stand_in
+from dualflat.numerics.domains import NONNEGATIVE, POSITIVE
+from dualflat.numerics.sharding import is_readable
 from dualflat.numerics.tracing import Staged
 
 Model = Callable[[PyTree, PyTree], Distribution]
@@ -25,9 +27,13 @@ class Network(eqx.Module):
     leaves: list[Array]
     """The parameters that are trained."""
     inputs: PyTree
+    weights: Array | None
+    """How many times each example counts."""
     names: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, model: Model, params: PyTree, inputs: PyTree, mask: PyTree = True):
+    def __init__(
+        self, model: Model, params: PyTree, inputs: PyTree, mask: PyTree = True, weights: Any = None
+    ):
         free, fixed = split_parameters(params, mask)
         leaves, structure = jax.tree.flatten(free)
         if not leaves:
@@ -43,6 +49,10 @@ class Network(eqx.Module):
             return jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, jnp.float32)), p)
 
         self.leaves, self.inputs = leaves, read_batch(inputs, "The inputs")
+        self.weights = None
+        if weights is not None:
+            self.weights = _read_weights(weights, self.examples, self.dtype)
+            self.inputs = stand_in(self.inputs, self.weights)
         self.names = tuple(
             jax.tree_util.keystr(path, simple=True, separator=".") or "params"
             for path, _ in jax.tree.leaves_with_path(free)
@@ -64,6 +74,22 @@ class Network(eqx.Module):
     @property
     def examples(self) -> int:
         return len(jax.tree.leaves(self.inputs)[0])
+
+    @property
+    def used(self) -> Any:
+        """The number of examples that count."""
+        return (
+            self.examples if self.weights is None else (self.weights != 0).sum().astype(self.dtype)
+        )
+
+    @property
+    def mass(self) -> Any:
+        return self.examples if self.weights is None else self.weights.sum()
+
+    def mean(self, values: Array) -> Array:
+        """Over the examples, and over any further axes."""
+        each = values.reshape(self.examples, -1).mean(1)
+        return each.mean() if self.weights is None else jnp.sum(self.weights * each) / self.mass
 
     @property
     def size(self) -> int:
@@ -94,7 +120,17 @@ class Network(eqx.Module):
         shape = (self.examples, *p.batch_shape, *p.event_shape)
         if len(targets) != self.examples or targets.size != math.prod(shape):
             raise ValueError(f"`targets` must have shape {shape}, got {targets.shape}.")
-        return targets.reshape(shape)
+        targets = targets.reshape(shape)
+        return targets if self.weights is None else stand_in(targets, self.weights)
+
+
+def _read_weights(weights: Any, count: int, dtype: jnp.dtype) -> Array:
+    weights = read_batch(weights, "`weights`").astype(dtype)
+    if weights.shape != (count,):
+        raise ValueError(f"`weights` must have shape ({count},), got {weights.shape}.")
+    if is_readable(weights):
+        POSITIVE.check(NONNEGATIVE.guard(weights, "`weights`").sum(), "The sum of `weights`")
+    return jnp.where(weights >= 0, weights, jnp.nan)
 
 
 def split_parameters(params: PyTree, mask: PyTree = True) -> tuple[PyTree, PyTree]:

@@ -1,6 +1,7 @@
 """Rows s such that the Fisher matrix is Σ s sᵀ, in whichever form each block needs them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
@@ -14,8 +15,11 @@ from dualflat.fisher.layers import Use, run_nudged
 from dualflat.fisher.network import Network
 from dualflat.geometry.pullback import whitened
 from dualflat.numerics.domains import poison
+from dualflat.numerics.sharding import device_count
 
 Estimator = Literal["exact", "sampled", "empirical"]
+Rows = tuple[PyTree, PyTree, Array | None]
+"""The inputs, the extras and the weights."""
 
 
 def check_estimator(estimator: Any) -> Estimator:
@@ -34,6 +38,8 @@ class Scores(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     """For each use of a weight, its part of s is inputsᵀ outputs."""
+    weights: Any = None
+    """Of the examples, if they have any. The gradients and the outputs carry their roots."""
 
 
 class Batch(eqx.Module):
@@ -47,24 +53,42 @@ class Batch(eqx.Module):
         if estimator == "sampled":
             if key is None:
                 raise TypeError("The sampled estimator needs a `key`.")
-            self.extras = jax.random.split(key, network.examples)
+            self.extras = jax.vmap(jax.random.fold_in, (None, 0))(key, self._ranks)
         elif estimator == "empirical":
             if targets is None:
                 raise TypeError("The empirical estimator needs `targets`.")
             self.extras = network.shaped(targets)
 
     @property
-    def rows(self) -> tuple[PyTree, PyTree]:
-        return self.network.inputs, self.extras
+    def rows(self) -> Rows:
+        return self.network.inputs, self.extras, self.network.weights
 
-    def thinned(self, stride: int) -> "Batch":
-        def where(batch: Batch) -> tuple[PyTree, PyTree]:
-            return batch.rows
+    @property
+    def _ranks(self) -> Array:
+        """Rows of weight 0 are not counted, so that padding changes no result."""
+        weights = self.network.weights
+        return (
+            jnp.arange(self.network.examples) if weights is None else jnp.cumsum(weights != 0) - 1
+        )
 
-        kept = jax.tree.map(lambda a: a[::stride], self.rows)
-        return eqx.tree_at(where, self, kept, is_leaf=lambda node: node is None)
+    def halved(self, least: int) -> "Batch":
+        """Every other example, if there are at least so many."""
+        network, (inputs, extras, weights) = self.network, self.rows
+        if network.examples < least:
+            return self
+        devices = device_count(inputs)
+        if weights is None and (devices == 1 or network.examples % (2 * devices) == 0):
+            kept = jax.tree.map(lambda a: a[::2], self.rows)
+        else:  # A slice would move rows between devices.
+            is_kept = (self._ranks % 2 == 0) | (network.used < least)
+            kept = (
+                inputs,
+                extras,
+                is_kept.astype(network.dtype) * (1 if weights is None else weights),
+            )
+        return eqx.tree_at(lambda batch: batch.rows, self, kept, is_leaf=lambda node: node is None)
 
-    def scores(self, uses: list[Use], wanted: list[int], rows: tuple[PyTree, PyTree]) -> Scores:
+    def scores(self, uses: list[Use], wanted: list[int], rows: Rows) -> Scores:
         """For some of `self.rows`, with the gradients of the leaves that are `wanted`."""
         network = self.network
 
@@ -92,7 +116,12 @@ class Batch(eqx.Module):
         def widened(a: Array) -> Array:
             return a.astype(network.dtype) if eqx.is_inexact_array(a) else a
 
-        return jax.tree.map(widened, jax.vmap(of_example)(*rows))
+        scores, weights = jax.tree.map(widened, jax.vmap(of_example)(*rows[:2])), rows[2]
+        if weights is None:
+            return scores
+        weigh = partial(jax.vmap(jnp.multiply), jnp.sqrt(weights))
+        gradients, outputs = jax.tree.map(weigh, (scores.gradients, scores.outputs))
+        return Scores(gradients, scores.inputs, outputs, weights)
 
     def product(self) -> Callable[[list[Array]], list[Array]]:
         """v ↦ F v, for the mean over the examples."""
@@ -105,7 +134,11 @@ class Batch(eqx.Module):
 
         def apply(v: list[Array]) -> list[Array]:
             v = [a.astype(leaf.dtype) for a, leaf in zip(v, network.leaves, strict=True)]
-            (result,) = jax.linear_transpose(roots, v)(roots(v) / network.examples)
+            shares = 1 if network.weights is None else network.weights[:, None]
+            found = roots(v)
+            (result,) = jax.linear_transpose(roots, v)(
+                (found * shares / network.mass).astype(found.dtype)
+            )
             return [a.astype(network.dtype) for a in result]
 
         p, push = jax.linearize(network.predict, network.leaves)

@@ -27,7 +27,7 @@ from dualflat.fitting.estimator import deliver
 from dualflat.fitting.fit import fit
 from dualflat.fitting.result import Result
 from dualflat.fitting.uncertainty import uncertainty
-from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.arrays import Numbers, as_floats, stand_in
 from dualflat.numerics.domains import COUNT, REAL, Domain, counts_up_to, poison
 from dualflat.numerics.errors import DomainError, check_size, solver_dtype
 from dualflat.numerics.tracing import Staged, is_concrete
@@ -69,7 +69,7 @@ def fit_distribution(
     check_some_weight((w != 0).sum())
     if throw and not is_concrete((x, w)):
         raise TypeError("Under `jit` or `vmap`, pass `throw=False` and check `result.status`.")
-    x = _stand_in(x, w)
+    x = stand_in(x, w)
     fixed = read_fixed(family, fixed, x)
     support = support_of(family, fixed)
     x = _read_rows(x, support, family, table)
@@ -84,12 +84,6 @@ def fit_distribution(
     if is_concrete(result.status) and result.status == Status.NO_OPTIMUM:
         result = replace(result, message=_explain(family, np.asarray(x), held) or result.message)
     return deliver(result, throw)
-
-
-@jax.jit
-def _stand_in(x: Array, w: Array) -> Array:
-    """A row of weight 0 may hold anything, so another row takes its place."""
-    return jax.vmap(jnp.where, (0, 0, None))(w != 0, x, x[jnp.argmax(w)])
 
 
 def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:

@@ -18,11 +18,13 @@ from dualflat.fitting.parameters import label_by_columns, read_parameters
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.errors import check_count, solver_dtype
+from dualflat.numerics.sharding import outside_mesh
 from dualflat.numerics.tracing import is_concrete
 
 _ALWAYS_DENSE_WITH_PRIOR = 256  # Up to here the dense solve is as quick, and more accurate.
 
 
+@outside_mesh
 def fit(
     model: Callable[[PyTree, PyTree], Distribution],
     params: PyTree,

@@ -19,7 +19,7 @@ from dualflat.fitting.dataset import Example
 from dualflat.fitting.parameters import Parameters
 from dualflat.numerics.errors import DomainError, PrecisionError
 from dualflat.numerics.sharding import is_readable
-from dualflat.numerics.tracing import Staged, is_concrete
+from dualflat.numerics.tracing import Staged, is_concrete, is_tracing
 
 
 def stage_model(
@@ -110,7 +110,7 @@ def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
     """Where `check_indices` cannot look, give such rows the weight NaN, which fails the fit."""
     if table.is_streamed or not function.has_lookups:
         return table
-    if is_readable((function, point, table, jax.device_put(0))):
+    if is_readable((function, point, table)) and not is_tracing():
         return table
     weights = jnp.ones(len(table), table.dtype) if table.weights is None else table.weights
     weights = weights if table.split is None else table.split.place(weights)

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from dualflat.numerics.linalg import namespace
 from dualflat.numerics.sharding import Merge, Split, is_readable, on_one_device
+from dualflat.numerics.tracing import Staged
 
 T = TypeVar("T")
 
@@ -60,16 +61,18 @@ class Table(eqx.Module):
 
         Zeros must be neutral for `merge`.
         """
-        function = jax.jit(function)  # So that it is traced only once.
-        return self._on_devices(lambda part: part._fold(function, size, merge or add), merge)
+
+        def of_part(part: Table, function: Staged) -> T:
+            return part._fold(function, size, merge or add)
+
+        return self._on_devices(of_part, Staged(function, self.chunk_shapes(size)), merge)
 
     def whole(self) -> Rows:
         return self._take(jnp.arange(len(self)), jnp.ones(len(self), bool), self._heaviest())
 
     def chunk_shapes(self, size: int) -> Rows:
         """What `reduce` passes to its function."""
-        size, row = self._even(size), Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))  # type: ignore[arg-type]
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), row)
+        return self._shapes((self._even(size),))
 
     def counted(self) -> "Table":
         """The same table, with its `count` and `total`."""
@@ -93,7 +96,7 @@ class Table(eqx.Module):
 
     def ranked(self) -> "Table":
         """The same table, ready for `reduce_at`."""
-        return replace(self, ranks=self._ranks())
+        return replace(self, ranks=self.split.place(self._ranks()) if self.split else self._ranks())
 
     def reduce_at(self, function: Callable[[Rows], T], picks: Array) -> T:
         """A weighted sum over some of the rows of nonzero weight, which `picks` counts from 0.
@@ -101,53 +104,52 @@ class Table(eqx.Module):
         Each device gives weight 0 to the rows that it does not hold.
         """
 
-        def of_part(part: Table) -> T:
-            assert part.ranks is not None
+        def of_part(part: Table, shared: tuple[Staged, Array]) -> T:
+            function, picks = shared
             places = jnp.searchsorted(part.ranks, picks + 1)
             is_held = jnp.take(part.ranks, places, mode="clip") == picks + 1
             return part._or_zeros(function(part._take(places, is_held, part._heaviest())))
 
-        return self._on_devices(of_part, None)
+        return self._on_devices(of_part, (Staged(function, self._shapes(picks.shape)), picks), None)
 
     @jax.jit
     def _ranks(self) -> Array:
-        def within(weights: Array | None, length: int) -> Array:
-            return jnp.arange(1, length + 1) if weights is None else jnp.cumsum(weights != 0)
-
-        def across(arrays: tuple[Any, ...]) -> Array:
-            ranks = within(arrays[2], len(self) // split.size)
-            totals = jax.lax.all_gather(ranks[-1], split.axes)
-            return ranks + (jnp.cumsum(totals) - totals)[jax.lax.axis_index(split.axes)]
-
+        if self.weights is None:
+            return jnp.arange(1, len(self) + 1)
+        is_used = self.weights != 0
         if self.split is None:
-            return within(self.weights, len(self))
-        split = self.split
-        return split.map(across, self._arrays, keeps_rows=True)
+            return jnp.cumsum(is_used)
+        return self.split.running_count(is_used)
 
-    @property
-    def _arrays(self) -> tuple[Any, ...]:
-        return self.x, self.y, self.weights, self.ranks
+    def _shapes(self, axes: tuple[int, ...]) -> Rows:
+        row = Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(axes + a.shape, a.dtype), row)
 
-    def _holding(self, arrays: tuple[Any, ...]) -> "Table":
-        x, y, weights, ranks = arrays
-        return Table(x, y, weights, self.dtype, None, self.stride, ranks)
-
-    def _on_devices(self, function: Callable[["Table"], T], merge: Merge | None) -> T:
+    def _on_devices(
+        self, function: Callable[["Table", Any], T], shared: Any, merge: Merge | None
+    ) -> T:
+        """What the rows' function closes over must be an argument, so that function is staged."""
         if self.split is None:
-            return function(self)
-        return self.split.reduce(lambda a: function(self._holding(a)), self._arrays, merge)
+            return function(self, shared)
 
-    def _fold(self, function: Callable[[Rows], T], size: int, merge: Merge) -> T:
+        def of_part(arrays: tuple[Any, ...], shared: Any) -> T:
+            (x, y, weights, ranks), (stride, shared) = arrays, shared
+            return function(Table(x, y, weights, self.dtype, None, stride, ranks), shared)
+
+        arrays = self.x, self.y, self.weights, self.ranks
+        return self.split.reduce(of_part, arrays, (self.stride, shared), merge)
+
+    def _fold(self, function: Staged, size: int, merge: Merge) -> Any:
         size, heaviest = self._even(size), self._heaviest()
 
-        def of_chunk(index: Any) -> T:
+        def of_chunk(index: Any) -> PyTree:
             places = (index * size + jnp.arange(size)) * self.stride
             rows = self._take(places, places < len(self), heaviest)
             return function(rows._replace(weights=self.stride * rows.weights))
 
         if size == len(self):
             return self._or_zeros(of_chunk(0))
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, 0))
+        zeros = jax.tree.map(jnp.zeros_like, function.output_shapes)
         chunks = -(-len(self) // (size * self.stride))
         return self._or_zeros(
             jax.lax.fori_loop(0, chunks, lambda i, total: merge(total, of_chunk(i)), zeros)
@@ -155,7 +157,8 @@ class Table(eqx.Module):
 
     def _even(self, size: int) -> int:
         """The size of equal chunks, so that little of the last is padding."""
-        return -(-len(self) // -(-len(self) // size))
+        rows = len(self) // (self.split.size if self.split else 1)
+        return -(-rows // -(-rows // size))
 
     def _heaviest(self) -> Array | None:
         return None if self.weights is None else jnp.argmax(self.weights)

@@ -54,7 +54,7 @@ class Stream:
     def take(self, picks: Array) -> Rows:
         parts, seen, wanted = [], 0, np.asarray(picks)
         for block in self.blocks():
-            rows = jax.device_get(Rows(block.x, block.y, block.weights))  # type: ignore[arg-type]
+            rows = jax.device_get(Rows(block.x, block.y, block.weights))
             used = np.flatnonzero(rows.weights)
             places = used[wanted[(wanted >= seen) & (wanted < seen + len(used))] - seen]
             parts.append(jax.tree.map(lambda a, places=places: a[places], rows))
@@ -64,7 +64,7 @@ class Stream:
     def blocks(self) -> Iterator[Table]:
         """Tables of one shape, so that they share compiled code. The last is padded."""
         shapes, structure = jax.tree.flatten(
-            Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))  # type: ignore[arg-type]
+            Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
         )
         buffers: list[np.ndarray] = []
         filled = 0
@@ -106,4 +106,4 @@ class Stream:
 
 @jax.jit(static_argnums=4)
 def _absorb(total: T, block: Table, function: Staged, merge: Staged, size: int) -> T:
-    return merge(total, block.reduce(lambda rows: function(rows), size, merge))
+    return merge(total, block.reduce(function, size, merge))

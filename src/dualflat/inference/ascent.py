@@ -126,7 +126,7 @@ def _step(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
     was_shortened, steps = found.accepted & found.was_shortened, state.steps + 1
     is_near = _promise(before) < 1
     is_small = found.accepted & ~was_shortened & is_near
-    leverage = xp.where(is_near, found.slope / or_one(_promise(before)), 1)
+    leverage = xp.where(is_near & may_hide_ridge(q), found.slope / or_one(_promise(before)), 1)
     # A ridge shows only once the directions across it have settled.
     floor = xp.clip(after.noise / 4, tolerance / 100, 100 * tolerance)
     floor /= 100 if may_hide_ridge(q) else 1
@@ -152,7 +152,8 @@ def _step(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
     )
     is_resolved = (is_idle & (_promise(after) < floor)) | (state.idle >= _MAX_IDLE_STEPS)
     is_resolved |= ~found.accepted | (_promise(after) < epsilon(floor) * tolerance)
-    state = when(is_resolved, lambda: _next_stage(elbo, state, tolerance), state)
+    is_calm = found.accepted | (found.slope < 10 * xp.maximum(tolerance, before.noise))
+    state = when(is_resolved, lambda: _next_stage(elbo, state, tolerance, is_calm), state)
     cases = [
         (state.status != RUNNING, state.status),
         ((state.failures >= _MAX_FAILURES) | (state.walls >= _MAX_WALLS), Status.STALLED),
@@ -206,13 +207,13 @@ def _search(elbo: Elbo, state: Ascent) -> Search:
     return while_loop(is_unfinished, trial, first)
 
 
-def _next_stage(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
+def _next_stage(elbo: Elbo, state: Ascent, tolerance: float, is_calm: Array) -> Ascent:
     xp, (first, blocks), allowed = namespace(state.size), state.draws, tolerance / state.leverage
     growth = xp.fmin(xp.fmax(2 * state.estimate.noise / allowed, 2), 8)
     blocks = xp.clip(xp.ceil(growth * blocks), _LEAST_FINAL_BLOCKS, _MAX_BLOCKS).astype(xp.int32)
     draws = Draws(first + state.draws.blocks, blocks)
     fresh = elbo.after_step(state.q, 0 * state.secant[0], draws)[2]
-    is_done = (fresh.noise < allowed) & (_promise(fresh) < allowed + fresh.noise)
+    is_done = is_calm & (fresh.noise < allowed) & (_promise(fresh) < allowed + fresh.noise)
     cases = [(is_done, Status.CONVERGED), (state.draws.blocks == _MAX_BLOCKS, Status.STALLED)]
     status, walls = first_that_holds(cases, RUNNING), state.walls + ~_is_finite(fresh)
     state = state._replace(estimate=fresh, draws=draws, status=status, idle=0 * walls, walls=walls)

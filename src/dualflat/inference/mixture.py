@@ -35,6 +35,7 @@ from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.domains import COUNT
 from dualflat.numerics.errors import DomainError, check_count, check_size, solver_dtype
 from dualflat.numerics.linalg import namespace
+from dualflat.numerics.sharding import outside_mesh
 from dualflat.numerics.text import Text
 from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.driver import launch
@@ -83,6 +84,7 @@ class MixtureFit(Outcome):
         return Text("\n".join([*lines, self.message]).strip())
 
 
+@outside_mesh
 def fit_mixture(
     family: type[ExponentialFamily],
     data: Numbers = None,

@@ -21,7 +21,7 @@ from dualflat.geometry import Geometry
 from dualflat.geometry.local import Local
 from dualflat.geometry.sources import FamilySource, Source
 from dualflat.metrics import DenseMetric, MatrixFreeMetric
-from dualflat.numerics.arrays import Numbers, as_array, as_weights
+from dualflat.numerics.arrays import Numbers, as_array, as_weights, stand_in
 from dualflat.numerics.domains import POSITIVE, REAL, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError
 from dualflat.numerics.linalg import epsilon, generic, matmul
@@ -144,11 +144,7 @@ class _Batch(Source):
     """With sum 1."""
 
     def filled(self) -> "_Batch":
-        """A row of weight 0 may hold anything, NaN included, so another row stands in for it."""
-        rows = jnp.where(self.weights > 0, jnp.arange(len(self.weights)), self.weights.argmax())
-        x, y, z = jax.tree.map(
-            lambda a: a[rows], (self.observations, self.actions, self.advantages)
-        )
+        x, y, z = stand_in((self.observations, self.actions, self.advantages), self.weights)
         return replace(self, observations=x, actions=y, advantages=z)
 
     def predict(self, point: Array) -> Distribution:

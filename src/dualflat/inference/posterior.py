@@ -34,6 +34,7 @@ from dualflat.inference.rules import Gaussian, rule_for
 from dualflat.inference.target import Target
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.errors import DomainError, check_count, check_size, solver_dtype
+from dualflat.numerics.sharding import outside_mesh
 from dualflat.numerics.text import Text
 from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.driver import launch
@@ -76,6 +77,7 @@ class Posterior(Outcome):
         return Text("\n".join([*lines, self.message]).strip())
 
 
+@outside_mesh
 def fit_posterior(
     log_density: Callable[[PyTree], Array],
     start: PyTree,
@@ -240,7 +242,10 @@ def _explain(state: Ascent) -> str:
     if state.status == Status.BAD_START:
         return f"The log-density or its gradient is not finite at the start. {remedy}"
     if state.walls:
-        return f"The log-density or its gradient is not finite at some draws. {remedy}"
+        return (
+            "The log-density or its gradient is not finite at some draws. The target may be "
+            f"improper. {remedy}"
+        )
     return (
         f"No step raises the ELBO after {state.steps} steps, yet its gradient is not zero. Its "
         f"noise amounts to {state.estimate.noise:.2g} nats. The target may have very heavy tails "

@@ -47,7 +47,7 @@ class Rule(ABC):
 
     @abstractmethod
     def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Any]:
-        """Draws along (pair, side, member), and their sources for `regress` along (member, pair)."""
+        """Draws along (pair, side, member), and what `regress` needs along (member, pair)."""
 
     @abstractmethod
     def regress(self, p: Any, source: Any, f: Array, slopes: Any) -> Regression:

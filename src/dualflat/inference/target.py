@@ -69,6 +69,7 @@ class Target(eqx.Module):
         """Only what the anchor's expansion misses is estimated, which leaves little noise."""
         (centre, whole), table, size = anchor, self.table, self.batch_size
         assert table is not None
+        assert size is not None
 
         def expanded(at_centre: Evaluation, point: Point) -> Evaluation:
             value, slopes = at_centre

@@ -111,3 +111,18 @@ def map_batch(
         )
         results = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], results)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+@jax.jit
+def stand_in(rows: Any, weights: jax.Array) -> Any:
+    """A row of weight 0 may hold anything, NaN included, so the heaviest takes its place."""
+    is_heaviest = jnp.arange(len(weights)) == jnp.argmax(weights)
+
+    def filled(a: jax.Array) -> jax.Array:
+        if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+            return a
+        # A sum finds that row without gathering the others from their devices.
+        heaviest = jax.vmap(jnp.where, (0, 0, None))(is_heaviest, a, 0).sum(0).astype(a.dtype)
+        return jax.vmap(jnp.where, (0, 0, None))(weights != 0, a, heaviest)
+
+    return jax.tree.map(filled, rows)

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from dualflat.numerics.tracing import is_concrete
+from dualflat.numerics.tracing import is_concrete, is_tracing
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Merge = Callable[[Any, Any], Any]
 
 
@@ -26,41 +30,45 @@ class Split(NamedTuple):
 
     def place(self, array: Any) -> jax.Array:
         """The array with its rows split in this way, and its other axes whole."""
-        move: Any = jax.device_put if is_concrete(array) else jax.sharding.reshard
-        return move(array, NamedSharding(self.mesh, PartitionSpec(self.axes)))
+        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec(self.axes)))
 
-    def map(self, function: Callable[[Any], T], rows: PyTree, *, keeps_rows: bool) -> T:
-        """Run a function on each device's rows. It gives rows again, or the same on all."""
-        spec = PartitionSpec(self.axes)
-        return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=spec,
-            out_specs=spec if keeps_rows else PartitionSpec(),
-            check_vma=False,
-        )(rows)
+    def reduce(
+        self, function: Callable[[Any, Any], T], rows: PyTree, shared: PyTree, merge: Merge | None
+    ) -> T:
+        """The sum of `function(rows, shared)` over the devices, or what `merge` makes of those."""
 
-    def reduce(self, function: Callable[[Any], T], rows: PyTree, merge: Merge | None = None) -> T:
-        """The sum of a function of each device's rows, or what `merge` makes of those parts."""
-
-        def combined(rows: PyTree) -> T:
+        def combined(rows: PyTree, shared: PyTree) -> T:
             if merge is None:
-                return jax.lax.psum(function(rows), self.axes)
-            parts = jax.lax.all_gather(function(rows), self.axes)
+                return jax.lax.psum(function(rows, shared), self.axes)
+            parts = jax.lax.all_gather(function(rows, shared), self.axes)
             first, rest = (jax.tree.map(lambda a, i=i: a[i], parts) for i in (0, slice(1, None)))
             return jax.lax.scan(lambda total, part: (merge(total, part), None), first, rest)[0]
 
-        return self.map(combined, rows, keeps_rows=False)
+        specs = PartitionSpec(self.axes), PartitionSpec()
+        return _on_each(combined, self.mesh, specs, PartitionSpec())(rows, shared)
+
+    def running_count(self, flags: jax.Array) -> jax.Array:
+        """A cumulative sum for which only each device's total is sent."""
+
+        def count(flags: jax.Array) -> jax.Array:
+            totals = jax.lax.all_gather(flags.sum(), self.axes)
+            return jnp.cumsum(flags) + (jnp.cumsum(totals) - totals)[jax.lax.axis_index(self.axes)]
+
+        return _on_each(count, self.mesh, PartitionSpec(self.axes), PartitionSpec(self.axes))(flags)
+
+
+def _on_each(function: Callable[..., T], mesh: Any, given: Any, returned: Any) -> Callable[..., T]:
+    return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=returned, check_vma=False)
 
 
 def split_of(tree: PyTree) -> Split | None:
-    """How the first axis of these arrays is split. Under `jit`, only explicit axes can be seen."""
+    """How the first axis of these arrays is split. Under `jit` that cannot be seen."""
 
     def of_leaf(leaf: Any) -> Split | None:
-        if not isinstance(leaf, jax.Array):
+        if not (isinstance(leaf, jax.Array) and is_concrete(leaf)):
             return None
-        sharding: Any = leaf.sharding if is_concrete(leaf) else jax.typeof(leaf).sharding
-        first = next(iter(getattr(sharding, "spec", ())), None)
+        sharding = _sharding(leaf)
+        first = next(iter(sharding.spec), None)
         split = first and Split(sharding.mesh, (first,) if isinstance(first, str) else tuple(first))
         return split if split and split.size > 1 else None
 
@@ -75,3 +83,85 @@ def is_readable(tree: PyTree) -> bool:
 def on_one_device(tree: T) -> T:
     """Small arrays that every device holds, as NumPy's, which mix with any others."""
     return jax.device_get(tree) if is_concrete(tree) else tree
+
+
+def outside_mesh(solver: Callable[P, T]) -> Callable[P, T]:
+    """Run a solver as if no mesh were set. It reads the mesh from its data, and maps over that."""
+
+    @wraps(solver)
+    def run(*args: P.args, **options: P.kwargs) -> T:
+        if mesh_of((args, options)) is None:
+            return solver(*args, **options)
+        if is_tracing() or not is_concrete((args, options)):
+            return automatically(lambda args, options: solver(*args, **options), args, options)
+        with jax.set_mesh(None):
+            return solver(*args, **options)
+
+    return run
+
+
+def mesh_of(tree: PyTree) -> Any:
+    """The mesh of several devices that these arrays lie on, or that is set; or `None`."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    meshes = [*(_sharding(a).mesh for a in arrays), jax.sharding.get_abstract_mesh()]
+    return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
+
+
+def device_count(tree: PyTree) -> int:
+    return 1 if (mesh := mesh_of(tree)) is None else mesh.size
+
+
+def has_explicit_axes(tree: PyTree) -> bool:
+    return (mesh := mesh_of(tree)) is not None and bool(mesh.explicit_axes)
+
+
+def automatically(function: Callable[..., T], *args: PyTree, like: PyTree = None) -> T:
+    """Call a function with explicit axes made automatic, so that the compiler places its work.
+
+    Its results are whole on every device, except that the first is sharded as `like` is.
+    """
+    if not has_explicit_axes(args):
+        return function(*args)
+    mesh = mesh_of(args)
+    arrays, rest = eqx.partition(args, lambda leaf: isinstance(leaf, jax.Array))
+    others = []
+
+    def of_arrays(arrays: PyTree) -> PyTree:
+        results, other = eqx.partition(function(*eqx.combine(arrays, rest)), eqx.is_array)
+        others.append(other)
+        return results
+
+    whole = NamedSharding(mesh, PartitionSpec())
+    first = jax.tree.map(lambda a: NamedSharding(mesh, _sharding(a).spec), like)
+    placed = whole if like is None else (first, whole)
+    return eqx.combine(jax.sharding.auto_axes(of_arrays, out_sharding=placed)(arrays), others[0])
+
+
+def _sharding(array: jax.Array) -> Any:
+    is_placed = is_concrete(array) and isinstance(array.sharding, NamedSharding)
+    return array.sharding if is_placed else jax.typeof(array).sharding
+
+
+def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -> list[jax.Array]:
+    """`function(matrix, *more)` for each layer of each job's stacks, on one device each.
+
+    The result must be shaped like the matrix, and cost about the cube of its size.
+    """
+    loads = [0.0] * mesh.size
+    owners: list[list[int]] = [[] for _ in jobs]
+    for i in sorted(range(len(jobs)), key=lambda i: -math.prod(jobs[i][0].shape[1:])):
+        for _ in range(len(jobs[i][0])):
+            owners[i].append(device := loads.index(min(loads)))
+            loads[device] += math.prod(jobs[i][0].shape[1:]) ** 1.5
+
+    def own_part(jobs: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+        def of_layer(layer: tuple[Any, ...]) -> jax.Array:
+            is_own = layer[0] == jax.lax.axis_index(mesh.axis_names)
+            return jax.lax.cond(is_own, function, lambda a, *_: jnp.zeros_like(a), *layer[1:])
+
+        parts = [
+            jax.lax.map(of_layer, (jnp.array(o), *job)) for o, job in zip(owners, jobs, strict=True)
+        ]
+        return jax.lax.psum(parts, mesh.axis_names)
+
+    return _on_each(own_part, mesh, PartitionSpec(), PartitionSpec())(jobs)

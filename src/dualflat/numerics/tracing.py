@@ -30,6 +30,11 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing() -> bool:
+    """Whether this is under `jit`, where even a constant becomes a traced array."""
+    return not is_concrete(jax.device_put(0))
+
+
 def same_structure(a: PyTree, b: PyTree) -> bool:
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
@@ -71,7 +76,7 @@ class Staged(eqx.Module):
         # The new lambda gets past JAX's cache of traces.
         trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
         try:
-            closed, output = trace(*example_args)
+            closed, output = trace(*jax.tree.map(_without_mesh, example_args))
         except jax.errors.TracerArrayConversionError as error:
             error.add_note(
                 "Your function must compute with `jax.numpy`. Convert any pandas object that it "
@@ -105,6 +110,13 @@ class Staged(eqx.Module):
 
     def indexes_out_of_range(self, *args: PyTree) -> jax.Array:
         return _any_clipped(self.program.jaxpr, self.constants, jax.tree.leaves(args))
+
+
+def _without_mesh(example: Any) -> Any:
+    """A trace that knows of no mesh can run on each device of any."""
+    if not isinstance(example, jax.Array):
+        return example
+    return jax.ShapeDtypeStruct(example.shape, example.dtype, weak_type=example.weak_type)
 
 
 def _lookups(jaxpr: Jaxpr) -> list[Any]:

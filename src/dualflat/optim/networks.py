@@ -19,6 +19,7 @@ from dualflat.fisher.scores import Batch, Estimator, check_estimator
 from dualflat.fisher.structures import Kronecker, Structure
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import NONNEGATIVE
+from dualflat.numerics.sharding import automatically
 from dualflat.numerics.tracing import same_structure
 from dualflat.optim.pace import MOMENTUM, Pace, sized, without_spike
 from dualflat.optim.preconditioner import FisherState, Preconditioner
@@ -54,7 +55,8 @@ def natural_gradient(
     ```
 
     `grads` are those of the mean, over the examples, of their negative log-likelihood. A step whose
-    gradient or statistics are not finite is skipped, and counted in `state.skipped`.
+    gradient or statistics are not finite is skipped, and counted in `state.skipped`. If the mean is
+    weighted, as for a padded batch, pass `weights=` to `update`.
 
     Args:
         model: Maps the parameters and one example to a distribution.
@@ -154,10 +156,13 @@ def _transformation(
         )
 
     @eqx.filter_jit
-    def step(
-        grads: PyTree, state: Any, params: PyTree, inputs: PyTree, targets: Any
+    def step(grads: PyTree, *others: Any) -> tuple[PyTree, Any]:
+        return automatically(transform, grads, *others, like=grads)
+
+    def transform(
+        grads: PyTree, state: Any, params: PyTree, inputs: PyTree, targets: Any, weights: Any
     ) -> tuple[PyTree, Any]:
-        network = Network(model, params, inputs, trained := mask_for(params))
+        network = Network(model, params, inputs, trained := mask_for(params), weights)
         free, frozen = split_parameters(grads, trained)
         leaves, structure = jax.tree.flatten(free)
         if not same_structure(free, split_parameters(params, trained)[0]):
@@ -179,6 +184,7 @@ def _transformation(
         *,
         inputs: PyTree = None,
         targets: Any = None,
+        weights: Any = None,
         **_: Any,
     ) -> tuple[PyTree, Any]:
         if params is None or inputs is None:
@@ -197,7 +203,9 @@ def _transformation(
             if chosen == "empirical" and targets is not None
             else None
         )
-        return step(grads, state, eqx.combine(*split_parameters(params)), inputs, targets)
+        weights = None if weights is None else read_batch(weights, "`weights`")
+        params = eqx.combine(*split_parameters(params))
+        return step(grads, state, params, inputs, targets, weights)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -1,7 +1,7 @@
 """Running statistics of a network's Fisher matrix, their damping, and their inverse."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from dualflat.distributions import Bernoulli, Categorical
 from dualflat.fisher.blocks import LEAST_BULK, Block
 from dualflat.fisher.estimate import measure
+from dualflat.fisher.kronecker import KroneckerBlock, invert_together
 from dualflat.fisher.network import Network
 from dualflat.fisher.scores import Batch
 from dualflat.fisher.structures import Layout, Structure
@@ -20,6 +21,7 @@ from dualflat.fisher.tree_metric import assemble
 from dualflat.numerics.control import select
 from dualflat.numerics.krylov import Linear, conjugate_gradient
 from dualflat.numerics.linalg import matmul, norm, or_one
+from dualflat.numerics.sharding import mesh_of
 from dualflat.optim.transformations import at_step
 
 _DAMPING = 2.5
@@ -41,9 +43,9 @@ class FisherState(NamedTuple):
     inverses: list[PyTree]
 
 
-def trust(network: Network) -> float:
+def trust(network: Network) -> Any:
     """A batch of more values has less noise, so it earns longer steps and less damping."""
-    return (network.examples * network.variables) ** 0.25
+    return (network.used * network.variables) ** 0.25
 
 
 def predicts_labels(network: Network) -> bool:
@@ -94,8 +96,8 @@ class Preconditioner(NamedTuple):
         self, layout: Layout, state: FisherState, batch: Batch
     ) -> tuple[FisherState, Array]:
         network = batch.network
-        some = batch.thinned(2 if batch.estimator == "sampled" and network.examples >= 32 else 1)
-        fresh = measure(layout, some, 1 / some.network.examples)
+        some = batch.halved(32) if batch.estimator == "sampled" else batch
+        fresh = measure(layout, some, 1 / some.network.mass)
         share = jnp.maximum(1 / (1 + state.steps), _FRESH_SHARE).astype(network.dtype)
         is_early = state.steps < _EARLY_STEPS
         blend = partial(_blended, share=share, is_early=is_early)
@@ -122,11 +124,17 @@ class Preconditioner(NamedTuple):
         network: Network,
         steps: Array,
     ) -> list[PyTree]:
-        def invert(block: Block, part: PyTree, peak: Array) -> PyTree:
-            damping = self._damping(peak, network, steps)
-            return block.invert(part, damping, is_automatic=self.damping is None)
-
-        return list(map(invert, layout.blocks, statistics, peaks))
+        dampings, is_automatic = (
+            [self._damping(p, network, steps) for p in peaks],
+            self.damping is None,
+        )
+        jobs = list(zip(layout.blocks, statistics, dampings, strict=True))
+        factored = [job for job in jobs if isinstance(job[0], KroneckerBlock)]
+        shared = iter(invert_together(factored, is_automatic, mesh_of(network.inputs)))
+        return [
+            next(shared) if isinstance(block, KroneckerBlock) else block.invert(part, damping)
+            for block, part, damping in jobs
+        ]
 
     def _damping(self, peak: Array, network: Network, steps: Array) -> Array:
         """It follows a block's curvature up but not down, as a fall comes of growing certainty."""
@@ -147,7 +155,7 @@ class Preconditioner(NamedTuple):
             return jnp.where(peak > 0, jnp.clip(level, peak, 2 * peak), level)
 
         if layout.blocks:
-            roots = measure(layout, batch, 1 / network.examples)
+            roots = measure(layout, batch, 1 / network.mass)
             peak = raised(*_levels(layout, roots))
             (inverse,) = self._invert(layout, roots, [peak], network, state.steps)
             return unravel(layout.blocks[0].precondition(inverse, gradient)), peak
@@ -156,8 +164,8 @@ class Preconditioner(NamedTuple):
         def multiply(v: Array) -> Array:
             return ravel_pytree(product(unravel(v)))[0]
 
-        rows = network.examples * (network.variables if batch.estimator == "exact" else 1)
-        peak = raised(_bulk_trace(multiply, gradient) / min(rows, gradient.size))
+        rows = network.used * (network.variables if batch.estimator == "exact" else 1)
+        peak = raised(_bulk_trace(multiply, gradient) / jnp.minimum(rows, gradient.size))
         damping = self._damping(peak, network, state.steps)
         # A solve that is cut short still leads downhill: that acts as further damping.
         found = conjugate_gradient(
@@ -193,7 +201,7 @@ def _levels(layout: Layout, statistics: list[PyTree]) -> list[Array]:
 def _entropy(network: Network) -> Array:
     if not predicts_labels(network):
         return jnp.zeros((), network.dtype)
-    return network.predict(network.leaves).entropy().mean().astype(network.dtype)
+    return network.mean(network.predict(network.leaves).entropy()).astype(network.dtype)
 
 
 def _is_due(steps: Array, repeats: int, longest: int) -> Array:
