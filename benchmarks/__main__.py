@@ -8,25 +8,26 @@ import jax
 
 jax.config.update("jax_enable_x64", True)
 
-from benchmarks import families, fitting, geometry, inference, minimize, networks, policy  # noqa: E402
+from benchmarks import families, fitting, geometry, inference, minimize, networks, policy, scale  # noqa: E402
 
-MODULES = [fitting, families, geometry, minimize, networks, inference, policy]
+MODULES = [fitting, families, geometry, minimize, networks, inference, policy, scale]
 BENCHMARKS = {run.__name__: run for module in MODULES for run in module.BENCHMARKS}
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
-parser.add_argument("--seed", type=int, default=2027, help="for the synthetic data")
-arguments = parser.parse_args()
-if unknown := set(arguments.names) - set(BENCHMARKS):
-    parser.error(f"no such benchmark: {', '.join(unknown)}")
+if __name__ == "__main__":  # A benchmark may start processes, which import this module.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--seed", type=int, default=2027, help="for the synthetic data")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
 
-print(
-    f"Python {platform.python_version()}, JAX {jax.__version__}, {jax.devices()[0].device_kind}, "
-    f"{os.cpu_count()} cores, seed {arguments.seed}"
-)
-for name in arguments.names or BENCHMARKS:
-    # Networks train in float32, as their users run them.
-    jax.config.update(
-        "jax_enable_x64", BENCHMARKS[name] not in networks.BENCHMARKS + policy.BENCHMARKS
+    print(
+        f"Python {platform.python_version()}, JAX {jax.__version__}, "
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, seed {arguments.seed}"
     )
-    BENCHMARKS[name](arguments.seed)
+    for name in arguments.names or BENCHMARKS:
+        # Networks train in float32, as their users run them.
+        jax.config.update(
+            "jax_enable_x64", BENCHMARKS[name] not in networks.BENCHMARKS + policy.BENCHMARKS
+        )
+        BENCHMARKS[name](arguments.seed)

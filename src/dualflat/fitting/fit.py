@@ -117,7 +117,7 @@ def _choose_space(likelihood: Likelihood, start: Array) -> Likelihood:
     samples = likelihood.observations
     if samples < start.size:
         samples *= likelihood.samples_per_row()
-    is_whole = likelihood.table.split is None and not likelihood.is_streamed
+    is_whole = likelihood.table.split is None and not likelihood.table.is_streamed
     is_wide = is_whole and samples < start.size
     if is_wide and likelihood.log_prior is not None:
         is_wide = start.size > _ALWAYS_DENSE_WITH_PRIOR and is_concrete((likelihood, start))

@@ -11,13 +11,13 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.fitting.estimator import Estimator
-from dualflat.fitting.rows import Rows
+from dualflat.fitting.rows import Rows, row_kernel
 from dualflat.geometry.pullback import Chart, christoffel, fisher_root, whitened_differential
 from dualflat.metrics import DenseMetric, GramMetric, Inverse, LowRankMetric, Metric, RootMetric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import generic, matmul
 from dualflat.numerics.sharding import Merge
-from dualflat.numerics.tracing import Staged, kernel
+from dualflat.numerics.tracing import Staged
 from dualflat.optim.objective import Expansion, Objective, projected_hessian
 
 T = TypeVar("T")
@@ -37,15 +37,11 @@ class Likelihood(Estimator):
     dimension: int = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
 
-    @property
-    def is_streamed(self) -> bool:
-        return self.table.is_streamed
-
-    @kernel
+    @row_kernel
     def loss(self, point: Array) -> Array:
         return self._sum(lambda rows: self._losses(point, rows).sum()) + self._penalty(point)
 
-    @kernel
+    @row_kernel
     def expand(self, point: Array, *, robust: bool) -> Expansion:
         def sums(rows: Rows) -> tuple[Array, ...]:
             losses, pull = jax.vjp(lambda t: self._losses(t, rows), point)
@@ -69,7 +65,7 @@ class Likelihood(Estimator):
         unit = jnp.sqrt(weight).astype(point.dtype)
         return Expansion(loss + penalty, gradient + pull, metric, magnitude + abs(penalty), unit)
 
-    @kernel
+    @row_kernel
     def connection(self, point: Array, v: Array) -> Array:
         def against(w: Array, rows: Rows) -> Array:
             each = self._map(lambda chart, _: christoffel(chart, point, v, w), rows)
@@ -77,7 +73,7 @@ class Likelihood(Estimator):
 
         return self._sum(lambda rows: jax.grad(against)(v, rows))
 
-    @kernel
+    @row_kernel
     def blur(self, point: Array) -> Array:
         rounding = jnp.finfo(point.dtype).eps * point * generic(point.shape, point.dtype)
 
@@ -87,14 +83,14 @@ class Likelihood(Estimator):
 
         return self._sum(largest, jnp.maximum)
 
-    @kernel
+    @row_kernel
     def hessian(self, point: Array, frame: Array) -> Array:
         def of_rows(rows: Rows) -> Array:
             return projected_hessian(jax.grad(lambda t: self._losses(t, rows).sum()), point, frame)
 
         return self._sum(of_rows) + projected_hessian(jax.grad(self._penalty), point, frame)
 
-    @kernel
+    @row_kernel
     def score_products(self, point: Array, frame: Array) -> Array:
         def products(rows: Rows) -> Array:
             scores = self._map(
@@ -151,7 +147,7 @@ class Likelihood(Estimator):
     def _penalty(self, point: Array) -> Array:
         return jnp.zeros((), point.dtype) if self.log_prior is None else -self.log_prior(point)
 
-    @kernel
+    @row_kernel
     def _prior(self, point: Array) -> tuple[Array, Array]:
         curvature = self._prior_diagonal if self.is_wide else self._prior_hessian
         return self._penalty(point), curvature(point)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -13,8 +13,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.numerics.linalg import namespace
-from dualflat.numerics.sharding import Merge, Split, is_readable, on_one_device
-from dualflat.numerics.tracing import Staged
+from dualflat.numerics.sharding import WHOLE, Merge, Split, is_readable, on_each, on_one_device
+from dualflat.numerics.tracing import kernel
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def add(a: T, b: T) -> T:
 
 
 class Table(eqx.Module):
-    """Rows that are held on one device, or split among several."""
+    """Rows that are held on one device, or split among several. Sum them under `over_rows`."""
 
     x: PyTree
     y: Any
@@ -61,18 +61,16 @@ class Table(eqx.Module):
 
         Zeros must be neutral for `merge`.
         """
-
-        def of_part(part: Table, function: Staged) -> T:
-            return part._fold(function, size, merge or add)
-
-        return self._on_devices(of_part, Staged(function, self.chunk_shapes(size)), merge)
+        total = self._fold(jax.jit(lambda rows: function(rows)), self._even(size), merge or add)
+        return self._combined(total, merge)
 
     def whole(self) -> Rows:
         return self._take(jnp.arange(len(self)), jnp.ones(len(self), bool), self._heaviest())
 
     def chunk_shapes(self, size: int) -> Rows:
         """What `reduce` passes to its function."""
-        return self._shapes((self._even(size),))
+        size, row = self._even(size), Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), row)
 
     def counted(self) -> "Table":
         """The same table, with its `count` and `total`."""
@@ -84,15 +82,9 @@ class Table(eqx.Module):
         xp = namespace(count)
         return replace(self, count=xp.asarray(count, int), total=xp.asarray(total, self.dtype))
 
-    @jax.jit
     def take(self, picks: Array) -> Rows:
         """Some rows of nonzero weight, which `picks` counts from 0."""
-
-        def held(rows: Rows) -> Rows:
-            blank = jax.tree.map(jnp.zeros_like, rows)
-            return jax.tree.map(partial(jax.vmap(jnp.where), rows.weights != 0), rows, blank)
-
-        return self.ranked().reduce_at(held, picks)
+        return _take_ranked(self.ranked(), picks)
 
     def ranked(self) -> "Table":
         """The same table, ready for `reduce_at`."""
@@ -104,13 +96,9 @@ class Table(eqx.Module):
         Each device gives weight 0 to the rows that it does not hold.
         """
 
-        def of_part(part: Table, shared: tuple[Staged, Array]) -> T:
-            function, picks = shared
-            places = jnp.searchsorted(part.ranks, picks + 1)
-            is_held = jnp.take(part.ranks, places, mode="clip") == picks + 1
-            return part._or_zeros(function(part._take(places, is_held, part._heaviest())))
-
-        return self._on_devices(of_part, (Staged(function, self._shapes(picks.shape)), picks), None)
+        places = jnp.searchsorted(self.ranks, picks + 1)
+        is_held = jnp.take(self.ranks, places, mode="clip") == picks + 1
+        return self._combined(function(self._take(places, is_held, self._heaviest())), None)
 
     @jax.jit
     def _ranks(self) -> Array:
@@ -121,44 +109,23 @@ class Table(eqx.Module):
             return jnp.cumsum(is_used)
         return self.split.running_count(is_used)
 
-    def _shapes(self, axes: tuple[int, ...]) -> Rows:
-        row = Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(axes + a.shape, a.dtype), row)
+    def _fold(self, function: Callable[[Rows], T], size: int, merge: Merge) -> T:
+        heaviest = self._heaviest()
 
-    def _on_devices(
-        self, function: Callable[["Table", Any], T], shared: Any, merge: Merge | None
-    ) -> T:
-        """What the rows' function closes over must be an argument, so that function is staged."""
-        if self.split is None:
-            return function(self, shared)
-
-        def of_part(arrays: tuple[Any, ...], shared: Any) -> T:
-            (x, y, weights, ranks), (stride, shared) = arrays, shared
-            return function(Table(x, y, weights, self.dtype, None, stride, ranks), shared)
-
-        arrays = self.x, self.y, self.weights, self.ranks
-        return self.split.reduce(of_part, arrays, (self.stride, shared), merge)
-
-    def _fold(self, function: Staged, size: int, merge: Merge) -> Any:
-        size, heaviest = self._even(size), self._heaviest()
-
-        def of_chunk(index: Any) -> PyTree:
+        def of_chunk(index: Any) -> T:
             places = (index * size + jnp.arange(size)) * self.stride
             rows = self._take(places, places < len(self), heaviest)
             return function(rows._replace(weights=self.stride * rows.weights))
 
         if size == len(self):
-            return self._or_zeros(of_chunk(0))
-        zeros = jax.tree.map(jnp.zeros_like, function.output_shapes)
+            return of_chunk(0)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, 0))
         chunks = -(-len(self) // (size * self.stride))
-        return self._or_zeros(
-            jax.lax.fori_loop(0, chunks, lambda i, total: merge(total, of_chunk(i)), zeros)
-        )
+        return jax.lax.fori_loop(0, chunks, lambda i, total: merge(total, of_chunk(i)), zeros)
 
     def _even(self, size: int) -> int:
         """The size of equal chunks, so that little of the last is padding."""
-        rows = len(self) // (self.split.size if self.split else 1)
-        return -(-rows // -(-rows // size))
+        return -(-len(self) // -(-len(self) // size))
 
     def _heaviest(self) -> Array | None:
         return None if self.weights is None else jnp.argmax(self.weights)
@@ -175,9 +142,56 @@ class Table(eqx.Module):
             places = jnp.where(own > 0, places, heaviest)  # type: ignore[arg-type]
         return Rows(take(self.x, places), take(self.y, places), weights)
 
-    def _or_zeros(self, total: T) -> T:
-        """One device's rows can all have weight 0, which leaves none to stand in."""
-        if self.weights is None:
-            return total
-        is_used = (self.weights != 0).any()
-        return jax.tree.map(lambda a: jnp.where(is_used, a, jnp.zeros_like(a)), total)
+    def _combined(self, total: T, merge: Merge | None) -> T:
+        if self.weights is not None:  # If all are 0, as on one device they can be, none stood in.
+            is_used = (self.weights != 0).any()
+            total = jax.tree.map(lambda a: jnp.where(is_used, a, jnp.zeros_like(a)), total)
+        return total if self.split is None else self.split.combine(total, merge)
+
+
+def over_rows(function: Callable[..., T], static_argnames: Any = ()) -> Callable[..., T]:
+    """`jit`, for a function whose arguments hold a table or a stream, and whose results are small.
+
+    With split rows it runs on each device, and sees that device's. With a stream it runs in Python.
+    """
+
+    def is_source(node: Any) -> bool:
+        return hasattr(node, "is_streamed")
+
+    def source_in(args: PyTree) -> Any:
+        return next(filter(is_source, jax.tree.leaves(args, is_source)), None)
+
+    def layout(node: Any) -> Any:
+        if not is_source(node):
+            return WHOLE
+        split = jax.tree.map(lambda _: node.split.rows, (node.x, node.y, node.weights, node.ranks))
+        whole = jax.tree.map(lambda _: WHOLE, node)
+        return replace(whole, **dict(zip(("x", "y", "weights", "ranks"), split, strict=True)))
+
+    @wraps(function)
+    def placed(*args: PyTree, **static: Any) -> T:
+        if (split := getattr(source_in(args), "split", None)) is None:
+            return function(*args, **static)
+        given = jax.tree.map(layout, args, is_leaf=is_source)
+        return on_each(partial(function, **static), split.mesh, given)(*args)
+
+    jitted = jax.jit(placed, static_argnames=static_argnames)
+
+    def call(*args: PyTree, **static: Any) -> T:
+        is_streamed = getattr(source_in(args), "is_streamed", False)
+        return (function if is_streamed else jitted)(*args, **static)
+
+    return call
+
+
+def row_kernel(method: Callable[..., T]) -> Callable[..., T]:
+    return kernel(method, over_rows)
+
+
+@over_rows
+def _take_ranked(table: Table, picks: Array) -> Rows:
+    def held(rows: Rows) -> Rows:
+        blank = jax.tree.map(jnp.zeros_like, rows)
+        return jax.tree.map(partial(jax.vmap(jnp.where), rows.weights != 0), rows, blank)
+
+    return table.reduce_at(held, picks)

@@ -129,7 +129,7 @@ def _propose(em: Projections, visit: Visit, trail: Array, radius: Array) -> tupl
     length = jnp.linalg.norm(matmul(v, whitened))
     far = unravel(point + jnp.fmin(1, radius / length) * matmul(v, vectors))
     # A probability of 0 is never left again, so no step may go all the way there.
-    weights = jnp.maximum(far.weights, visit.image.weights / 100)
+    weights = jnp.clip(far.weights, visit.image.weights / 100, visit.image.weights * 100)
     far = em.admit(assemble(far, weights / weights.sum(), far.components.checked()))
     members = replace_members(is_poisoned(far.components), visit.image.components, far.components)
     return assemble(far, far.weights, members), jnp.fmin(length, radius)

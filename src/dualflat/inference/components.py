@@ -99,9 +99,8 @@ def _average(centres: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The mass, the shares and the centre, which is still a valid one if there is no mass."""
     mass = weights.sum(-1)
     shares = weights / or_one(mass)[..., None]
-    centre = jnp.tensordot(shares, centres, 1, precision="highest") + jnp.tensordot(
-        mass == 0, centres[0], 0
-    )
+    first_only = (mass == 0)[..., None] * (jnp.arange(len(centres)) == 0)
+    centre = jnp.tensordot(shares + first_only, centres, 1, precision="highest")
     return mass, shares, jnp.clip(centre, centres.min(0), centres.max(0))
 
 

@@ -13,13 +13,13 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dualflat.distributions import Mixture
+from dualflat.fitting.rows import row_kernel
 from dualflat.inference import members
 from dualflat.inference.members import Factors, family_of, is_gaussian, rule_of
 from dualflat.inference.target import Point, Target
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.krylov import conjugate_gradient
 from dualflat.numerics.linalg import epsilon
-from dualflat.numerics.tracing import kernel
 
 _LEAST_PAIRS = 32
 _CURVATURE_PAIRS = 4
@@ -50,13 +50,13 @@ class Elbo(eqx.Module):
     key: Array
     dtype: jnp.dtype = eqx.field(static=True)
 
-    @kernel
+    @row_kernel
     def after_step(self, q: Factors, v: Array, draws: Draws) -> tuple[Factors, Array, Estimate]:
         """Where a step leads, whether it was shortened to stay valid, and the estimate there."""
         q, was_shortened = members.move(q, v)
         return q, was_shortened, self._estimate(q, draws)
 
-    @kernel
+    @row_kernel
     def couple(self, q: Factors, v: Array, damping: Array, draws: Draws) -> Array:
         """v, after Newton's method has taken over the means of the Gaussian factors.
 
@@ -92,7 +92,7 @@ class Elbo(eqx.Module):
             parts[i] = parts[i][0].at[:, : sizes[i]].set(part), None
         return ravel_pytree(parts)[0]
 
-    @kernel
+    @row_kernel
     def log_ratios(self, q: Factors, *, count: int) -> Array:
         """log p − log q at independent draws, from all the data."""
         keys = jax.random.split(self.key, len(q))
@@ -141,13 +141,17 @@ class Elbo(eqx.Module):
                     f.reshape(2, -1).mean(1),
                 )
                 share = jnp.delete(shares, i).prod() * (np.arange(len(weights[i])) == labels[i])
-                sums.append(jax.tree.map(partial(jnp.tensordot, share, axes=0), found))
+                sums.append(jax.tree.map(partial(_outer, share), found))
             return sums, shares.prod() * f.mean()
 
         if len(strata) == 1:
             return of_stratum(key, strata[0])
         each = jax.lax.map(lambda a: of_stratum(*a), (jax.random.split(key, len(strata)), strata))
         return jax.tree.map(lambda a: a.sum(0), each)
+
+
+def _outer(v: Array, a: Array) -> Array:
+    return v.reshape(-1, *[1] * a.ndim) * a
 
 
 def _draw(q: Factors, labels: Any, key: Array, pairs: int) -> list[tuple[Array, Any]]:

@@ -17,12 +17,11 @@ from jax.flatten_util import ravel_pytree
 
 from dualflat.distributions import Mixture
 from dualflat.distributions.base import is_poisoned
-from dualflat.fitting.rows import Rows
+from dualflat.fitting.rows import Rows, over_rows, row_kernel
 from dualflat.inference.components import Components, Moments
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon, namespace, or_one
 from dualflat.numerics.sharding import on_one_device
-from dualflat.numerics.tracing import kernel
 
 _CHUNK_ENTRIES = 2**16
 SMOOTHING = 1e-4
@@ -55,15 +54,11 @@ class Projections(eqx.Module):
     is_hard: Any
     dtype: jnp.dtype = eqx.field(static=True)
 
-    @property
-    def is_streamed(self) -> bool:
-        return self.table.is_streamed
-
     def admit(self, p: Mixture) -> Mixture:
         """A mixture in the form that steps give, and with spreads that they could give."""
         return _admit(replace(self, table=None), p)
 
-    @kernel
+    @row_kernel
     def visit(self, mixture: Mixture) -> Visit:
         def merge(a: tuple[Moments, Array], b: tuple[Moments, Array]) -> tuple[Moments, Array]:
             return self.components.merge(a[0], b[0]), a[1] + b[1]
@@ -80,8 +75,7 @@ def projections(
     table: Any, components: Components, held: Any, floor: float | None, hard: bool, one: Array
 ) -> Projections:
     """For a whole data set. Its `mean` is NaN if a row lies outside the family's support."""
-    overall = _overall if table.is_streamed else jax.jit(_overall)
-    mean, reference = on_one_device(overall(table, components))
+    mean, reference = on_one_device(_overall(table, components))
     share = 0 if held is not None else epsilon(one) ** 0.625 if floor is None else floor
     floors = jax.tree.map(lambda a: one * share * a, reference)
     if held is not None:
@@ -92,6 +86,7 @@ def projections(
     )
 
 
+@over_rows
 def _overall(table: Any, components: Components) -> tuple[Array, Any]:
     def of_rows(rows: Rows) -> Moments:
         moments = components.moments(rows.y, rows.weights[None])

@@ -141,8 +141,9 @@ def fit_mixture(
     dataset = Dataset(None, data, weights, batches, ("", "data"))
     kind, held, example = _read_family(family, fixed, dataset, dtype)
     count = check_count(components, "components") if start is None else _count_in(start)
+    size = example.size ** (1 + (family is MultivariateNormal)) * (kind.categories or 1)
+    check_size(8 * count, size, "EM's moments", "Use fewer components, or a univariate family.")
     parameters = count * (1 + kind.dimension(example, is_held=held is not None)) - 1
-    check_size(8, parameters, "EM's moments", "Use fewer components, or a univariate family.")
 
     def check(piece: Data) -> None:
         y = piece.y.reshape(-1, *example.shape)

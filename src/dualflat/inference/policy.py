@@ -307,9 +307,7 @@ def _read(
         return p
 
     data = check_data(read_data(observations, actions, weights, ("observations", "actions")))
-    # The policy's products make up the Fisher matrix, which is then factorised.
-    with jax.default_matmul_precision("highest"):
-        staged, example = stage_model(flat_policy, parameters.start, data)
+    staged, example = stage_model(flat_policy, parameters.start, data)
     check_indices(staged, parameters.start, example, data)
     table = with_index_faults(staged, parameters.start, as_table(data, example, dtype))
     check_some_weight(table.count)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from dualflat.distributions import Mixture
-from dualflat.fitting.rows import Rows, Table
+from dualflat.fitting.rows import Rows, Table, over_rows
 from dualflat.inference.climb import climb
 from dualflat.inference.em import SMOOTHING, Projections, chunk_size
 from dualflat.numerics.control import map_rows, while_loop
@@ -59,7 +59,7 @@ def _with_distinct(sample: Table, table: Any, count: int) -> Table:
     if len(known := np.unique(used[: 4 * count], axis=0)) < count:
         known = np.unique(used, axis=0)
     while len(known) < count:
-        weight, row = (0, None) if sample is table else _other_row(table, known, count)
+        weight, row = (0, None) if sample is table else jax.device_get(_other_row(table, known))
         if not weight:
             raise DomainError(
                 f"{count} components need as many distinct points, but the data have {len(known)}."
@@ -70,7 +70,8 @@ def _with_distinct(sample: Table, table: Any, count: int) -> Table:
     return sample
 
 
-def _other_row(table: Any, known: np.ndarray, count: int) -> tuple[Any, Any]:
+@over_rows
+def _other_row(table: Any, known: Array) -> tuple[Array, Array]:
     def find(rows: Rows) -> tuple[Array, Array]:
         differs = (rows.y[:, None] != known).reshape(len(rows.y), len(known), -1).any(2).all(1)
         first = jnp.argmax(differs & (rows.weights > 0))
@@ -79,7 +80,7 @@ def _other_row(table: Any, known: np.ndarray, count: int) -> tuple[Any, Any]:
     def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return jax.tree.map(lambda x, y: jnp.where(a[0] > 0, x, y), a, b)
 
-    return jax.device_get(table.reduce(find, chunk_size(table, count), earlier))
+    return table.reduce(find, chunk_size(table, len(known)), earlier)
 
 
 def best_start(

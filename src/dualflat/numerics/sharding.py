@@ -1,7 +1,7 @@
 """Rows that are split among devices. JAX does all the communication."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -17,6 +17,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Merge = Callable[[Any, Any], Any]
 
+WHOLE = PartitionSpec()
+
 
 class Split(NamedTuple):
     """The axes of a mesh along which rows are split."""
@@ -28,24 +30,21 @@ class Split(NamedTuple):
     def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
+    @property
+    def rows(self) -> PartitionSpec:
+        return PartitionSpec(self.axes)
+
     def place(self, array: Any) -> jax.Array:
         """The array with its rows split in this way, and its other axes whole."""
-        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec(self.axes)))
+        return jax.device_put(array, NamedSharding(self.mesh, self.rows))
 
-    def reduce(
-        self, function: Callable[[Any, Any], T], rows: PyTree, shared: PyTree, merge: Merge | None
-    ) -> T:
-        """The sum of `function(rows, shared)` over the devices, or what `merge` makes of those."""
-
-        def combined(rows: PyTree, shared: PyTree) -> T:
-            if merge is None:
-                return jax.lax.psum(function(rows, shared), self.axes)
-            parts = jax.lax.all_gather(function(rows, shared), self.axes)
-            first, rest = (jax.tree.map(lambda a, i=i: a[i], parts) for i in (0, slice(1, None)))
-            return jax.lax.scan(lambda total, part: (merge(total, part), None), first, rest)[0]
-
-        specs = PartitionSpec(self.axes), PartitionSpec()
-        return _on_each(combined, self.mesh, specs, PartitionSpec())(rows, shared)
+    def combine(self, part: T, merge: Merge | None) -> T:
+        """Under `on_each`, the sum of all devices' parts, or what `merge` makes of them."""
+        if merge is None:
+            return jax.lax.psum(part, self.axes)
+        parts = jax.lax.all_gather(part, self.axes)
+        first, rest = (jax.tree.map(lambda a, i=i: a[i], parts) for i in (0, slice(1, None)))
+        return jax.lax.scan(lambda total, part: (merge(total, part), None), first, rest)[0]
 
     def running_count(self, flags: jax.Array) -> jax.Array:
         """A cumulative sum for which only each device's total is sent."""
@@ -54,10 +53,12 @@ class Split(NamedTuple):
             totals = jax.lax.all_gather(flags.sum(), self.axes)
             return jnp.cumsum(flags) + (jnp.cumsum(totals) - totals)[jax.lax.axis_index(self.axes)]
 
-        return _on_each(count, self.mesh, PartitionSpec(self.axes), PartitionSpec(self.axes))(flags)
+        return on_each(count, self.mesh, self.rows, self.rows)(flags)
 
 
-def _on_each(function: Callable[..., T], mesh: Any, given: Any, returned: Any) -> Callable[..., T]:
+def on_each(
+    function: Callable[..., T], mesh: Any, given: Any = WHOLE, returned: Any = WHOLE
+) -> Callable[..., T]:
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=returned, check_vma=False)
 
 
@@ -102,7 +103,8 @@ def outside_mesh(solver: Callable[P, T]) -> Callable[P, T]:
 
 def mesh_of(tree: PyTree) -> Any:
     """The mesh of several devices that these arrays lie on, or that is set; or `None`."""
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Iterator))
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     meshes = [*(_sharding(a).mesh for a in arrays), jax.sharding.get_abstract_mesh()]
     return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
 
@@ -131,7 +133,7 @@ def automatically(function: Callable[..., T], *args: PyTree, like: PyTree = None
         others.append(other)
         return results
 
-    whole = NamedSharding(mesh, PartitionSpec())
+    whole = NamedSharding(mesh, WHOLE)
     first = jax.tree.map(lambda a: NamedSharding(mesh, _sharding(a).spec), like)
     placed = whole if like is None else (first, whole)
     return eqx.combine(jax.sharding.auto_axes(of_arrays, out_sharding=placed)(arrays), others[0])
@@ -164,4 +166,4 @@ def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -
         ]
         return jax.lax.psum(parts, mesh.axis_names)
 
-    return _on_each(own_part, mesh, PartitionSpec(), PartitionSpec())(jobs)
+    return on_each(own_part, mesh)(jobs)

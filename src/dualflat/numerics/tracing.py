@@ -160,21 +160,14 @@ def compiled(owner: Any, method: str, *args: Any, **options: Any) -> Any:
     return getattr(owner, method)(*args, **options)
 
 
-def kernel(method: Callable[..., T]) -> Callable[..., T]:
-    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them.
-
-    A module that `is_streamed` reads data from Python, so it compiles its own inner parts.
-    """
-    jitted = jax.jit(method, static_argnames=getfullargspec(method).kwonlyargs)
+def kernel(method: Callable[..., T], compiler: Any = jax.jit) -> Callable[..., T]:
+    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them."""
+    jitted = compiler(method, static_argnames=getfullargspec(method).kwonlyargs)
 
     @wraps(method)
     def call(self: Any, *arrays: Any, **static: Hashable) -> T:
         arrays = jax.tree.map(lambda a: a.astype(self.dtype) if a.dtype.kind == "f" else a, arrays)
-        xp = namespace(*jax.tree.leaves(arrays))
-        if getattr(self, "is_streamed", False):
-            result = method(self, *jax.device_put(arrays), **static)
-        else:
-            result = jitted(self, *arrays, **static)
+        result, xp = jitted(self, *arrays, **static), namespace(*jax.tree.leaves(arrays))
         return jax.tree.map(np.asarray, result) if xp is np else result
 
     return call

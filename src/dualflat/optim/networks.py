@@ -17,6 +17,7 @@ from dualflat.fisher.estimate import check_structure
 from dualflat.fisher.network import Model, Network, as_batch, read_batch, split_parameters
 from dualflat.fisher.scores import Batch, Estimator, check_estimator
 from dualflat.fisher.structures import Kronecker, Structure
+from dualflat.numerics.arrays import as_array
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import NONNEGATIVE
 from dualflat.numerics.sharding import automatically
@@ -73,7 +74,7 @@ def natural_gradient(
     """
     for name, value in [("`learning_rate`", learning_rate), ("`weight_decay`", weight_decay)]:
         if not callable(value):
-            NONNEGATIVE.guard(jnp.asarray(value), name)
+            NONNEGATIVE.guard(as_array(value, name), name)
     preconditioner = Preconditioner(structure, damping)
 
     def init(network: Network) -> NaturalGradientState:

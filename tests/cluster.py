@@ -1,0 +1,89 @@
+"""The work that test_devices.py compares, as a script for one process or for each of two."""
+
+import contextlib
+import pickle
+import re
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import dualflat as dfl
+from examples import distributed
+from examples.distributed import own_rows, train
+
+STEPS = 12
+
+
+def poisson(w, x):
+    return dfl.Poisson(jnp.exp(x @ w))
+
+
+def work(mesh, checkpoint=None):
+    rng, key = np.random.default_rng(5), jax.random.key(5)
+    x = rng.normal(size=(203, 4))
+    y = rng.poisson(np.exp(x @ [0.9, 0.2, 0, -0.1]))
+    (x, y), weights = dfl.shard((own_rows(x), own_rows(y)), mesh)
+    *_, (_, _, params) = train(mesh, STEPS, checkpoint, np.float64)
+    fit = dfl.fit(poisson, jnp.zeros(4), x, y, weights=weights, chunk_size=20)
+    options = {"structure": dfl.Kronecker(), "estimator": "sampled", "key": key, "weights": weights}
+    metric = dfl.fisher(distributed.model, params, x, **options)
+    mixture = dfl.fit_mixture(dfl.Poisson, y, weights=weights, components=2, key=key, restarts=1)
+    posterior = dfl.fit_posterior(
+        lambda z: -(z**2) / 2,
+        dfl.Normal(0, 1),
+        key=key,
+        log_likelihood=lambda z, row: row[1] * z * row[0][0] - jnp.exp(z * row[0][0]),
+        data=(x, y),
+        weights=weights,
+        batch_size=16,
+    )
+    *_, (_, _, narrow) = train(mesh, STEPS)
+    found = {
+        "training": params,
+        "fit": (fit.params, fit.stderr, fit.log_likelihood, fit.observations),
+        "fisher": metric.mv(params),
+        "mixture": (mixture.params, mixture.bic),
+        "posterior": (posterior.params, posterior.elbo),
+        "float32": narrow,
+    }
+    return {name: np.asarray(ravel_pytree(jax.device_get(a))[0]) for name, a in found.items()}
+
+
+def traffic(mesh):
+    """The shapes that a training step sends between devices, and the message for a bad row."""
+    *_, (_, _, params) = train(mesh, 1)
+    x = np.ones((4 * 37, 4), np.float32)
+    (x, y), weights = dfl.shard((x, x[:, 0] > 0), mesh)
+    program = distributed.step.lower(params, distributed.optimizer.init(params), x, y, weights)
+    collectives = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\("
+    sent = " ".join(re.findall(collectives, program.compile().as_text()))
+    x = np.where(np.arange(203)[:, None] == 170, np.nan, np.ones((203, 4)))
+    (x, y), weights = dfl.shard((x, np.ones(203)), mesh)
+    try:
+        dfl.fit(poisson, jnp.zeros(4), x, y, weights=weights, chunk_size=20)
+    except dfl.DomainError as error:
+        return re.findall(r"f32\[([\d,]*)\]", sent), str(error)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    task, folder = sys.argv[1], Path(sys.argv[2])
+    if task != "alone":
+        distributed.join(sys.argv[3], 2, int(sys.argv[4]))
+    kind = jax.sharding.AxisType.Explicit if task == "alone" else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",), (kind,))
+    if task == "break":
+        for i, *_ in train(mesh, STEPS, folder / "run.eqx", np.float64):
+            if i == 7 and jax.process_index() == 1:
+                print("waiting", flush=True)
+                time.sleep(600)
+    with jax.set_mesh(mesh) if task == "alone" else contextlib.nullcontext():
+        found = work(mesh, folder / "run.eqx") | (
+            {"traffic": traffic(mesh)} if task == "alone" else {}
+        )
+    (folder / f"{jax.process_index()}.pickle").write_bytes(pickle.dumps(found))
