@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def test_example(name, capsys):
     printed = capsys.readouterr().out
     assert "Converged" in printed
     assert "nan" not in printed
+
+
+@pytest.mark.parametrize(("name", "sign"), [("policy", 1), ("distributed", -1)])
+def test_a_training_script_makes_progress(name, sign, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    first, *_, last = (float(line.split()[2]) for line in capsys.readouterr().out.splitlines())
+    assert sign * last > sign * first
 
 
 def test_the_network_example_beats_adam(capsys):

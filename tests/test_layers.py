@@ -108,12 +108,12 @@ def test_kronecker_is_exact_for_a_linear_layer_with_gaussian_noise(name):
     assert_allclose(*both(flat), atol=1e-12)
 
 
-def test_a_weight_that_is_used_twice_adds_up_before_it_is_squared():
+def test_pitfall_2_a_weight_that_is_used_twice_adds_up_before_it_is_squared():
     model = gaussian(lambda w, x: w * x + w * x)
     assert dfl.fisher(model, 1.0, [3.0], structure=dfl.Kronecker()).trace() == pytest.approx(36)
 
 
-def test_shared_tied_and_unmatched_parameters_are_named():
+def test_pitfall_2_shared_tied_and_unmatched_parameters_are_named():
     def function(p, tokens):
         x = jnp.tanh(p["table"][tokens] @ p["twice"]) @ p["twice"].T * p["scale"]
         return x @ (p["normed"] / jnp.linalg.norm(p["normed"])) @ p["table"].T + p["offset"]

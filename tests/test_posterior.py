@@ -105,6 +105,13 @@ def test_an_exponential_that_overflows_at_the_start():
     assert_allclose(np.linalg.eigvals(covariance @ (X.T * rates) @ X), 1, atol=0.05)
 
 
+@pytest.mark.parametrize("unit", [1e-12, 1e-6, 1e6, 1e12])
+def test_any_units(unit):
+    units = np.array([unit, 1 / unit])
+    q = dfl.fit_posterior(lambda z: norm.logpdf(z / units, 3).sum(), full(2), key=KEY).params
+    assert_allclose([q.loc / units, np.diag(q.covariance) / units**2], [[3, 3], [1, 1]], rtol=1e-6)
+
+
 def test_a_kink_has_curvature():
     result = dfl.fit_posterior(lambda z: -jnp.abs(z - 3).sum(), dfl.Normal([0, 0], 1), key=KEY)
     assert dfl.kl(result.params, dfl.Normal(3, (np.pi / 2) ** 0.5)).sum() < 0.02
@@ -213,6 +220,8 @@ def test_bad_targets(log_density, error, match):
         ({"start": dfl.Cauchy(0, 1)}, TypeError, "exponential family"),
         ({"start": dfl.Bernoulli(0.0)}, dfl.DomainError, "rules out"),
         ({"start": dfl.Mixture([0.5, 0.5], dfl.Normal([0, 0], 1))}, dfl.DomainError, "must differ"),
+        ({"start": dfl.Normal(np.zeros(0), 1)}, ValueError, "empty batch"),
+        ({"start": dfl.Normal(np.zeros(10**6), 1)}, dfl.SizeError, "fewer unknowns"),
         ({"batch_size": 5}, TypeError, "need `log_likelihood`"),
         ({"data": [1, np.nan], "log_likelihood": jnp.add}, dfl.DomainError, "`data` .* row 1"),
     ],

@@ -137,6 +137,8 @@ def test_an_optimizer_state_goes_through_orbax(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", optimizer.init(params))
     assert eqx.tree_equal(restored, state)
+    step = jax.jit(optimizer.update).lower(params, state, params, inputs=X).as_text()
+    assert "callback" not in step  # A training step never waits for the host.
 
 
 @pytest.mark.parametrize(

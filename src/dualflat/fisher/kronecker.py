@@ -15,7 +15,7 @@ from dualflat.fisher.scores import Scores
 from dualflat.fisher.views import View
 from dualflat.metrics import KroneckerMetric, Metric
 from dualflat.metrics.kronecker import Factor, multiply, stacked_product, traces
-from dualflat.numerics.linalg import or_one
+from dualflat.numerics.linalg import matmul, or_one
 from dualflat.numerics.matrices import blocked_inverse, identity_like
 from dualflat.numerics.sharding import shared_out
 
@@ -191,11 +191,11 @@ def _squared_gradients(left: Array, right: Array) -> Array:
         )
 
     def gram(rows: Array) -> Array:
-        return jnp.sum(rows**2, -1, keepdims=True) if rows.shape[3] == 1 else rows @ rows.mT
+        return jnp.sum(rows**2, -1, keepdims=True) if rows.shape[3] == 1 else matmul(rows, rows.mT)
 
     count, sizes = left.shape[3], (left.shape[-1], right.shape[-1])
     is_short = count * sum(sizes) <= math.prod(sizes)
-    terms = gram(left) * gram(right) if is_short else (left.mT @ right) ** 2
+    terms = gram(left) * gram(right) if is_short else matmul(left.mT, right) ** 2
     return jnp.abs(terms.sum((0, 1, 3, 4)))
 
 

@@ -40,7 +40,7 @@ class Outcome(eqx.Module):
 
     def _headline(self) -> str:
         word = "Converged" if self.converged else f"NOT CONVERGED ({Status(int(self.status)).name})"
-        return f"{word} after {int(self.steps)} steps"
+        return f"{word} after {int(self.steps)} step" + "s" * (int(self.steps) != 1)
 
 
 class Result(Outcome):

@@ -23,6 +23,7 @@ from dualflat.numerics.linalg import epsilon
 
 _LEAST_PAIRS = 32
 _CURVATURE_PAIRS = 4
+_RATIO_PAIRS = 50
 _MAX_PRODUCTS = 200
 
 
@@ -95,10 +96,14 @@ class Elbo(eqx.Module):
     @row_kernel
     def log_ratios(self, q: Factors, *, count: int) -> Array:
         """log p − log q at independent draws, from all the data."""
-        keys = jax.random.split(self.key, len(q))
-        x = [p.sample(key, (count // 2, 2)) for p, key in zip(q, keys, strict=True)]
-        values = replace(self.target, smooth=(False,) * len(q)).evaluate(x, self.key, None)[0]
-        return (values - _log_density(q, x)).ravel()
+        target = replace(self.target, smooth=(False,) * len(q))
+
+        def of_block(key: Array) -> Array:
+            keys = jax.random.split(key, len(q))
+            x = [p.sample(key, (_RATIO_PAIRS, 2)) for p, key in zip(q, keys, strict=True)]
+            return target.evaluate(x, key, None)[0] - _log_density(q, x)
+
+        return jax.lax.map(of_block, jax.random.split(self.key, count // _RATIO_PAIRS // 2)).ravel()
 
     def _estimate(self, q: Factors, draws: Draws) -> Estimate:
         of_block = jax.jit(partial(self._of_block, q, self.target.anchor(q)))
@@ -127,7 +132,7 @@ class Elbo(eqx.Module):
         """A mixture is drawn from one component at a time. Each choice of them is a stratum."""
         weights = [p.weights if isinstance(p, Mixture) else jnp.ones(1, self.dtype) for p in q]
         strata = np.indices([len(w) for w in weights]).reshape(len(q), -1).T
-        pairs = 2 * -(-max(_LEAST_PAIRS, *(rule_of(p).least_pairs(family_of(p)) for p in q)) // 2)
+        pairs = pairs_per_block(q)
 
         def of_stratum(key: Array, labels: Any) -> tuple[list[Any], Array]:
             x, sources = map(list, zip(*_draw(q, labels, key, pairs), strict=True))
@@ -148,6 +153,11 @@ class Elbo(eqx.Module):
             return of_stratum(key, strata[0])
         each = jax.lax.map(lambda a: of_stratum(*a), (jax.random.split(key, len(strata)), strata))
         return jax.tree.map(lambda a: a.sum(0), each)
+
+
+def pairs_per_block(q: Factors) -> int:
+    """An even number, so that a block has two halves to compare."""
+    return 2 * -(-max(_LEAST_PAIRS, *(rule_of(p).least_pairs(family_of(p)) for p in q)) // 2)
 
 
 def _outer(v: Array, a: Array) -> Array:

@@ -27,7 +27,7 @@ from dualflat.fitting.model import (
 )
 from dualflat.fitting.result import Outcome
 from dualflat.inference.ascent import Ascent, ascend
-from dualflat.inference.elbo import Elbo
+from dualflat.inference.elbo import Elbo, pairs_per_block
 from dualflat.inference.importance import pareto_shape
 from dualflat.inference.members import Factors, family_of, narrowing, rule_of
 from dualflat.inference.rules import Gaussian, rule_for
@@ -121,13 +121,14 @@ def fit_posterior(
     dtype = solver_dtype(dtype)
     check_positive(tolerance, "tolerance")
     q, structure = _read_start(start, dtype)
+    unknowns = sum(math.prod(p.batch_shape + p.event_shape) for p in q)
+    _check_size(q, unknowns)
     if (log_likelihood is None) != (data is None):
         raise TypeError("Give both `log_likelihood` and `data`, or neither.")
     if data is None and (weights is not None or batch_size is not None):
         raise TypeError("`weights` and `batch_size` need `log_likelihood` and `data`.")
     dataset = None if data is None else Dataset(data, None, weights, names=("data", ""))
     target = _read_target(log_density, log_likelihood, q, structure, dataset, batch_size, dtype)
-    unknowns = sum(math.prod(p.batch_shape + p.event_shape) for p in q)
     elbo = Elbo(target, key, dtype)
     problem = elbo, q, max(0.01, 2e-4 * unknowns) if tolerance is None else tolerance
     blank = start_for(problem, np.zeros(narrowing.eval_shape(q).size, dtype), throw)
@@ -175,6 +176,8 @@ def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
             f"{name} must be a member of an exponential family or a Mixture of them, such as "
             f"`dualflat.Normal(0, 1)`. Got {type(family_of(p)).__name__}."
         )
+    if 0 in p.batch_shape:
+        raise ValueError(f"{name} is an empty batch.")
     p = jax.tree.map(lambda a: a if a.dtype == dtype else a.astype(dtype), p)
     members = family_of(p)
     if not isinstance(rule_for(members), Gaussian):
@@ -192,6 +195,13 @@ def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
         if len(np.unique(rows, axis=0)) < len(rows) or not np.all(p.weights):
             raise DomainError(f"The components of {name} must differ, and have positive weights.")
     return eqx.tree_at(lambda p: p.components, p, members)
+
+
+def _check_size(q: Factors, unknowns: int) -> None:
+    strata = math.prod(len(p.weights) for p in q if isinstance(p, Mixture))
+    # A step holds about eight arrays of the draws' size, and sums over every choice of components.
+    draws = 16 * pairs_per_block(q) * strata
+    check_size(draws, unknowns, "A step's arrays", "Use fewer unknowns, or fewer mixtures.")
 
 
 def _read_target(

@@ -71,7 +71,7 @@ def split_of(tree: PyTree) -> Split | None:
         sharding = _sharding(leaf)
         first = next(iter(sharding.spec), None)
         split = first and Split(sharding.mesh, (first,) if isinstance(first, str) else tuple(first))
-        return split if split and split.size > 1 else None
+        return split if split and (split.size > 1 or split.mesh.explicit_axes) else None
 
     return next(filter(None, map(of_leaf, jax.tree.leaves(tree))), None)
 
@@ -102,11 +102,12 @@ def outside_mesh(solver: Callable[P, T]) -> Callable[P, T]:
 
 
 def mesh_of(tree: PyTree) -> Any:
-    """The mesh of several devices that these arrays lie on, or that is set; or `None`."""
+    """The mesh that these arrays lie on, or that is set. One automatic device is as `None`."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Iterator))
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     meshes = [*(_sharding(a).mesh for a in arrays), jax.sharding.get_abstract_mesh()]
-    return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
+    matter = (m for m in meshes if (m.size > 1 or m.explicit_axes) and not m.manual_axes)
+    return next(matter, None)
 
 
 def device_count(tree: PyTree) -> int:
