@@ -37,4 +37,4 @@ geometries = {
 for name, geometry in geometries.items():
     result = dfl.minimize(loss, [0, 1], geometry=geometry)
     near = np.argmax(result.history < 1.001 * result.loss)
-    print(f"{name}: within 0.1% after {near} steps, at {result.params}\n{result.summary()}")
+    print(f"{name}: within 0.1% after {near} steps\n{result.summary()}")

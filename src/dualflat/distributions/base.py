@@ -15,12 +15,13 @@ from dualflat.numerics.derivatives import refuse_derivatives
 from dualflat.numerics.domains import OPEN_UNIT_INTERVAL, POSITIVE, Domain, poison
 from dualflat.numerics.errors import ConvergenceError, PrecisionError
 from dualflat.numerics.quadrature import Landmarks, find_landmarks, on_line
+from dualflat.numerics.text import Printable
 from dualflat.numerics.tracing import is_concrete
 
 Shape = tuple[int, ...]
 
 
-class Distribution(eqx.Module):
+class Distribution(Printable):
     """An immutable pytree with batch axes. The class is a family, and an instance is a point.
 
     Parameters are broadcast against each other. A concrete one outside its domain raises

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -155,9 +156,9 @@ class MixtureFamily(Potential):
     """
 
     components: Distribution
-    masses: Array
+    masses: Array = eqx.field(repr=False)
     """What each component puts on each node of a quadrature rule."""
-    offsets: Array
+    offsets: Array = eqx.field(repr=False)
     """Each component's average of the logarithm of the rule's weights."""
 
     domain: ClassVar = Domain(

@@ -15,6 +15,7 @@ from dualflat.fisher.network import Model, Network, split_parameters
 from dualflat.fisher.scores import Batch
 from dualflat.metrics import Metric
 from dualflat.numerics.derivatives import directional
+from dualflat.numerics.text import show
 
 
 class Curvature(NamedTuple):
@@ -26,6 +27,9 @@ class Curvature(NamedTuple):
     An exponential family predicts its natural parameters, and then this is the Fisher matrix."""
     model: Metric
     """The prediction's own curvature, weighted by the misfit."""
+
+    def __repr__(self) -> str:
+        return show(self)
 
 
 def curvature(model: Model, params: PyTree, inputs: PyTree, targets: Any) -> Curvature:

@@ -31,8 +31,8 @@ class TreeMetric(Metric):
     """`mv` and `solve` take a pytree like the parameters or a flat vector, and return the same."""
 
     parts: list[Metric]
-    blocks: tuple[Block, ...] = eqx.field(static=True)
-    like: PyTree
+    blocks: tuple[Block, ...] = eqx.field(static=True, repr=False)
+    like: PyTree = eqx.field(repr=False)
 
     def mv(self, v: PyTree) -> PyTree:
         return self._blockwise(lambda metric, part: metric.mv(part), v)

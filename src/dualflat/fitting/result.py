@@ -1,6 +1,7 @@
 """The results of a fit and of a minimisation."""
 
 from abc import abstractmethod
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -13,7 +14,7 @@ from dualflat.fitting.parameters import Labels, parameter_names
 from dualflat.fitting.summary import summarize
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import SizeError
-from dualflat.numerics.text import Text
+from dualflat.numerics.text import Text, call, show
 from dualflat.optim.state import Status
 
 
@@ -37,6 +38,29 @@ class Outcome(eqx.Module):
     @abstractmethod
     def summary(self) -> Text:
         """The result, for people to read."""
+
+    def __repr__(self) -> str:
+        return str(self._shown())
+
+    def _repr_html_(self) -> str:
+        return self._shown()._repr_html_()
+
+    def _shown(self) -> Text:
+        fields = {name: getattr(self, name, None) for name in ("params", "status", "steps")}
+        # Tracers, and whatever else `jax.tree.map` has put in the leaves, have no summary.
+        with suppress(Exception):
+            if not np.ndim(self.status):
+                return self.summary()
+            converged = np.asarray(self.status, int) == Status.CONVERGED
+            return Text(
+                f"A batch of results, of shape {converged.shape}: {converged.sum():,} of "
+                f"{converged.size:,} converged\n{self._estimate()}"
+            )
+        return Text(call(type(self).__name__, fields))
+
+    def _estimate(self) -> str:
+        with np.printoptions(precision=6):
+            return f"params {show(self.params)}"
 
     def _headline(self) -> str:
         word = "Converged" if self.converged else f"NOT CONVERGED ({Status(int(self.status)).name})"
@@ -126,4 +150,4 @@ class Minimum(Outcome):
     def summary(self) -> Text:
         gap = f"   duality gap {float(self.gap):.2g}" if np.isfinite(self.gap) else ""
         lines = [f"{self._headline()} of {self.method}", f"loss {float(self.loss):.12g}{gap}"]
-        return Text("\n".join([*lines, self.message]).strip())
+        return Text("\n".join([*lines, self._estimate(), self.message]).strip())

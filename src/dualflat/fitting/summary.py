@@ -1,4 +1,4 @@
-"""A result as a table of text."""
+"""A result as a table."""
 
 import math
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ _MAX_TABLE_ROWS = 200
 
 def listing(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return ", ".join(map(_on_one_line, names[:most])) + more
 
 
 def summarize(result: "Result") -> Text:
@@ -35,26 +35,26 @@ def summarize(result: "Result") -> Text:
 
     table = [["", *columns]] + [
         [name, *("-" if np.isnan(v[i]) else format(v[i], spec) for v, spec in columns.values())]
-        for i, name in enumerate(names[:_MAX_TABLE_ROWS])
+        for i, name in enumerate(map(_on_one_line, names[:_MAX_TABLE_ROWS]))
     ]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    lines = [
-        f"{result._headline()}, on {result.observations:,} observations",
-        f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}",
-        "",
-        *("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table),
-    ]
+    headline = (
+        f"{result._headline()}, on {result.observations:,} observations\n"
+        f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}"
+    )
+    notes = []
     if len(names) > _MAX_TABLE_ROWS:
-        lines.append(f"... and {len(names) - _MAX_TABLE_ROWS:,} more parameters")
+        notes.append(f"... and {len(names) - _MAX_TABLE_ROWS:,} more parameters")
     if result.converged and result.unidentified:
-        lines += [
-            "",
+        notes.append(
             f"Rank {int(result.rank)} of {len(names)}. These parameters are dependent, so their "
-            f"values are arbitrary and have no standard error: {listing(result.unidentified)}",
-        ]
-    if result.message:
-        lines += ["", result.message]
-    return Text("\n".join(lines))
+            f"values are arbitrary and have no standard error: {listing(result.unidentified)}"
+        )
+    return Text.of(headline, table, *notes, result.message)
+
+
+def _on_one_line(name: str) -> str:
+    """A column's name may hold a line break, or a code that a terminal would obey."""
+    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _flat(tree: PyTree) -> np.ndarray:

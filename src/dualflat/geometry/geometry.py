@@ -23,6 +23,7 @@ from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.derivatives import safe_sqrt
 from dualflat.numerics.domains import REAL, first_index, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError, solver_dtype
+from dualflat.numerics.text import name_of
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential
 
@@ -48,16 +49,24 @@ class Geometry(eqx.Module):
 
     _build: Builder = eqx.field(static=True)
     _chart: Map = eqx.field(static=True, default=_same)
+    _origin: str = eqx.field(static=True, default="Geometry(...)", kw_only=True)
+
+    def __repr__(self) -> str:
+        return self._origin
 
     @classmethod
     def from_divergence(cls, divergence: Callable[[Array, Array], Array]) -> "Geometry":
         """g = −∂∂′D. α = −1 differentiates twice in the first argument, α = +1 in the second."""
-        return cls(from_divergence(divergence))
+        return cls(
+            from_divergence(divergence), _origin=f"Geometry.from_divergence({name_of(divergence)})"
+        )
 
     @classmethod
     def from_potential(cls, potential: Potential | Map) -> "Geometry":
         """g = ∇²ψ, with coordinates that are flat for α = +1. A matrix is its lower triangle."""
-        return cls(from_potential(potential))
+        return cls(
+            from_potential(potential), _origin=f"Geometry.from_potential({name_of(potential)})"
+        )
 
     @classmethod
     def from_model(
@@ -78,15 +87,21 @@ class Geometry(eqx.Module):
         independent observations.
 
         Args:
-            points, interval, counts: The support, as a list, a pair of ends or the nonnegative
-                integers. A bare function needs one of them; for an object it is found.
+            points: The support, as a list. A bare function needs this or one of the next two; for
+                an object the support is found.
+            interval: The support, as a pair of ends.
+            counts: Whether the support is the nonnegative integers.
             key: For Monte Carlo with `samples` draws, which multivariate densities need.
         """
-        return cls(from_model(model, x, points, interval, counts, key, samples))
+        build = from_model(model, x, points, interval, counts, key, samples)
+        return cls(build, _origin=f"Geometry.from_model({name_of(model)})")
 
     def pullback(self, function: Map) -> "Geometry":
         """The geometry that `function` induces on its own arguments. It maps them to points t."""
-        return Geometry(self._build, lambda s: self._chart(jnp.asarray(function(s))))
+        origin = f"{self._origin}.pullback({name_of(function)})"
+        return Geometry(
+            self._build, lambda s: self._chart(jnp.asarray(function(s))), _origin=origin
+        )
 
     def reparametrize(self, function: Map) -> "Geometry":
         """The same geometry in new coordinates. `function` maps those to the present ones."""
@@ -100,6 +115,7 @@ class Geometry(eqx.Module):
                 )
             return t
 
+        checked.__name__ = name_of(function)
         return self.pullback(checked)
 
     def metric(self, t: Numbers) -> Metric:

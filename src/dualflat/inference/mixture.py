@@ -75,12 +75,11 @@ class MixtureFit(Outcome):
         return jax.nn.one_hot(shares.argmax(-1), len(p.weights), dtype=p.dtype) + 0 * shares
 
     def summary(self) -> Text:
-        with np.printoptions(precision=4, suppress=True):
-            lines = [
-                self._headline(),
-                f"log-likelihood {float(self.log_likelihood):.6f}   BIC {float(self.bic):.4f}",
-                f"weights {np.asarray(self.params.weights)}",
-            ]
+        lines = [
+            self._headline(),
+            f"log-likelihood {float(self.log_likelihood):.6f}   BIC {float(self.bic):.4f}",
+            self._estimate(),
+        ]
         return Text("\n".join([*lines, self.message]).strip())
 
 

@@ -25,6 +25,7 @@ from dualflat.numerics.arrays import Numbers, as_array, as_weights, stand_in
 from dualflat.numerics.domains import POSITIVE, REAL, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError
 from dualflat.numerics.linalg import epsilon, generic, matmul
+from dualflat.numerics.text import show
 from dualflat.numerics.tracing import Staged, is_concrete
 from dualflat.optim.natural import MAX_DENSE_DIMENSION, NaturalSpace
 from dualflat.optim.transformations import check_positive, magnitude, read_damping, trust_region
@@ -46,6 +47,9 @@ class PolicyStep(NamedTuple):
     """What was added to the Fisher matrix's diagonal."""
     residual: Array
     """The relative error that the solve for the natural gradient left. It only slows progress."""
+
+    def __repr__(self) -> str:
+        return show(self)
 
 
 def natural_policy_gradient(

@@ -69,6 +69,7 @@ class Posterior(Outcome):
         lines = [
             self._headline() + f", {self.shortened} of them shortened" * bool(self.shortened),
             f"ELBO {float(self.elbo):.3f} ± {float(self.elbo_stderr):.2g}   Pareto k {shape:.2f}",
+            self._estimate(),
         ]
         if shape > _RELIABLE_SHAPE:
             lines.append(

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.krylov import leading_eigenpairs
 from dualflat.numerics.linalg import namespace
+from dualflat.numerics.text import Printable
 
 Solve = Callable[[Array], Array]
 
@@ -33,7 +34,7 @@ class Inverse(NamedTuple):
     """Which coordinates take part in a direction that the metric gives no length."""
 
 
-class Metric(eqx.Module):
+class Metric(Printable):
     """A positive semidefinite operator G on vectors."""
 
     @abstractmethod

@@ -21,7 +21,7 @@ _MAX_PRODUCTS = 5000
 class MatrixFreeMetric(Metric):
     """`diagonal` and `trace` take a product for each coordinate. `log_det` forms the matrix."""
 
-    product: Callable[[Array], Array]
+    product: Callable[[Array], Array] = eqx.field(repr=False)
     size: int = eqx.field(static=True)
     dtype: jnp.dtype = eqx.field(static=True)
 

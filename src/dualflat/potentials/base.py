@@ -27,6 +27,7 @@ from dualflat.numerics.linalg import epsilon, generic, or_one
 from dualflat.numerics.matrices import pack, symmetric, unpack
 from dualflat.numerics.newton import Outcome, solve_gradient
 from dualflat.numerics.special import as_divergence
+from dualflat.numerics.text import Printable, call, name_of
 from dualflat.numerics.tracing import Staged, compiled, is_concrete
 from dualflat.potentials.bregman import bregman
 
@@ -39,7 +40,7 @@ FAILURES = {
 }
 
 
-class Potential(eqx.Module):
+class Potential(Printable):
     """A convex function ψ with a domain. `Potential(psi)` makes one from any function.
 
     ```python
@@ -316,9 +317,14 @@ class FunctionPotential(Potential):
         def restricted(x: Array) -> Array:
             return psi(x) if domain is None else poison(jnp.asarray(psi(x)), jnp.all(domain(x)))
 
+        restricted.__name__ = name_of(psi)
         self.psi = psi if isinstance(psi, Staged) else jax.tree_util.Partial(restricted)
         self.start = None if start is None else jnp.asarray(as_floats({"`start`": start})[0])
         self.ndim = ndim
+
+    def __repr__(self) -> str:
+        psi = getattr(getattr(self, "psi", None), "func", ...)
+        return call("Potential", self._arguments() | {"psi": psi})
 
     @property
     def domain(self) -> Domain:
