@@ -19,7 +19,6 @@ __all__ = [
     "densities",
     "divergence_balls",
     "dual_geodesics",
-    "find_spec",
     "fisher_ellipses",
     "geodesics",
     "legendre",
