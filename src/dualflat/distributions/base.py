@@ -58,6 +58,7 @@ class Distribution(Printable):
 
     @property
     def batch_shape(self) -> Shape:
+        """The shape of the batch, which is () for one distribution."""
         name, value = next(iter(self._fields().items()))
         return value.shape[: value.ndim - self.domains[name].ndim]
 
@@ -105,6 +106,7 @@ class Distribution(Printable):
         return levi_civita(type(self).inner, self, v, w)
 
     def broadcast_to(self, batch_shape: Shape) -> Self:
+        """The same members, repeated to fill a larger batch."""
         rank = len(self.batch_shape)
         return jax.tree.map(lambda a: jnp.broadcast_to(a, batch_shape + a.shape[rank:]), self)
 
@@ -114,6 +116,7 @@ class Distribution(Printable):
 
     @property
     def dtype(self) -> jnp.dtype:
+        """The dtype of the parameters."""
         return jax.tree.leaves(self)[0].dtype
 
     @abstractmethod

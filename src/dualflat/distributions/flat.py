@@ -77,6 +77,7 @@ class ExponentialFamily(Distribution):
         return valid(p, eta, problem)
 
     def connection(self, v: Self, w: Self) -> Array:
+        """Γ(v, v; w), for the mixture connection."""
         bend = directional(directional(lambda p: p.expectation, v), v)(self)
         return jnp.sum(bend * directional(lambda p: p.natural, w)(self), axis=-1)
 

@@ -22,6 +22,7 @@ class Curvature(NamedTuple):
     """hessian = gauss_newton + model, as matrix-free operators that need not be positive."""
 
     hessian: Metric
+    """The Hessian of the mean negative log-likelihood."""
     gauss_newton: Metric
     """The loss's curvature in the prediction, as if the prediction were linear in the parameters.
     An exponential family predicts its natural parameters, and then this is the Fisher matrix."""

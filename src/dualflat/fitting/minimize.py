@@ -70,7 +70,8 @@ def minimize(
             less if the gap at the start is below 100.
         second_order: Finish with products of the loss's Hessian, if progress is slow without.
         matrix_free: Solve with the metric by conjugate gradients. The default above 500 parameters.
-        max_steps, dtype, progress, throw: As in `fit`.
+
+    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
 
     Raises:
         DomainError: For a start outside the domain, or one where the loss is not finite.

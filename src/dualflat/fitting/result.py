@@ -22,6 +22,7 @@ class Outcome(eqx.Module):
     """What every solver returns. It is a pytree: under `vmap`, each array gains a leading axis."""
 
     params: PyTree
+    """What was found. Unless it is a distribution, it has the shape of the start."""
     status: Any
     """A `Status`, or an integer array of them under `jit` and `vmap`."""
     steps: Any
@@ -33,6 +34,7 @@ class Outcome(eqx.Module):
 
     @property
     def converged(self) -> Any:
+        """Whether `status` is `CONVERGED`."""
         return self.status == Status.CONVERGED
 
     @abstractmethod
@@ -79,6 +81,7 @@ class Result(Outcome):
     log_likelihood: Array
     """The total, with all constants and without the prior."""
     aic: Array
+    """2 (k − `log_likelihood`), for the rank k, or the effective number of parameters."""
     loss: Array
     """What was minimised: −log-likelihood − log-prior, or half the sum of squared residuals."""
     rank: Any
@@ -87,6 +90,7 @@ class Result(Outcome):
     """For each of `names`, whether the data determine it."""
     optional: dict[str, PyTree]
     observations: int = eqx.field(static=True)
+    """The number of observations."""
     labels: Labels = eqx.field(static=True)
 
     @property
@@ -141,6 +145,7 @@ class Minimum(Outcome):
     """What `minimize` found."""
 
     loss: Array
+    """The loss at `params`."""
     gap: Array
     """The duality gap: a convex loss lies at most this far above its minimum. It is ∞ unless every
     leaf's domain is bounded: a simplex, a box, or the matrices of trace 1."""
@@ -148,6 +153,7 @@ class Minimum(Outcome):
     """The method that was chosen, in words."""
 
     def summary(self) -> Text:
+        """The method, the loss and the point."""
         gap = f"   duality gap {float(self.gap):.2g}" if np.isfinite(self.gap) else ""
         lines = [f"{self._headline()} of {self.method}", f"loss {float(self.loss):.12g}{gap}"]
         return Text("\n".join([*lines, self._estimate(), self.message]).strip())

@@ -20,8 +20,11 @@ class Report:
     """A list of checks. It is true if all of them passed."""
 
     subject: str
+    """What was checked."""
     checks: list[Check] = field(default_factory=list)
+    """Each has its `identity`, whether it `passed`, and a `detail`."""
     skipped: list[str] = field(default_factory=list)
+    """What could not be checked."""
 
     @property
     def failures(self) -> list[str]:

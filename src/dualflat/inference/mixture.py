@@ -55,8 +55,11 @@ class MixtureFit(Outcome):
     """What `fit_mixture` found. A step is one pass over the data."""
 
     log_likelihood: Array
+    """The total, with all constants."""
     aic: Array
+    """Akaike's information criterion. Lower is better."""
     bic: Array
+    """The Bayesian information criterion. Lower is better."""
     collapsed: Array
     """For each component, whether it has shrunk onto a few points, and is held at the floor."""
     empty: Array
@@ -64,6 +67,7 @@ class MixtureFit(Outcome):
     floor: Any
     """The least spread of a component. For a Gaussian, that is a variance for each column."""
     is_hard: bool = eqx.field(static=True)
+    """Whether it was fitted with `hard=True`."""
 
     def responsibilities(self, data: Numbers) -> Array:
         """For each row, the chance that each component made it. They are 0 or 1 if `hard`."""
@@ -75,6 +79,7 @@ class MixtureFit(Outcome):
         return jax.nn.one_hot(shares.argmax(-1), len(p.weights), dtype=p.dtype) + 0 * shares
 
     def summary(self) -> Text:
+        """The log-likelihood, and the fitted mixture."""
         lines = [
             self._headline(),
             f"log-likelihood {float(self.log_likelihood):.6f}   BIC {float(self.bic):.4f}",
@@ -125,7 +130,8 @@ def fit_mixture(
             5e-5 in float32.
         fixed: `total_count` and `categories`, as in `fit_distribution`. A `scale` or a `covariance`
             is held for all components.
-        max_steps, dtype, progress, throw: As in `fit`.
+
+    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
 
     Raises:
         DomainError: For impossible data, or more components than distinct points.

@@ -34,7 +34,10 @@ _NETWORK_DAMPING = 0.1
 
 
 class PolicyStep(NamedTuple):
+    """What `trpo_step` did."""
+
     params: PyTree
+    """The new parameters."""
     kl: Array
     """The true mean KL(old ‖ new) over the observations."""
     gain: Array

@@ -50,6 +50,7 @@ class Posterior(Outcome):
     elbo: Array
     """E_q[log p − log q], from draws that were not used to fit q."""
     elbo_stderr: Array
+    """The Monte Carlo standard error of `elbo`."""
     pareto_k: Array
     """The tail index of the importance weights p/q. Above 0.7, q misses much of the posterior. It
     is NaN unless the fit converged."""
@@ -65,6 +66,7 @@ class Posterior(Outcome):
         )
 
     def summary(self) -> Text:
+        """The ELBO, its diagnostic, and the fitted distribution."""
         shape = float(self.pareto_k)
         lines = [
             self._headline() + f", {self.shortened} of them shortened" * bool(self.shortened),
@@ -112,7 +114,8 @@ def fit_posterior(
         batch_size: How many rows each draw sees. By default, all.
         tolerance: The nats of ELBO that may be left ungained. The default is 0.01, or 0.0002 for
             each unknown if that is more.
-        max_steps, dtype, progress, throw: As in `fit`.
+
+    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
 
     Raises:
         DomainError: If the log-density is not finite at the start.

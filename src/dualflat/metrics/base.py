@@ -65,6 +65,7 @@ class Metric(Printable):
         return jax.lax.map(self.mv, jnp.eye(size, dtype=dtype), batch_size=min(size, 16))
 
     def trace(self) -> Array:
+        """The sum of the diagonal."""
         return self.diagonal().sum(-1)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:

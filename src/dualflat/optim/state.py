@@ -14,6 +14,7 @@ class Status(IntEnum):
     """How a solver ended. Under `jit` or `vmap` it is an integer array, which compares the same."""
 
     CONVERGED = 0
+    """The point passed the tests for a local optimum."""
     MAX_STEPS = 1
     """The step limit was reached."""
     STALLED = 2
