@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/engel.py
@@ -16,6 +16,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(VENV)/.has-benchmark .venv-geomstats/.ready .venv-kfac/.ready
 	DUALFLAT_GEOMSTATS_PYTHON=.venv-geomstats/bin/python DUALFLAT_KFAC_PYTHON=.venv-kfac/bin/python \
