@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from dualflat.fitting.parameters import Labels
 from dualflat.numerics.arrays import Numbers, as_array, is_list_of_numbers
 from dualflat.numerics.errors import DomainError
+from dualflat.numerics.sharding import gathered
 from dualflat.numerics.tracing import is_concrete
 
 
@@ -163,7 +164,7 @@ def _check_missing(data: Data, name: str, array: np.ndarray, columns: Any) -> No
 
 def to_device(array: Any, dtype: jnp.dtype) -> Array:
     if isinstance(array, jax.Array):
-        return array.astype(dtype)
+        return gathered(array).astype(dtype)
     aligned = aligned_zeros(array.shape, dtype)
     aligned[...] = array
     return jax.device_put(aligned)

@@ -118,6 +118,12 @@ def has_explicit_axes(tree: PyTree) -> bool:
     return (mesh := mesh_of(tree)) is not None and bool(mesh.explicit_axes)
 
 
+def gathered(array: jax.Array) -> jax.Array:
+    """The array whole on every device, if explicit axes would otherwise bind what is made of it."""
+    mesh = _sharding(array).mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, WHOLE)) if mesh.explicit_axes else array
+
+
 def automatically(function: Callable[..., T], *args: PyTree, like: PyTree = None) -> T:
     """Call a function with explicit axes made automatic, so that the compiler places its work.
 
