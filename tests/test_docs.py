@@ -5,7 +5,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
+import optax
 import pytest
+from flax.training.train_state import TrainState
 
 ROOT = Path(__file__).parent.parent
 
@@ -14,15 +17,23 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
-PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if blocks(page, "python")]
-
-
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_page(page):
+def run(page):
     scope = {}
     for block in blocks(page, "python"):
         exec(block, scope)
-    assert "dfl" in scope
+    return scope
+
+
+PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if blocks(page, "python")]
+PAGES.remove(ROOT / "docs" / "networks.md")  # It has a test of its own.
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_page(page, capsys):
+    assert "dfl" in run(page)
+    if page.name == "tutorial.md":
+        printed = capsys.readouterr().out
+        assert all(shown in printed for shown in blocks(page, "text"))
 
 
 @pytest.mark.parametrize("name", ["simplex", "precision_matrix", "two_geometries"])
@@ -50,3 +61,22 @@ def test_the_network_example_beats_adam(capsys):
 def test_the_readme_shows_what_the_demo_prints(capsys):
     runpy.run_path(str(ROOT / "examples" / "engel.py"))
     assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")
+
+
+def test_the_networks_page_and_its_flax_recipes():
+    page = run(ROOT / "docs" / "networks.md")
+    x, y, loss = page["x"], page["y"], page["loss"]
+    start = jax.tree.map(lambda a: a / 10, page["params"])
+    state = TrainState.create(apply_fn=None, params=start, tx=page["optimizer"])
+    state = page["apply_gradients"](state, jax.grad(loss)(start, x, y), x)
+    assert loss(state.params, x, y) < loss(start, x, y)
+
+    def module_loss(module):
+        return optax.softmax_cross_entropy_with_integer_labels(module(x), y).mean()
+
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    rngs = nnx.Rngs(0)
+    module = nnx.Sequential(nnx.Dropout(0.01, rngs=rngs), nnx.Linear(4, 2, rngs=rngs))
+    before, grads = nnx.value_and_grad(module_loss)(module)
+    page["optimizer_for"](module, x[0]).update(module, grads, inputs=x)
+    assert module_loss(module) < before

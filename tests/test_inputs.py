@@ -238,3 +238,21 @@ assert result.params.dtype == jnp.float32 and abs(result.params - 6.214608) < 1e
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     subprocess.run([sys.executable, "-W", "error", "-c", program], check=True)
+
+
+def test_predictions_read_new_rows_as_the_fit_did():
+    frame = pd.DataFrame({"const": 1, "treated": [False, False, True, True]})
+
+    def model(w, x):
+        return dfl.Poisson(x @ w)
+
+    result = dfl.fit(model, [1, 1], frame, [2, 4, 7, 9])
+    np.testing.assert_allclose(result.predict(model, frame[1:3]).rate, [3, 8])
+    with pytest.raises(ValueError, match="fitted to the columns"):
+        result.predict(model, frame[["treated", "const"]])
+    with pytest.raises(dfl.DomainError, match="missing in row 1"):
+        result.predict(model, [[1, 0], [1, None]])
+    with pytest.raises(dfl.DomainError, match="no valid distribution for row 1"):
+        result.predict(model, [[1, 0], [1, -1]])
+    with pytest.raises(dfl.DomainError, match="out of range, in row 1"):
+        result.predict(lambda w, code: dfl.Poisson(w[code]), [0, 2])

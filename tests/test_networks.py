@@ -221,3 +221,9 @@ def test_the_blocked_inverse():
     assert_allclose(
         jax.jit(blocked_inverse)(rows.T @ rows), np.linalg.inv(rows.T @ rows), atol=1e-12
     )
+
+
+def test_a_model_that_ignores_its_parameters_is_refused():
+    optimizer = dfl.natural_gradient(lambda _, x: dfl.Normal(x @ np.ones(2), 1.0), np.ones(2))
+    with pytest.raises(ValueError, match="none of the trained parameters"):
+        optimizer.init(jnp.ones(2))

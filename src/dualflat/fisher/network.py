@@ -66,6 +66,11 @@ class Network(eqx.Module):
                 "that the parameters are the model's, and that only a batch has a batch axis."
             )
             raise
+        if not self.function.depends_on_first(len(leaves)):
+            raise ValueError(
+                "The model's output depends on none of the trained parameters. It must use its "
+                "first argument, and not a module that it closes over."
+            )
 
     @property
     def example(self) -> PyTree:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.fitting.parameters import Parameters
+from dualflat.fitting.parameters import Labels, Parameters
 from dualflat.fitting.result import Outcome, Result
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.errors import (
@@ -64,6 +64,7 @@ def estimate(
     *,
     sandwich: bool,
     throw: bool,
+    columns: Labels = (),
     **options: Any,
 ) -> Result:
     """Run the driver. `explain` puts a concrete failure into words."""
@@ -79,7 +80,9 @@ def estimate(
             jax.tree.map(lambda a: a.astype(estimator.dtype), fields[name])
         )
     fields["params"] = eqx.combine(fields["params"], parameters.fixed)
-    result = Result(**fields, observations=estimator.observations, labels=parameters.labels)
+    result = Result(
+        **fields, observations=estimator.observations, labels=parameters.labels, columns=columns
+    )
     if is_concrete(solution) and result.status != Status.CONVERGED:
         result = replace(result, message=explain(solution, result.names))
     return deliver(result, throw)

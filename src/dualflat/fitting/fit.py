@@ -105,6 +105,7 @@ def fit(
         partial(explain_likelihood, likelihood=likelihood, dataset=dataset, model=flat_model),
         sandwich=sandwich,
         throw=throw,
+        columns=dataset.first.tables,
         max_steps=max_steps,
         geodesic=geodesic,
         progress=progress,

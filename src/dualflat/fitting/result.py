@@ -1,6 +1,7 @@
 """The results of a fit and of a minimisation."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import compress
 from typing import Any
@@ -10,7 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.fitting.parameters import Labels, parameter_names
+from dualflat.distributions import Distribution
+from dualflat.fitting.parameters import Labels, parameter_names, read_parameters
+from dualflat.fitting.prediction import predict
 from dualflat.fitting.summary import summarize
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.errors import SizeError
@@ -92,6 +95,7 @@ class Result(Outcome):
     observations: int = eqx.field(static=True)
     """The number of observations."""
     labels: Labels = eqx.field(static=True)
+    columns: Labels = eqx.field(static=True, default=())
 
     @property
     def covariance(self) -> Array:
@@ -123,6 +127,14 @@ class Result(Outcome):
     def unidentified(self) -> list[str]:
         """The names of the parameters that the data cannot determine."""
         return list(compress(self.names, ~np.asarray(self.is_identified)))
+
+    def predict(self, model: Callable[[PyTree, PyTree], Distribution], x: PyTree) -> Distribution:
+        """The fitted `model`'s distribution for each row of `x`, which has the form that `fit` got.
+
+        It takes the estimate as exact, so its spread leaves out that of the parameters.
+        """
+        self._check_single()
+        return predict(model, read_parameters(self.params, self.loss.dtype), x, self.columns)
 
     def summary(self) -> Text:
         """A table of the estimates and their standard errors."""

@@ -41,7 +41,7 @@ def summarize(result: "Result") -> Text:
         f"{result._headline()}, on {result.observations:,} observations\n"
         f"log-likelihood {float(result.log_likelihood):.6f}   AIC {float(result.aic):.4f}"
     )
-    notes = []
+    notes = ["z and P use the sandwich errors."] * ("sandwich" in columns)
     if len(names) > _MAX_TABLE_ROWS:
         notes.append(f"... and {len(names) - _MAX_TABLE_ROWS:,} more parameters")
     if result.converged and result.unidentified:

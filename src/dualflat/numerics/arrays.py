@@ -41,7 +41,8 @@ def _to_numpy(value: Numbers) -> np.ndarray:
     if array.dtype != object:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     if text := next((item for item in array.flat if isinstance(item, str | bytes)), None):
-        raise TypeError(f"it holds text, such as {text!r:.40}")
+        remedy = "Code categories with `pandas.get_dummies`, or as integers."
+        raise TypeError(f"it holds text, such as {text!r:.40}. {remedy}")
     return array.astype(float)
 
 

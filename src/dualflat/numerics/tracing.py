@@ -108,6 +108,10 @@ class Staged(eqx.Module):
         """Whether it indexes an array in a way that JAX would clip without a word."""
         return bool(_lookups(self.program.jaxpr))
 
+    def depends_on_first(self, leaves: int) -> bool:
+        """Whether any chain of operations leads to its result from so many of its first inputs."""
+        return any(_outputs_reached(self.program.jaxpr, leaves))
+
     def indexes_out_of_range(self, *args: PyTree) -> jax.Array:
         return _any_clipped(self.program.jaxpr, self.constants, jax.tree.leaves(args))
 
@@ -220,7 +224,11 @@ def _freeze(value: Any) -> Hashable:
 def outputs_that_vary(function: Callable[[jax.Array], PyTree], x: jax.Array) -> list[bool]:
     """For each leaf of `function(x)`, whether any chain of operations leads to it from `x`."""
     jaxpr = jax.make_jaxpr(function)(x).jaxpr
-    reached = set(jaxpr.invars)
+    return _outputs_reached(jaxpr, len(jaxpr.invars))
+
+
+def _outputs_reached(jaxpr: Jaxpr, inputs: int) -> list[bool]:
+    reached = set(jaxpr.invars[:inputs])
 
     def is_reached(atom: Any) -> bool:
         return not isinstance(atom, Literal) and atom in reached

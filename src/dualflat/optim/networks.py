@@ -191,7 +191,8 @@ def _transformation(
         if params is None or inputs is None:
             raise TypeError(
                 "The Fisher matrix depends on the parameters and on the batch, so call "
-                "`update(grads, state, params, inputs=batch)`."
+                "`update(grads, state, params, inputs=batch)`. Flax's `TrainState.apply_gradients` "
+                "cannot pass `inputs` on, so call its `tx.update` yourself."
             )
         inputs = read_batch(inputs, "`inputs`")
         if [a.ndim for a in jax.tree.leaves(inputs)] != [a.ndim for a in jax.tree.leaves(example)]:

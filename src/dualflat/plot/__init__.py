@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("matplotlib") is None:
     raise ModuleNotFoundError(
-        'dualflat.plot needs matplotlib: pip install "dualflat[plot]"', name="matplotlib"
+        "dualflat.plot needs matplotlib. Install it, or dualflat's extra `plot`.", name="matplotlib"
     )
 
 from dualflat.plot.balls import divergence_balls, fisher_ellipses
