@@ -73,8 +73,7 @@ def fisher(
         batch, weight = read(*given)
         check_finite(batch.network, batch.extras if estimator == "empirical" else None)
         if isinstance(structure, MatrixFree):
-            product = jax.tree_util.Partial(_product, batch, weight)
-            return _whole(product, batch.network)
+            return _whole(jax.tree_util.Partial(_product, batch, weight), batch.network)
         return _estimate(batch, structure, weight)
 
     if isinstance(structure, MatrixFree) and has_explicit_axes(given):
@@ -180,9 +179,8 @@ def _product(batch: Batch, weight: float, v: Array) -> Array:
 def _estimate(batch: Batch, structure: Structure, weight: float) -> tuple[list[Metric], Any]:
     layout = structure.layout(batch.network)
     statistics = measure(layout, batch, weight)
-    return [b.metric(s) for b, s in zip(layout.blocks, statistics, strict=True)], tuple(
-        layout.blocks
-    )
+    parts = [block.metric(own) for block, own in zip(layout.blocks, statistics, strict=True)]
+    return parts, tuple(layout.blocks)
 
 
 def measure(layout: Layout, batch: Batch, weight: float) -> list[PyTree]:

@@ -83,9 +83,9 @@ class Network(eqx.Module):
     @property
     def used(self) -> Any:
         """The number of examples that count."""
-        return (
-            self.examples if self.weights is None else (self.weights != 0).sum().astype(self.dtype)
-        )
+        if self.weights is None:
+            return self.examples
+        return (self.weights != 0).sum().astype(self.dtype)
 
     @property
     def mass(self) -> Any:

@@ -67,9 +67,9 @@ class Batch(eqx.Module):
     def _ranks(self) -> Array:
         """Rows of weight 0 are not counted, so that padding changes no result."""
         weights = self.network.weights
-        return (
-            jnp.arange(self.network.examples) if weights is None else jnp.cumsum(weights != 0) - 1
-        )
+        if weights is None:
+            return jnp.arange(self.network.examples)
+        return jnp.cumsum(weights != 0) - 1
 
     def halved(self, least: int) -> "Batch":
         """Every other example, if there are at least so many."""
@@ -81,11 +81,8 @@ class Batch(eqx.Module):
             kept = jax.tree.map(lambda a: a[::2], self.rows)
         else:  # A slice would move rows between devices.
             is_kept = (self._ranks % 2 == 0) | (network.used < least)
-            kept = (
-                inputs,
-                extras,
-                is_kept.astype(network.dtype) * (1 if weights is None else weights),
-            )
+            weights = is_kept.astype(network.dtype) * (1 if weights is None else weights)
+            kept = inputs, extras, weights
         return eqx.tree_at(lambda batch: batch.rows, self, kept, is_leaf=lambda node: node is None)
 
     def scores(self, uses: list[Use], wanted: list[int], rows: Rows) -> Scores:

@@ -35,6 +35,5 @@ def shard(data: PyTree, mesh: Mesh, *, weights: Numbers | None = None) -> tuple[
         padded = np.pad(array, [(0, padding)] + [(0, 0)] * (array.ndim - 1), mode)
         return jax.make_array_from_process_local_data(sharding, padded)
 
-    return jax.tree.map(place, rows.x), place(
-        rows.all_weights().astype(np.float32 if weights is None else float), "constant"
-    )
+    counts = rows.all_weights().astype(np.float32 if weights is None else float)
+    return jax.tree.map(place, rows.x), place(counts, "constant")

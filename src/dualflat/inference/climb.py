@@ -58,13 +58,9 @@ def climb(
             ((visit.stride < epsilon(one) ** 1.375) | (idle >= patience), Status.CONVERGED),
             (steps >= max_steps, Status.MAX_STEPS),
         ]
-        history, status = (
-            with_entry(state.history, steps - 1, loss),
-            first_that_holds(cases, RUNNING),
-        )
-        return report(
-            state._replace(status=status, steps=steps, history=history, loss=loss, idle=idle)
-        )
+        state = state._replace(status=first_that_holds(cases, RUNNING), loss=loss, idle=idle)
+        history = with_entry(state.history, steps - 1, loss)
+        return report(state._replace(steps=steps, history=history))
 
     def advance(state: Climb) -> Climb:
         old, is_bold = state.visit, state.radius > 0
@@ -86,10 +82,8 @@ def climb(
 
     visit, none = em.visit(start), xp.int32(0)
     trail, history = xp.stack([_entry(visit)] * _MEMORY), xp.full(max_steps, xp.nan, one.dtype)
-    state = noted(
-        Climb(visit, xp.int32(RUNNING), none, history, xp.inf * one, trail, 0 * one, none)
-    )
-    return while_loop(lambda state: state.status == RUNNING, advance, state)
+    state = Climb(visit, xp.int32(RUNNING), none, history, xp.inf * one, trail, 0 * one, none)
+    return while_loop(lambda state: state.status == RUNNING, advance, noted(state))
 
 
 def _entry(visit: Visit) -> Array:

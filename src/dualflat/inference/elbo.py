@@ -139,12 +139,9 @@ class Elbo(eqx.Module):
             own = self.target.with_slopes(partial(_log_density, q))(x)
             f, slopes = jax.tree.map(jnp.subtract, self.target.evaluate(x, key, anchor), own)
             shares = jnp.stack([w[label] for w, label in zip(weights, labels, strict=True)])
-            sums = []
+            sums, halves = [], f.reshape(2, -1).mean(1)
             for i, p in enumerate(q):
-                found = (
-                    members.regress(p, labels[i], sources[i], f, slopes[i]),
-                    f.reshape(2, -1).mean(1),
-                )
+                found = members.regress(p, labels[i], sources[i], f, slopes[i]), halves
                 share = jnp.delete(shares, i).prod() * (np.arange(len(weights[i])) == labels[i])
                 sums.append(jax.tree.map(partial(_outer, share), found))
             return sums, shares.prod() * f.mean()

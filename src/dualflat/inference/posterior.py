@@ -169,9 +169,8 @@ def _read_start(start: PyTree, dtype: jnp.dtype) -> tuple[Factors, Any]:
     leaves, structure = jax.tree.flatten_with_path(start, is_leaf=_is_distribution)
     if not leaves:
         raise ValueError("`start` holds no distribution.")
-    return [
-        _read_factor(p, f"`start{jax.tree_util.keystr(at)}`", dtype) for at, p in leaves
-    ], structure
+    factors = [_read_factor(p, f"`start{jax.tree_util.keystr(at)}`", dtype) for at, p in leaves]
+    return factors, structure
 
 
 def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:

@@ -174,12 +174,8 @@ class General(Rule):
             return Regression(_mean_product(centred, centred), cross, scores.mean(0))
         # The covariance of any function with the scores is the derivative of its mean.
         gram = jax.vmap(lambda v: directional(p._statistics, v)(x).mean(0), 1)(velocities)
-        cross = (
-            (velocities * slopes.mean(1, keepdims=True))
-            .reshape(len(x), len(frame), -1)
-            .sum(2)
-            .mean(0)
-        )
+        rates = (velocities * slopes.mean(1, keepdims=True)).reshape(len(x), len(frame), -1)
+        cross = rates.sum(2).mean(0)
         return Regression(matmul(gram, frame), cross, scores.mean(0))
 
     def solve(self, halves: Regression) -> Solution:
@@ -201,7 +197,8 @@ def rule_for(p: ExponentialFamily) -> Rule:
 
 
 def _mean_and_gap(halves: Regression) -> tuple[Regression, Regression]:
-    return tuple(Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))  # type: ignore[return-value]
+    mean, gap = (Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))
+    return mean, gap
 
 
 def _natural_frame(p: ExponentialFamily) -> Array:

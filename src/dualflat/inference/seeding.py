@@ -33,11 +33,8 @@ def _sample(table: Any, count: int, parameters: int, key: Array) -> Table:
         return _with_distinct(table, table, count)
     size = min(size, int(table.count)) if is_concrete(table.count) else size
     rows = on_one_device(table.take(on_one_device(_picks(key, table.count, size))))
-    return _with_distinct(
-        Table(None, jnp.asarray(rows.y), jnp.asarray(rows.weights), table.dtype).counted(),
-        table,
-        count,
-    )
+    sample = Table(None, jnp.asarray(rows.y), jnp.asarray(rows.weights), table.dtype)
+    return _with_distinct(sample.counted(), table, count)
 
 
 @jax.jit(static_argnums=2)

@@ -200,11 +200,8 @@ def _transformation(
                 f"`inputs` must be a batch of examples like `example_input`, but the shapes are "
                 f"{_shapes(inputs)} and {[shape[1:] for shape in _shapes(example)]}."
             )
-        targets = (
-            read_batch(targets, "`targets`")
-            if chosen == "empirical" and targets is not None
-            else None
-        )
+        has_targets = chosen == "empirical" and targets is not None
+        targets = read_batch(targets, "`targets`") if has_targets else None
         weights = None if weights is None else read_batch(weights, "`weights`")
         params = eqx.combine(*split_parameters(params))
         return step(grads, state, params, inputs, targets, weights)

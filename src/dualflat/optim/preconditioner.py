@@ -58,11 +58,8 @@ class Preconditioner(NamedTuple):
 
     def init(self, network: Network) -> FisherState:
         """A state of the right shapes."""
-        layout, zero, none = (
-            self.structure.layout(network),
-            jnp.zeros((), network.dtype),
-            jnp.int32(0),
-        )
+        layout = self.structure.layout(network)
+        zero, none = jnp.zeros((), network.dtype), jnp.int32(0)
         if not self.structure.is_averaged:
             return FisherState(none, none, zero, [], [zero], [])
         statistics = measure(layout, Batch(network, "sampled", jax.random.key(0), None), 1.0)
@@ -124,13 +121,10 @@ class Preconditioner(NamedTuple):
         network: Network,
         steps: Array,
     ) -> list[PyTree]:
-        dampings, is_automatic = (
-            [self._damping(p, network, steps) for p in peaks],
-            self.damping is None,
-        )
+        dampings = [self._damping(peak, network, steps) for peak in peaks]
         jobs = list(zip(layout.blocks, statistics, dampings, strict=True))
         factored = [job for job in jobs if isinstance(job[0], KroneckerBlock)]
-        shared = iter(invert_together(factored, is_automatic, mesh_of(network.inputs)))
+        shared = iter(invert_together(factored, self.damping is None, mesh_of(network.inputs)))
         return [
             next(shared) if isinstance(block, KroneckerBlock) else block.invert(part, damping)
             for block, part, damping in jobs
