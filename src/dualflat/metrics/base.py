@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.domains import NONNEGATIVE
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.krylov import leading_eigenpairs
 from dualflat.numerics.linalg import namespace
@@ -32,6 +34,23 @@ class Inverse(NamedTuple):
     rank: Array
     unidentified: Array
     """Which coordinates take part in a direction that the metric gives no length."""
+
+
+def check_damping(damping: ArrayLike) -> Array:
+    return NONNEGATIVE.guard(namespace(damping).asarray(damping), "`damping`")
+
+
+def entries(ndim: int) -> Callable[[Numbers], Array]:
+    """A converter to a float array with so many axes. One that is so already is left as it is."""
+
+    def convert(value: Any) -> Array:
+        if not eqx.is_inexact_array(value):
+            value = jnp.asarray(as_floats({"A metric's entries": value})[0])
+        if value.ndim != ndim:
+            raise ValueError(f"This metric needs {ndim}-dimensional arrays, got {value.shape}.")
+        return value
+
+    return convert
 
 
 class Metric(Printable):
@@ -105,6 +124,22 @@ class Metric(Printable):
 
         return DenseMetric(self.dense())
 
+    def _read(self, v: Any, size: int) -> Array:
+        if not eqx.is_inexact_array(v):
+            v = jnp.asarray(as_floats({"`v`": v}, like=self.vector.dtype)[0])
+        if v.shape != (size,):
+            raise ValueError(f"`v` must have shape ({size},), got {v.shape}. Use `jax.vmap`.")
+        return v
+
+    def _vetted(self, result: Array, damping: ArrayLike) -> Array:
+        """NaN unless the entries and the damping are valid: the decompositions would hide that."""
+        xp = namespace(result, damping, *jax.tree.leaves(self))
+        is_valid = check_damping(damping) >= 0
+        for leaf in jax.tree.leaves(self):
+            is_valid &= xp.isfinite(leaf).all()
+        return result * xp.where(is_valid, 1, xp.nan).astype(result.dtype)
+
     def _check_count(self, count: int) -> None:
         if not isinstance(count, Integral) or not 1 <= count <= self.vector.size:
             raise ValueError(f"`count` must be from 1 to {self.vector.size}, got {count!r}.")
+        check_size(self.vector.size, count, "The eigenvectors", "Ask for fewer.")

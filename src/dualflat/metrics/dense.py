@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.metrics.base import Inverse, Metric, Solve
+from dualflat.metrics.base import Inverse, Metric, Solve, check_damping, entries
 from dualflat.metrics.root import RootMetric
 from dualflat.numerics.linalg import (
     epsilon,
@@ -15,15 +16,20 @@ from dualflat.numerics.linalg import (
     namespace,
     or_one,
 )
+from dualflat.numerics.matrices import symmetric
 
 
 class DenseMetric(Metric):
     """G = matrix. Eigenvalues at or below rounding level, negative ones too, count as zero."""
 
-    matrix: Array
+    matrix: Array = eqx.field(converter=entries(2))
+
+    def __check_init__(self) -> None:
+        if len(set(self.matrix.shape)) > 1:
+            raise ValueError(f"`matrix` must be square, got shape {self.matrix.shape}.")
 
     def mv(self, v: Array) -> Array:
-        return matmul(self.matrix, v)
+        return matmul(self.matrix, self._read(v, len(self.matrix)))
 
     def diagonal(self) -> Array:
         return self.matrix.diagonal()
@@ -34,23 +40,35 @@ class DenseMetric(Metric):
     # Rounding is judged before the damping is added, which may be far below it and still count.
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        xp, frame = namespace(self.matrix, v, damping), self._damped(damping).frame()
+        v = self._read(v, len(self.matrix))
+        is_definite, frame, (convex, _) = self._factors(damping)
         direct = matmul(frame, matmul(v, frame))
-        is_definite = xp.greater(damping, 0) & ~xp.isnan(frame).any()
-        return xp.where(is_definite, direct, RootMetric(self.roots()[0]).solve(v, damping=damping))
+        singular = RootMetric(convex).solve(v, damping=damping)
+        return self._vetted(namespace(direct).where(is_definite, direct, singular), damping)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         """NaN if the damped matrix is indefinite."""
-        xp, (convex, concave) = namespace(self.matrix, damping), self.roots()
-        direct = -2 * xp.log(self._damped(damping).frame().diagonal()).sum()
+        is_definite, frame, (convex, concave) = self._factors(damping)
+        xp = namespace(frame)
+        direct = -2 * xp.log(frame.diagonal()).sum()
         singular = xp.where(concave.any(), xp.nan, RootMetric(convex).log_det(damping=damping))
-        return xp.where(
-            xp.greater(damping, 0) & ~xp.isnan(direct), direct, singular + 0 * self.trace()
-        )
+        return self._vetted(xp.where(is_definite, direct, singular), damping)
 
-    def _damped(self, damping: ArrayLike) -> "DenseMetric":
+    def _factors(self, damping: ArrayLike) -> tuple[Array, Array, tuple[Array, Array]]:
+        """Whether the damped matrix is definite, its frame if so, and `roots` for the other case.
+
+        The one that is not used may have NaN derivatives, so none are let through to it.
+        """
+        xp, damped = namespace(self.matrix, damping), self._damped(check_damping(damping))
+        is_definite = xp.greater(damping, 0) | self.roots()[0].any(1).all()
+        is_definite &= ~xp.isnan(damped.frame()).any()
+        identity = xp.eye(len(self.matrix), dtype=self.matrix.dtype)
+        frame = DenseMetric(xp.where(is_definite, symmetric(damped.matrix), identity)).frame()
+        return is_definite, frame, DenseMetric(xp.where(is_definite, identity, self.matrix)).roots()
+
+    def _damped(self, damping: Array) -> "DenseMetric":
         identity = namespace(self.matrix).eye(len(self.matrix), dtype=self.matrix.dtype)
-        return DenseMetric(self.matrix + damping * identity)
+        return DenseMetric(self.matrix + damping.astype(identity.dtype) * identity)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         """By Cholesky. The smallest ridge that keeps a singular matrix factorable is added."""

@@ -1,32 +1,36 @@
 """A metric held as its diagonal."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.metrics.base import Metric
+from dualflat.metrics.base import Metric, check_damping, entries
 
 
 class DiagonalMetric(Metric):
     """G = diag(values)."""
 
-    values: Array
+    values: Array = eqx.field(converter=entries(1))
 
     def mv(self, v: Array) -> Array:
-        return self.values * v
+        return self.values * self._read(v, self.values.size)
 
     def diagonal(self) -> Array:
         return self.values
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        damped = self.values + damping
+        v, damped = self._read(v, self.values.size), self._damped(damping)
         return jnp.where(damped == 0, 0, v / jnp.where(damped == 0, 1, damped))
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        return jnp.log(self.values + damping).sum()
+        return jnp.log(self._damped(damping)).sum()
 
     def eigenpairs(self, count: int) -> tuple[Array, Array]:
         self._check_count(count)
         values, places = jax.lax.top_k(self.values, count)
         return values, jax.nn.one_hot(places, self.values.size, dtype=values.dtype).T
+
+    def _damped(self, damping: ArrayLike) -> Array:
+        return self.values + check_damping(damping).astype(self.values.dtype)

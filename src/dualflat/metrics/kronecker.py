@@ -1,5 +1,6 @@
 """A metric held as a Kronecker product."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.metrics.base import Metric
+from dualflat.metrics.base import Metric, check_damping, entries
 from dualflat.metrics.diagonal import DiagonalMetric
-from dualflat.numerics.linalg import epsilon, finite_part
+from dualflat.numerics.linalg import epsilon, finite_part, or_one
 
 Factor = tuple[Array, ...]
 """The diagonal blocks of a stack of matrices: each is (stack, n, n), or (stack, n) if diagonal."""
@@ -80,7 +81,8 @@ class KroneckerMetric(Metric):
 
     def __init__(self, left: Any, right: Any):
         self.left, self.right = (
-            a if isinstance(a, tuple) else (jnp.asarray(a, float)[None],) for a in (left, right)
+            a if isinstance(a, tuple) else (jnp.asarray(entries(2)(a))[None],)
+            for a in (left, right)
         )
 
     def mv(self, v: Array) -> Array:
@@ -89,16 +91,43 @@ class KroneckerMetric(Metric):
     def diagonal(self) -> Array:
         return (_diagonals(self.left)[:, :, None] * _diagonals(self.right)[:, None]).ravel()
 
-    @jax.jit
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        spectrum, (left, right) = self._spectrum()
-        turned = multiply(_transposed(left), right, self._matrices(v))
-        solved = spectrum.solve(turned.ravel(), damping=damping)
-        return multiply(left, _transposed(right), self._matrices(solved)).ravel()
+        check_damping(damping)
+        return self._solve(self._matrices(v).ravel(), damping)
+
+    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        check_damping(damping)
+        return self._log_det(damping)
 
     @jax.jit
-    def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        return self._spectrum()[0].log_det(damping=damping)
+    def _solve(self, v: Array, damping: ArrayLike) -> Array:
+        scaled, scale = self._scaled(damping)
+        spectrum, (left, right) = scaled._spectrum()
+        turned = multiply(_transposed(left), right, self._matrices(v / scale))
+        solved = spectrum.solve(turned.ravel(), damping=damping)
+        return multiply(left, _transposed(right), self._matrices(solved)).ravel() / scale
+
+    @jax.jit
+    def _log_det(self, damping: ArrayLike) -> Array:
+        scaled, scale = self._scaled(damping)
+        return scaled._spectrum()[0].log_det(damping=damping) + 2 * jnp.log(scale).sum()
+
+    def _scaled(self, damping: ArrayLike) -> tuple["KroneckerMetric", Array]:
+        """G with a unit diagonal, so that small units are not taken for rounding, and the scale.
+
+        Damping is a multiple of the identity in the given units only, so with it they are kept.
+        """
+
+        def scale(piece: Array) -> Array:
+            return jnp.where(jnp.greater(damping, 0), 1, jnp.sqrt(or_one(_diagonals((piece,)))))
+
+        def scaled(piece: Array) -> Array:
+            s = scale(piece)
+            return piece / s / s if piece.ndim == 2 else piece / s[:, None] / s[..., None]
+
+        factors = self.left, self.right
+        scales = KroneckerMetric(*jax.tree.map(scale, factors)).diagonal()
+        return KroneckerMetric(*jax.tree.map(scaled, factors)), scales
 
     def eigenpairs(self, count: int) -> tuple[Array, Array]:
         spectrum, (left, right) = self._spectrum()
@@ -107,7 +136,9 @@ class KroneckerMetric(Metric):
         return values, jax.vmap(lambda v: multiply(*axes, self._matrices(v)).ravel(), 1, 1)(units)
 
     def _matrices(self, v: Array) -> Array:
-        return jnp.asarray(v).reshape(*_diagonals(self.left).shape, -1)
+        rows, columns = (sum(piece.shape[1] for piece in f) for f in (self.left, self.right))
+        shape = len(self.left[0]), rows, columns
+        return jnp.reshape(self._read(v, math.prod(shape)), shape)
 
     def _spectrum(self) -> tuple[DiagonalMetric, tuple[Factor, Factor]]:
         (a, left), (b, right) = _decompose(self.left), _decompose(self.right)

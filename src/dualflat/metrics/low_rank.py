@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import equinox as eqx
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve
+from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve, entries
 from dualflat.metrics.root import RootMetric
 from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or_one
 
@@ -17,10 +18,11 @@ class LowRankMetric(Metric):
     about 1e-10 of the diagonal (in float64) is raised to that.
     """
 
-    root: Array
-    shift: Array
+    root: Array = eqx.field(converter=entries(2))
+    shift: Array = eqx.field(converter=entries(1))
 
     def mv(self, v: Array) -> Array:
+        v = self._read(v, self.root.shape[1])
         return RootMetric(self.root).mv(v) + self.shift * v
 
     def diagonal(self) -> Array:
@@ -30,13 +32,15 @@ class LowRankMetric(Metric):
         return RootMetric(self.root).dense() + namespace(self.shift).diag(self.shift)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
+        v = self._vetted(self._read(v, self.root.shape[1]), damping)
         return self._solver(self._damped(damping))(v)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         xp, shift = namespace(self.root), self.shift + damping
         unit, values, _ = self._whiten(self._damped(damping))
         is_singular = xp.sum(shift == 0) > xp.sum(values > 0)
-        return xp.where(is_singular, -xp.inf, xp.log1p(values**2).sum() - 2 * xp.log(unit).sum())
+        value = xp.log1p(values**2).sum() - 2 * xp.log(unit).sum()
+        return self._vetted(xp.where(is_singular, -xp.inf, value), damping)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         return lambda damping: self._solver(self._floored(self.shift + damping * scale**2))

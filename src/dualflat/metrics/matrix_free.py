@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from dualflat.metrics.base import Metric
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import ConvergenceError
-from dualflat.numerics.krylov import conjugate_gradient
-from dualflat.numerics.linalg import epsilon, norm
+from dualflat.numerics.krylov import conjugate_gradient, estimate_diagonal
+from dualflat.numerics.linalg import epsilon, norm, or_one
 from dualflat.numerics.tracing import is_concrete
 
 _MAX_PRODUCTS = 5000
@@ -40,7 +40,10 @@ class MatrixFreeMetric(Metric):
         return jax.lax.map(entry, jnp.arange(self.size))
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        """By conjugate gradients, to a relative residual of 1e-8 or better (2e-3 in float32)."""
+        """By conjugate gradients, to a relative residual of 1e-8 or better (2e-3 in float32).
+
+        That holds both in the given units and in those of `norms()`, which are estimated.
+        """
         solution = self._solve(jnp.asarray(v, self.dtype), jnp.asarray(damping, self.dtype))
         if is_concrete(solution) and jnp.isnan(solution).any():
             raise ConvergenceError(
@@ -55,5 +58,31 @@ class MatrixFreeMetric(Metric):
             return self.product(v) + damping * v
 
         tolerance, most = epsilon(v) ** 0.6, min(_MAX_PRODUCTS, 20 + 10 * self.size)
-        found = conjugate_gradient(damped, v, lambda r: r, tolerance=tolerance, max_steps=most)
-        return poison(found.solution, norm(damped(found.solution) - v) <= 30 * tolerance * norm(v))
+        # Both forms of the right-hand side get size 1, which keeps their squares in range.
+        size = jax.lax.stop_gradient(or_one(jnp.abs(v).max()))
+        norms = jax.lax.stop_gradient(or_one(jnp.sqrt(estimate_diagonal(damped, v))))
+        v /= size
+        norms *= jax.lax.stop_gradient(or_one(jnp.abs(v / norms).max()))
+
+        def is_solved(x: Array) -> Array:
+            # The plain residual alone is blind to coordinates in small units.
+            pair = jnp.stack([damped(x) - v, v])
+            left, whole = norm(jnp.stack([pair, pair / norms], axis=1))
+            return (left <= 30 * tolerance * whole).all()
+
+        def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            # Scaling comes second, as it spreads the eigenvalues that damping has gathered.
+            scale = jnp.where(carry[0] == 0, 1, norms)
+            found = conjugate_gradient(
+                lambda z: damped(z / scale) / scale,
+                v / scale,
+                lambda r: r,
+                tolerance=tolerance,
+                max_steps=most,
+            )
+            return carry[0] + 1, found.solution / scale, is_solved(found.solution / scale)
+
+        _, solution, is_done = jax.lax.while_loop(
+            lambda carry: (carry[0] < 2) & ~carry[2], attempt, (jnp.int32(0), v, jnp.array(False))
+        )
+        return poison(size * solution, is_done)

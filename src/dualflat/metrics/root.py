@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 from jax import Array
 from jax.typing import ArrayLike
 
-from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve
+from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve, entries
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or_one
 
@@ -29,10 +30,10 @@ class RootMetric(Metric):
     All work is done in the smaller of those two spaces, by QR and singular value decompositions.
     """
 
-    root: Array
+    root: Array = eqx.field(converter=entries(2))
 
     def mv(self, v: Array) -> Array:
-        return matmul(matmul(self.root, v), self.root)
+        return matmul(matmul(self.root, self._read(v, self.root.shape[1])), self.root)
 
     def diagonal(self) -> Array:
         return (self.root**2).sum(0)
@@ -43,8 +44,9 @@ class RootMetric(Metric):
         return matmul(self.root.T, self.root)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        xp = namespace(self.root, v, damping)
         samples, dimension = self.root.shape
+        v = self._vetted(self._read(v, dimension), damping)
+        xp = namespace(self.root, v, damping)
         if samples >= dimension:
             damped = self._damped(damping)
             return damped.factorize(or_one(damped.norms()))(0.0)(v)
@@ -59,9 +61,11 @@ class RootMetric(Metric):
         if samples >= dimension:
             damped = self._damped(damping)
             values, _, scale = damped._spectrum(or_one(damped.norms()))
-            return 2 * xp.log(values * scale).sum() + 0 * self.trace()
-        squares = xp.pad(xp.linalg.svd(self.root, compute_uv=False) ** 2, (0, dimension - samples))
-        return xp.log(squares + damping).sum()
+            return self._vetted(2 * xp.log(values * scale).sum(), damping)
+        squares = xp.pad(
+            xp.linalg.svd(finite_part(self.root), compute_uv=False) ** 2, (0, dimension - samples)
+        )
+        return self._vetted(xp.log(squares + damping).sum(), damping)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         spectrum = self._spectrum(scale)
@@ -100,5 +104,5 @@ class RootMetric(Metric):
         if scaled.shape[0] > scaled.shape[1]:
             scaled = xp.linalg.qr(scaled, mode="r")
         axes, values, _ = xp.linalg.svd(scaled.T, full_matrices=False)
-        resolved = values > epsilon(self.root) ** 0.75 * values[0]
+        resolved = values > epsilon(self.root) ** 0.75 * values[:1]
         return _Spectrum(xp.where(resolved, values, 0), axes.T, scale)
