@@ -1,5 +1,6 @@
 """What every distribution offers."""
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -73,7 +74,7 @@ class Distribution(Printable):
 
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws of shape `shape + batch_shape + event_shape`."""
-        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        shape = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))  # type: ignore[arg-type]
         refusal = (
             f"Draws from a {type(self).__name__} involve a random choice, and have no derivative."
         )
@@ -203,6 +204,11 @@ class Distribution(Printable):
         return x
 
 
+def moved(p: Any, offset: Array) -> Any:
+    """A member of a family with a `loc`, with `offset` added to that."""
+    return eqx.tree_at(lambda p: p.loc, p, p.loc + offset)
+
+
 def levi_civita(inner: Callable[[Any, Any, Any], Array], point: Any, v: Any, w: Any) -> Array:
     """Γ(v, v; w) for the metric `inner(point, v, w)`."""
     along_v = jax.jvp(lambda p: inner(p, v, w), (point,), (v,))[1]
@@ -227,9 +233,8 @@ def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
         return jnp.where(poisoned | (draws == jnp.iinfo(draws.dtype).max), -1, draws)
     if p.support is POSITIVE or p.support is OPEN_UNIT_INTERVAL:  # A draw can round to an open end.
         limits = jnp.finfo(draws.dtype)
-        draws = jnp.clip(
-            draws, limits.tiny, limits.max if p.support is POSITIVE else 1 - limits.epsneg
-        )
+        largest = 1 / limits.tiny if p.support is POSITIVE else 1 - limits.epsneg
+        draws = jnp.clip(draws, limits.tiny, largest)
     return jnp.where(poisoned, jnp.nan, draws)
 
 

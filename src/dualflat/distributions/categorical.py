@@ -8,9 +8,9 @@ from jax import Array
 
 from dualflat.distributions.base import Shape
 from dualflat.distributions.binary import Binomial, check_one_of, log_multinomial
-from dualflat.distributions.flat import ExponentialFamily
+from dualflat.distributions.flat import ExponentialFamily, extrapolate
 from dualflat.distributions.integrals import expect
-from dualflat.numerics.arrays import Numbers, average
+from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import COUNT, LOGITS, SIMPLEX, Domain, counts_up_to
 from dualflat.numerics.linalg import at_least_tiny, epsilon, or_one
 from dualflat.numerics.special import (
@@ -118,9 +118,7 @@ class Outcomes(ExponentialFamily):
 
     def _e_average(self, weights: Array) -> Self:
         # Unlike θ, the logits stay defined where outcome 0 is impossible.
-        logits = jnp.where(
-            (self.logits == -jnp.inf).all(0), -jnp.inf, average(self.logits, weights)
-        )
+        logits = extrapolate(self.logits, weights)
         return type(self)(**self._shared_fixed() | {"logits": logits})
 
 
@@ -162,7 +160,9 @@ class Categorical(Outcomes):
         return jnp.sum(jnp.where(x[..., None] == self._outcomes, self._log_probs, 0), axis=-1)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return jax.random.categorical(key, self.logits, shape=shape)
+        # The noise that picks the outcome would be lost in a large common offset.
+        logits = self.logits - self.logits.max(-1, keepdims=True)
+        return jax.random.categorical(key, logits, shape=shape)
 
     def _entropy(self) -> Array:
         return -jnp.sum(self.probs * jnp.where(self.probs > 0, self._log_probs, 0), axis=-1)

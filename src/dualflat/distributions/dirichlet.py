@@ -10,13 +10,14 @@ from jax import Array
 from dualflat.distributions.base import Shape
 from dualflat.distributions.flat import ExponentialFamily, coordinates, split
 from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.derivatives import with_value
 from dualflat.numerics.domains import OPEN_SIMPLEX, OPEN_UNIT_INTERVAL, POSITIVE, poison, vectors
 from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.newton import invert_by
 from dualflat.numerics.special import (
-    burg,
     digamma_gap,
     entropy_gap,
+    gamma_deviance,
     log_gamma_gap,
     log_gamma_gap_bregman,
     log_ratio,
@@ -63,7 +64,7 @@ class Proportions(ExponentialFamily):
 
     def _log_density(self, x: Array) -> Array:
         alpha, parts = self.natural, self._parts(x)
-        terms = alpha * burg(parts, alpha / _total(alpha)) + jnp.log(parts) + log_gamma_gap(alpha)
+        terms = gamma_deviance(alpha, _total(alpha), parts) + jnp.log(parts) + log_gamma_gap(alpha)
         return log_gamma_gap(alpha.sum(-1)) - terms.sum(-1)
 
     def _entropy(self) -> Array:
@@ -78,7 +79,9 @@ class Proportions(ExponentialFamily):
         growth = log_ratio(a, c, -difference)
         scaled = self.natural * (c / a)[..., -1:]
         of_means = entropy_gap(other.natural, scaled, growth[..., :-1] - growth[..., -1:]).sum(-1)
-        return of_means + _less_total(log_gamma_gap_bregman(c, a, difference))
+        gaps = _less_total(log_gamma_gap_bregman(c, a, difference))
+        direct = _gaps_from_afar(*jax.lax.stop_gradient((self.natural, other.natural)))
+        return of_means + with_value(jnp.where(c[..., -1] > 100 * a[..., -1], direct, gaps), gaps)
 
     def _statistics(self, x: Array) -> Array:
         return self._centre_of(x)
@@ -200,6 +203,18 @@ def _with_total(x: Array) -> Array:
 
 def _less_total(x: Array) -> Array:
     return x[..., :-1].sum(-1) - x[..., -1]
+
+
+def _gaps_from_afar(a: Array, c: Array) -> Array:
+    """The Bregman terms of KL, where those of the total and of a dominant part would cancel."""
+    rest = -jnp.expm1(log_shares(a)) * _total(a)
+    by_slope = -rest * trigamma_gap(a + rest / 2)
+    slopes = digamma_gap(_with_total(a))
+    drops = jnp.where(
+        rest < epsilon(a) ** (1 / 3) * a, by_slope, slopes[..., :-1] - slopes[..., -1:]
+    )
+    rise = log_gamma_gap(_with_total(c)) - log_gamma_gap(_with_total(a))
+    return _less_total(rise) - jnp.sum((c - a) * drops, axis=-1)
 
 
 def _mean_logs(alpha: Array) -> Array:

@@ -59,7 +59,8 @@ class ExponentialFamily(Distribution):
     def carrier(self, x: Numbers) -> Array:
         """The part of the log-density that does not depend on θ. It is −∞ outside the support."""
         x = jnp.asarray(self._observation(x))
-        return jnp.where(self.support.contains(x), self._carrier(x), -jnp.inf)
+        value = jnp.where(self.support.contains(x), self._carrier(x), -jnp.inf)
+        return jnp.where(jnp.isnan(x).any(range(-len(self.event_shape), 0)), jnp.nan, value)
 
     @classmethod
     def from_natural(cls, theta: Numbers, **fixed: Numbers) -> Self:
@@ -143,8 +144,7 @@ class ExponentialFamily(Distribution):
 
     def _e_average(self, weights: Array) -> Self:
         """The member whose θ is the average of those along the first batch axis."""
-        fixed = self._shared_fixed()
-        return self._from_natural(average(self.natural, weights), **fixed)
+        return self._from_natural(extrapolate(self.natural, weights), **self._shared_fixed())
 
     def _shared_fixed(self) -> dict[str, Array]:
         return {name: poison(a[0], (a == a[0]).all(0)) for name, a in self._fixed.items()}
@@ -231,6 +231,12 @@ class LogPartition(Potential):
 
 def _poisoned_kl(p: Distribution, q: Distribution) -> Array:
     return poison(p._kl(q), ~(is_poisoned(p) | is_poisoned(q)))
+
+
+def extrapolate(thetas: Array, weights: Array) -> Array:
+    """`average`, for weights that may be negative: an infinity that all share stays as it is."""
+    is_shared = jnp.isinf(thetas[0]) & (thetas == thetas[0]).all(0)
+    return jnp.where(is_shared, thetas[0], average(thetas, weights))
 
 
 def coordinates(*entries: Array) -> Array:

@@ -17,9 +17,11 @@ from dualflat.numerics.newton import InverseTable, invert_power_law
 from dualflat.numerics.special import (
     burg,
     digamma_gap,
+    gamma_deviance,
     log_gamma_gap,
     log_gamma_gap_bregman,
     log_gap,
+    log_quotient,
     tetragamma_gap,
     trigamma_gap,
 )
@@ -67,11 +69,8 @@ class GammaShaped(ExponentialFamily):
 
     def _log_density(self, x: Array) -> Array:
         shape = self.concentration
-        return (
-            -shape * burg(self._centre_of(x), shape / self._rate)
-            - jnp.log(x)
-            - log_gamma_gap(shape)
-        )
+        deviance = gamma_deviance(shape, self._rate, self._centre_of(x))
+        return -deviance - jnp.log(x) - log_gamma_gap(shape)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         return self._centre_of(
@@ -86,7 +85,8 @@ class GammaShaped(ExponentialFamily):
         a, b, c, d = self.concentration, self._rate, other.concentration, other._rate
         ratio = (a / c) * (d / b)  # Of the means.
         growth = jnp.where(d < 2 * b, (a - c) / c * (d / b) + (d - b) / b, ratio - 1)
-        return c * log_gap(growth, jnp.log(ratio)) + log_gamma_gap_bregman(c, a)
+        of_means = c * log_gap(growth, log_quotient(a / c, b / d))
+        return jnp.where(ratio < jnp.inf, of_means, a * (d / b)) + log_gamma_gap_bregman(c, a)
 
     def _statistics(self, x: Array) -> Array:
         return coordinates(jnp.log(self._centre_of(x)), self._centre_of(x))

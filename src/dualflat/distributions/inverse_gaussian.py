@@ -14,7 +14,8 @@ from dualflat.numerics.special import LOG_2PI, burg, scaled_exponential_integral
 
 
 def _deviance(x: Array, mean: Array) -> Array:
-    return ((x - mean) / mean) ** 2 / x
+    excess = (x - mean) / mean
+    return excess * (excess / x)
 
 
 class InverseGaussian(ExponentialFamily):

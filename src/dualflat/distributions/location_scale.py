@@ -14,7 +14,7 @@ from dualflat.numerics.arrays import Numbers, average, weighted_median
 from dualflat.numerics.domains import POSITIVE, REAL, Domain
 from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.quadrature import Landmarks
-from dualflat.numerics.special import LOG_2PI, digamma_gap, log_gap, stirling
+from dualflat.numerics.special import LOG_2PI, digamma_gap, log_gap, scaled_squares, stirling
 
 
 class LocationScale(Distribution):
@@ -50,10 +50,10 @@ def _median_and_deviation(x: Array, weights: Array) -> tuple[Array, Array]:
     return median, jnp.where(deviation > 0, deviation, average(distances, weights))
 
 
-def _log1p_square(z: Array) -> Array:
-    """log(1 + z²), scaled so that no derivative overflows in the tails."""
-    size = jax.lax.stop_gradient(jnp.maximum(jnp.abs(z), 1))
-    return 2 * jnp.log(size) + jnp.log1p((z / size) ** 2 + (size**-2 - 1))
+def _log1p_square(*z: Array) -> Array:
+    """log(1 + Σ z²)."""
+    size, square = scaled_squares(*z)
+    return 2 * jnp.log(size) + jnp.log1p(square + (size**-2 - 1))
 
 
 class Cauchy(LocationScale):
@@ -80,8 +80,8 @@ class Cauchy(LocationScale):
         return jnp.log(4 * math.pi * self.scale)
 
     def _kl(self, other: Self) -> Array:
-        gaps = self.loc - other.loc, self.scale - other.scale
-        return jnp.log1p(sum((gap / self.scale) * (gap / other.scale) for gap in gaps) / 4)
+        unit = 2 * jnp.sqrt(self.scale) * jnp.sqrt(other.scale)
+        return _log1p_square((self.loc - other.loc) / unit, (self.scale - other.scale) / unit)
 
 
 class Logistic(LocationScale):

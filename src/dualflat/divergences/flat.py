@@ -14,10 +14,10 @@ from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair
 from dualflat.distributions.paths import between
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.derivatives import slope
-from dualflat.numerics.domains import PROBABILITY, poison
+from dualflat.numerics.domains import PROBABILITY, REAL, poison
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.quadrature import bisect
-from dualflat.numerics.special import as_divergence, exp_gap, log_ratio
+from dualflat.numerics.special import as_divergence, power_gap
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Burg, Potential, Tsallis
 from dualflat.potentials.base import as_potential
@@ -109,12 +109,11 @@ def beta_divergence(x: Numbers, y: Numbers, beta: float) -> Array:
     """
     if not is_concrete(beta):
         raise TypeError("`beta` chooses the formula, so it must be a plain number and not traced.")
+    REAL.check(beta, "`beta`")
     if beta > 0:
         return Tsallis(beta).divergence(x, y) / beta
     _, (x, y) = Burg()._read(x=x, y=y)
-    change = log_ratio(x, y)
-    bend = exp_gap(beta * change) / -beta if beta else 0
-    return jnp.sum(y**beta * (exp_gap(change) + bend), axis=-1) / (1 - beta)
+    return power_gap(x, y, float(beta)).sum(-1)
 
 
 def itakura_saito(x: Numbers, y: Numbers) -> Array:

@@ -5,7 +5,7 @@ Each is accurate relative to its own, often tiny, value and has exact derivative
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -65,9 +65,39 @@ def log_gap(u: Array, logarithm: Array) -> Array:
     return jnp.where(near, _log_gap_series(jnp.where(near, u, 0)), u - logarithm)
 
 
+@jax.custom_jvp
 def burg(a: Array, b: Array) -> Array:
     """a/b − 1 − log(a/b), the Bregman divergence of −log."""
-    return log_gap((a - b) / b, jnp.log(a / b))
+    return log_gap((a - b) / b, log_quotient(a, b))
+
+
+# Autodiff would square b, and lose the term where that overflows.
+burg.defjvp(lambda x, dx: (burg(*x), (x[0] - x[1]) / x[1] * (dx[0] / x[0] - dx[1] / x[1])))
+
+
+@jax.custom_jvp
+def log_quotient(a: Array, b: Array) -> Array:
+    """log(a/b), also where a/b is out of range. Near 1, use `log_ratio`."""
+    quotient = a / b
+    in_range = (quotient > 0) & (quotient < jnp.inf)
+    return jnp.log(jnp.where(in_range, quotient, a)) - jnp.log(jnp.where(in_range, 1, b))
+
+
+log_quotient.defjvp(lambda x, dx: (log_quotient(*x), dx[0] / x[0] - dx[1] / x[1]))
+
+
+def gamma_deviance(shape: Array, rate: Array, x: Array) -> Array:
+    """`shape` × `burg(x, shape / rate)`, in a form whose derivative in `shape` cannot cancel."""
+    excess = rate * x - shape
+    near = jnp.abs(excess) < _SERIES_RADIUS * shape
+    close = shape * _log_gap_series(jnp.where(near, excess, 0) / shape)
+    return jnp.where(near, close, excess - shape * log_quotient(x, shape / rate))
+
+
+def scaled_squares(*terms: Array) -> tuple[Array, Array]:
+    """A constant s ≥ 1, and Σ (term / s)², which neither overflows nor makes a derivative do so."""
+    size = jax.lax.stop_gradient(reduce(jnp.maximum, map(jnp.abs, terms), jnp.ones_like(terms[0])))
+    return size, reduce(jnp.add, [(term / size) ** 2 for term in terms])
 
 
 def exp_gap(x: Array) -> Array:
@@ -89,6 +119,32 @@ def entropy_gap(p: Array, q: Array, log_q_over_p: Array) -> Array:
     close = p * exp_gap(jnp.where(near, log_q_over_p, 0))
     far = q - p - p * jnp.where(jnp.isfinite(log_q_over_p), log_q_over_p, 0)
     return jnp.where(near, close, jnp.where(log_q_over_p == -jnp.inf, jnp.inf, far))
+
+
+def power_gap(x: Array, y: Array, power: float) -> Array:
+    """The Bregman divergence of x^`power` / (`power` (`power` − 1)), for x, y > 0.
+
+    It has two forms, since each would cancel near one of the powers 0 and 1.
+    """
+    change, k = log_ratio(x, y), power - 1
+    near = jnp.abs(change) < 1
+    u = jnp.where(near, change, 0)
+
+    def rise(p: float) -> Array:
+        """(xᵖ − yᵖ) / p, with the larger term taken out so that nothing else overflows."""
+        if p == 0:
+            return change
+        sign = jnp.where(p * change > 0, -1, 1)
+        return sign * jnp.where(sign < 0, x, y) ** p * jnp.expm1(sign * p * change) / p
+
+    def bend(p: float) -> Array | float:
+        return exp_gap(p * u) / p if p else 0.0
+
+    if power < 0.5:
+        close, far = y**power * (bend(1) - bend(power)), y**power * ((x - y) / y) - rise(power)
+        return jnp.where(near, close, far) / -k
+    close, far = y**k * x * (bend(k) - bend(-1)), x * rise(k) - y**k * (x - y)
+    return jnp.where(near, close, far) / power
 
 
 def scalar_bregman(

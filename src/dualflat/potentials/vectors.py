@@ -27,9 +27,9 @@ from dualflat.numerics.linalg import matmul, or_one
 from dualflat.numerics.special import (
     burg,
     entropy_gap,
-    exp_gap,
     log_ratio,
     log_softmax,
+    power_gap,
     softmax_log_ratio,
 )
 from dualflat.potentials.base import Potential
@@ -284,13 +284,8 @@ class Tsallis(Potential):
         return jnp.sum(x * (1 + (self.q - 1) * y) / self.q, axis=-1)
 
     def _divergence(self, x: Array, y: Array) -> Array:
-        # With r = x/y and k = q − 1, each term is y^q (r (r^k − 1)/k − r + 1).
         inside, k = (x > 0) & (y > 0), self.q - 1
-        change = log_ratio(jnp.where(inside, x, 1), jnp.where(inside, y, 1))
-        near = jnp.abs(change) < 1
-        u = jnp.where(near, change, 0)
-        close = x * (exp_gap(-u) + (exp_gap(k * u) / k if k else 0))
-        terms = or_one(y) ** k * jnp.where(near, close, x * self._bend(change) - x + y)
+        terms = self.q * power_gap(jnp.where(inside, x, 1), jnp.where(inside, y, 1), self.q)
         at_edge = jnp.where(x == 0, y, x) ** self.q * jnp.where(
             x == 0, 1, 1 / k if k > 0 else np.inf
         )
