@@ -73,6 +73,8 @@ def fit_distribution(
     fixed = read_fixed(family, fixed, x)
     support = support_of(family, fixed)
     x = _read_rows(x, support, family, table)
+    if family is MultivariateNormal:
+        check_size(x.shape[1], x.shape[1], "The covariance", "Fit a `Normal` to each column.")
     inside = support.contains(x).all() & (w >= 0).all()
 
     held = set(fixed) - {"total_count", "categories"}

@@ -1,6 +1,7 @@
 """The centroids of a dually flat space."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dualflat.distributions import ExponentialFamily
-from dualflat.distributions.base import is_poisoned
+from dualflat.distributions import ExponentialFamily, VonMises
+from dualflat.distributions.base import is_poisoned, moved
 from dualflat.distributions.flat import F
 from dualflat.geometry.pullback import natural_frame
 from dualflat.numerics.arrays import Numbers, as_weights, average, map_batch
 from dualflat.numerics.domains import poison
-from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.errors import ConvergenceError, DomainError, check_size
 from dualflat.numerics.linalg import matmul
 from dualflat.numerics.newton import solve_gradient
 from dualflat.numerics.tracing import is_concrete
@@ -78,8 +79,17 @@ def _of_members(members: F, weights: Array, side: Side) -> F:
         return members._m_average(weights)
     if side == "left":
         return members._e_average(weights)
+    members, restore = centred(members, weights)
     right, left = members._m_average(weights), members._e_average(weights)
-    return map_batch(_balance_members, right.batch_shape, right, left)
+    return restore(map_batch(_balance_members, right.batch_shape, right, left))
+
+
+def centred(members: Any, weights: Array) -> tuple[Any, Callable[[Any], Any]]:
+    """The members moved to lie around 0, where a solver has its digits, and the way back."""
+    if "loc" not in members.domains or isinstance(members, VonMises):
+        return members, lambda centre: centre
+    origin = jax.lax.stop_gradient(average(members.loc, weights))
+    return moved(members, -origin), lambda centre: moved(centre, origin)
 
 
 def _balance_members(right: F, left: F) -> F:
@@ -89,6 +99,7 @@ def _balance_members(right: F, left: F) -> F:
         return left._from_natural(theta, **left._fixed)
 
     start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
+    check_size(start.size, start.size, "The metric", 'Use the side "left" or "right".')
     frame = natural_frame(member(start), jnp.eye(start.size, dtype=start.dtype))
 
     def cost(z: Array) -> Array:

@@ -31,7 +31,7 @@ from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.derivatives import safe_sqrt, slope, without_slope
 from dualflat.numerics.domains import first_index, poison
-from dualflat.numerics.errors import ConvergenceError, solver_dtype
+from dualflat.numerics.errors import ConvergenceError, check_size, solver_dtype
 from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.matrices import cholesky_ratio, matrix_log
 from dualflat.numerics.special import (
@@ -39,6 +39,7 @@ from dualflat.numerics.special import (
     log_bessel_of_square,
     log_ratio,
     polynomial,
+    scaled_squares,
     trigamma_gap,
 )
 from dualflat.numerics.tracing import is_concrete
@@ -94,6 +95,7 @@ def pairwise_distances(members: d.Distribution, **options: Any) -> Array:
     if len(getattr(members, "batch_shape", ())) != 1:
         raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
     count = members.batch_shape[0]
+    check_size(count, count, "The table of distances", "Use `fisher_rao_distance` on blocks.")
     rows, columns = np.tril_indices(count, -1)
     ends = (jax.tree.map(lambda a, index=index: a[index], members) for index in (rows, columns))
     lower = fisher_rao_distance(*ends, **options)
@@ -129,8 +131,11 @@ def squared_distance(p: Any, q: Any) -> Array:
 
 def _half_plane(shift: Array, s: Array, t: Array, g_shift: Any, g_scale: Any) -> Array:
     """For the metric (g_shift dx² + g_scale ds²) / s², between the heights s and t."""
-    chord = (g_shift / g_scale * (shift / s) * (shift / t) + (s - t) / s * ((s - t) / t)) / 4
-    return 4 * g_scale * _arcsinh_squared(chord)
+    unit = 2 * jnp.sqrt(s) * jnp.sqrt(t)
+    size, square = scaled_squares((g_shift / g_scale) ** 0.5 * shift / unit, (s - t) / unit)
+    root = jnp.sqrt(jnp.where(size > 1, square, 1))
+    far = jnp.log(size) + jnp.log(root + jnp.sqrt(root**2 + size**-2))
+    return 4 * g_scale * jnp.where(size > 1, far**2, _arcsinh_squared(square))
 
 
 def _arcsinh_squared(square: Array) -> Array:

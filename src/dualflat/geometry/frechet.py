@@ -11,13 +11,13 @@ from jax.typing import DTypeLike
 from dualflat.distributions import Distribution, ExponentialFamily, StudentT
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
-from dualflat.distributions.location_scale import LocationScale
+from dualflat.geometry.centroids import centred
 from dualflat.geometry.fisher_rao import holds_df, in_precision, squared_distance
 from dualflat.geometry.pullback import fisher_root
 from dualflat.metrics import RootMetric
 from dualflat.numerics.arrays import Numbers, as_weights, average
 from dualflat.numerics.domains import poison
-from dualflat.numerics.errors import ConvergenceError, DomainError
+from dualflat.numerics.errors import ConvergenceError, DomainError, check_size
 from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.tracing import is_concrete
 
@@ -33,6 +33,7 @@ def frechet_mean(
     if len(getattr(members, "batch_shape", ())) != 1:
         raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
     (members,) = in_precision((members,), dtype)
+    weights = as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype))
     first = jax.tree.map(lambda a: a[0], members)
     if isinstance(members, ExponentialFamily):
         members = check_same_family(first, members)
@@ -40,7 +41,7 @@ def frechet_mean(
         raise DomainError(
             "The Fréchet mean of Student's t distributions needs them to share one `df`."
         )
-    mean = _mean(members, as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype)))
+    mean = _mean(members, weights)
     if is_concrete(mean) and is_poisoned(mean):
         raise ConvergenceError(
             "The Fréchet mean was not found. It may lie on the edge of the family."
@@ -58,17 +59,13 @@ def _chart(members: Any, weights: Array) -> tuple[Callable[[Array], Any], Array]
     if isinstance(members, StudentT):
         df = own.pop("df")
         held = {"df": poison(df[0], (df == df[0]).all())}
-    origin = average(members.loc, weights) if isinstance(members, LocationScale) else 0
 
     def chart(t: Array) -> Any:
-        free = {
-            name: origin + z if name == "loc" else jnp.exp(z)
-            for name, z in zip(own, t, strict=True)
-        }
+        free = {name: z if name == "loc" else jnp.exp(z) for name, z in zip(own, t, strict=True)}
         return type(members)(**held, **free)
 
     return chart, jnp.stack(
-        [0 * origin if name == "loc" else average(jnp.log(a), weights) for name, a in own.items()]
+        [average(a if name == "loc" else jnp.log(a), weights) for name, a in own.items()]
     )
 
 
@@ -84,7 +81,9 @@ class _Descent(NamedTuple):
 
 @jax.jit
 def _mean(members: Any, weights: Array) -> Any:
+    members, restore = centred(members, weights)
     chart, start = _chart(members, weights)
+    check_size(start.size, start.size, "The metric", "Use `centroid`.")
     eps = epsilon(start)
 
     def cost(t: Array) -> Array:
@@ -128,4 +127,4 @@ def _mean(members: Any, weights: Array) -> Any:
     def solve_linear(hessian: Callable[[Array], Array], v: Array) -> Array:
         return jnp.linalg.solve(jax.jacfwd(hessian)(v), v)
 
-    return chart(jax.lax.custom_root(jax.grad(cost), start, descend, solve_linear))
+    return restore(chart(jax.lax.custom_root(jax.grad(cost), start, descend, solve_linear)))

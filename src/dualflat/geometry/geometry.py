@@ -1,5 +1,6 @@
 """A metric at each point, with its α-connections."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,12 +23,27 @@ from dualflat.metrics import BatchedMetric, Metric
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.derivatives import safe_sqrt
 from dualflat.numerics.domains import REAL, first_index, poison
-from dualflat.numerics.errors import ConvergenceError, DomainError, solver_dtype
+from dualflat.numerics.errors import (
+    MAX_DENSE_ENTRIES,
+    ConvergenceError,
+    DomainError,
+    check_size,
+    solver_dtype,
+)
 from dualflat.numerics.text import name_of
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential
 
 Map = Callable[[Array], Array]
+
+
+_INDICES: dict[Callable[..., Any], int] = {
+    operations.metric: 2,
+    operations.ricci: 2,
+    operations.cubic_tensor: 3,
+    operations.christoffel: 3,
+    operations.riemann: 4,
+}
 
 
 def _same(t: Array) -> Array:
@@ -299,6 +315,10 @@ class Geometry(eqx.Module):
         **options: Numbers,
     ) -> Any:
         arrays = _read(vectors, dtype)
+        *batch, size = arrays[0].shape
+        if batch and operation in _INDICES:
+            entries = size ** _INDICES[operation]
+            check_size(math.prod(batch), entries, "The batch of tensors", "Pass fewer points.")
         source, points = self._source(arrays[0]), 1 + ("end" in vectors)
         options = {name: _read_option(name, value, arrays[0]) for name, value in options.items()}
         sound = [_is_sound(*jax.lax.stop_gradient((source, t))) for t in arrays[:points]]
@@ -342,9 +362,15 @@ def _read_option(name: str, value: Numbers, like: Array) -> Array | None:
     return jnp.asarray(array, like.dtype)
 
 
+def _at_each(function: Callable[..., Any], t: Array, *args: Any) -> Any:
+    """`map_batch` over the points t, in chunks that leave room for tensors with four indices."""
+    chunk = min(max(MAX_DENSE_ENTRIES // t.shape[-1] ** 4, 1), 1024)
+    return map_batch(function, t.shape[:-1], *args, chunk=chunk)
+
+
 @jax.jit
 def _is_sound(source: Source, t: Array) -> Array:
-    return map_batch(lambda t: source.at(t).defect() == Defect.NONE, t.shape[:-1], t)
+    return _at_each(lambda t: source.at(t).defect() == Defect.NONE, t, t)
 
 
 @eqx.filter_jit
@@ -363,4 +389,4 @@ def _run(
         )
         return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
 
-    return map_batch(checked, arrays[0].shape[:-1], sound, *arrays)
+    return _at_each(checked, arrays[0], sound, *arrays)

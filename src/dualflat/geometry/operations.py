@@ -125,7 +125,8 @@ def scalar_curvature(source: Source, t: Array, *, alpha: Alpha) -> Array:
 
 def sectional_curvature(source: Source, t: Array, u: Array, v: Array, *, alpha: Alpha) -> Array:
     metric, tensor, frame = _curvature(source, t, alpha)
-    u, v = jnp.linalg.solve(frame, jnp.stack([u, v], axis=1)).T
+    plane = jnp.linalg.solve(frame, jnp.stack([u, v], axis=1))
+    u, v = (plane / jax.lax.stop_gradient(jnp.abs(plane).max(0))).T  # Fourth powers stay in range.
 
     def inner(a: Array, b: Array) -> Array:
         return einsum("i,ij,j->", a, metric, b)

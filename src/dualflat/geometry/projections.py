@@ -114,7 +114,7 @@ def maximum_entropy(features: Numbers, means: Numbers, prior: Numbers | None = N
     use `exponential_family(...).from_expectation`.
     """
     (features,) = as_floats({"`features`": features})
-    if features.ndim not in (1, 2):
+    if features.ndim not in (1, 2) or not features.size:
         raise ValueError(
             f"`features` must have a row for each outcome, got shape {features.shape}."
         )
@@ -182,6 +182,8 @@ def _read_directions(directions: Numbers, point: Array, name: str) -> Array:
         raise ValueError(
             f"Each row of {name} must have shape {point.shape}, got {directions.shape[1:]}."
         )
+    if not len(directions):
+        raise ValueError(f"{name} must have at least one row, got shape {directions.shape}.")
     return jnp.asarray(directions)
 
 

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 from dualflat.distributions import Distribution, ExponentialFamily
 from dualflat.metrics import RootMetric
 from dualflat.numerics.derivatives import directional, jacobian
+from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import matmul
 from dualflat.numerics.tracing import outputs_that_vary
 
@@ -42,6 +43,7 @@ def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
 
     Natural parameters can be so badly conditioned that their Hessian is singular to rounding.
     """
+    check_size(len(directions), max(directions.shape), "The metric", "Use fewer constraints.")
     p, directions = jax.lax.stop_gradient((p, directions))
 
     def chart(z: Array) -> Distribution:

@@ -70,6 +70,8 @@ def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:
 
 def as_weights(weights: Numbers | None, count: int, like: Any) -> jax.Array:
     """`count` weights with sum 1, which are equal by default."""
+    if count == 0:
+        raise ValueError("There is nothing to average: the batch is empty.")
     (weights,) = as_floats({"`weights`": [1] * count if weights is None else weights}, like=like)
     if weights.shape != (count,):
         raise ValueError(f"`weights` must have shape ({count},), got {weights.shape}.")

@@ -15,6 +15,7 @@ from jax import Array
 
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import epsilon, finite_part, generic, matmul, or_one
 
 _MAX_STEPS = 300
@@ -38,6 +39,7 @@ def solve_gradient(
 
     f may be NaN or infinite outside its domain, and constant along some directions.
     """
+    check_size(start.size, start.size, "The Hessian", "Newton's method needs a smaller problem.")
 
     def solve_linear(hessian: Function, v: Array) -> Array:
         matrix = jax.jacfwd(hessian)(v)
