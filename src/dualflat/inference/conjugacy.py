@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from dualflat import distributions as d
+from dualflat.distributions.base import moved
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.domains import NONNEGATIVE, poison
 from dualflat.numerics.linalg import matmul
@@ -135,18 +136,34 @@ def conjugate_update(
     )
     x = model.support.guard(jax.vmap(jnp.where)(w != 0, x, stand_ins), "`data`")
 
+    posterior = _add(prior, family, x, w, known)
+    if family is not type(prior) or "loc" not in prior.domains:
+        return Update(posterior, _log_evidence(prior, posterior, family, x, w, known))
+    # A location can be known to less than its own rounding, so the work is redone relative to it.
+    origin = jax.lax.stop_gradient(posterior.mean)
+    prior, x = moved(prior, -origin), x - origin
+    centred = _add(prior, family, x, w, known)
+    return Update(posterior, _log_evidence(prior, centred, family, x, w, known))
+
+
+def _add(prior: Any, family: type, x: Array, w: Array, known: dict) -> d.ExponentialFamily:
     if family is d.Categorical:
         total = jnp.zeros_like(prior.natural).at[x.astype(int)].add(poison(w, x == x))
     else:
-        terms = pair.increment(x, **known)
+        terms = _PAIRS[type(prior), family].increment(x, **known)
         total = matmul(
             w, jnp.stack(jnp.broadcast_arrays(*terms), -1) if isinstance(terms, tuple) else terms
         )
-    posterior = prior.from_natural(prior.natural + total)
+    return prior.from_natural(prior.natural + total)
+
+
+def _log_evidence(
+    prior: Any, posterior: Any, family: type, x: Array, w: Array, known: dict
+) -> Array:
     # Bayes's rule holds at every z. At a typical one, its terms are small and do not cancel.
     z = _typical(posterior)
-    log_likelihood = matmul(w, jnp.where(w == 0, 0, pair.likelihood(z, **known).log_prob(x)))
-    return Update(posterior, log_likelihood + prior.log_prob(z) - posterior.log_prob(z))
+    terms = _PAIRS[type(prior), family].likelihood(z, **known).log_prob(x)
+    return matmul(w, jnp.where(w == 0, 0, terms)) + prior.log_prob(z) - posterior.log_prob(z)
 
 
 def _find_pair(prior: d.ExponentialFamily, family: type) -> _Pair:
@@ -162,4 +179,6 @@ def _find_pair(prior: d.ExponentialFamily, family: type) -> _Pair:
 
 
 def _typical(p: d.ExponentialFamily) -> Array:
+    if isinstance(p, d.Beta):  # Its mean can round to 1, which is outside the support.
+        return jnp.minimum(p.mean, 1 - jnp.finfo(p.dtype).epsneg)
     return p.scale / p.concentration if isinstance(p, d.InverseGamma) else p.mean
