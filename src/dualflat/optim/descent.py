@@ -11,7 +11,7 @@ from dualflat.numerics.linalg import epsilon, huge, namespace
 from dualflat.numerics.tracing import kernel
 from dualflat.optim.problem import Plan, Problem, Reading
 from dualflat.optim.spaces import Neighbourhood
-from dualflat.optim.state import RUNNING, Status
+from dualflat.optim.state import RUNNING, Status, blank_history
 
 _FIRST_ORDER_STEPS = 6
 _MAX_IDLE_STEPS = 3
@@ -54,7 +54,7 @@ def begin(point: Array, max_steps: int) -> Descent:
         point=point,
         status=xp.int32(RUNNING),
         steps=xp.int32(0),
-        history=xp.full(max_steps, xp.nan, point.dtype),
+        history=blank_history(point, max_steps),
         first=blank,
         last=blank,
         momentum=blank.gradient,

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from dualflat.geometry.sources import Source
 from dualflat.metrics import DenseMetric
-from dualflat.numerics.domains import poison
+from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.krylov import estimate_diagonal
 from dualflat.numerics.linalg import epsilon, matmul, or_one
@@ -59,6 +59,7 @@ class NaturalSpace(Space):
         self.source, self.path, self.is_matrix_free = source, path, matrix_free
         self.is_closed, self.damping = is_closed, damping
         self.alpha = _FLAT_ALPHA.get(path, float(alpha or 0))
+        REAL.check(self.alpha, "`alpha`")
 
     def position(self, point: Array) -> Array:
         return poison(point, self.source.contains(jax.lax.stop_gradient(point)))

@@ -6,10 +6,13 @@ steepest parameter is solved, and while a weight that should grow is too small t
 
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from dualflat.numerics.control import first_that_holds, map_rows, select, when
 from dualflat.numerics.linalg import epsilon, namespace, norm, or_one
+from dualflat.numerics.quadrature import bisect
 from dualflat.numerics.tracing import kernel
 from dualflat.optim.descent import Descent, has_faded
 from dualflat.optim.problem import Problem
@@ -39,6 +42,28 @@ def _evaluate(problem: Problem, point: Array) -> tuple[Array, Array]:
 @kernel
 def _point_at(problem: Problem, position: Array) -> Array:
     return problem.space.point_at(position)
+
+
+@kernel
+def _has_rounded_away(problem: Problem, start: Array, end: Array, otherwise: Array) -> Array:
+    """If the gradient is 0 just past `end`: whether it was lost to rounding on the way there.
+
+    At the rim of a truly flat bottom, it either jumps by a fair amount or grows like a power.
+    """
+
+    def slope(t: Array) -> Array:
+        return jnp.abs(
+            jax.grad(problem.loss)(problem.space.position(end + t * (start - end)))
+        ).max()
+
+    eps, zero = epsilon(end), jnp.zeros((), end.dtype)
+    rim = bisect(lambda t: slope(t) == 0, zero, zero + 1)
+    inside = rim + jnp.array([4 * eps, eps**0.5, 16 * eps**0.5], end.dtype)
+    times = jnp.append(inside, jnp.array([1, -4 * eps], end.dtype))
+    at_rim, near, further, first, past = jax.lax.map(slope, times)
+    has_underflowed = (at_rim > 0) & (at_rim < jnp.finfo(end.dtype).tiny ** 0.75)
+    is_last_digit = (near > 0) & (near < 1e3 * eps * first) & (further < 4 * near)
+    return jnp.where(past == 0, has_underflowed | is_last_digit, otherwise)
 
 
 def _judge(problem: Problem, state: Descent, suspects: Suspects) -> Descent:
@@ -95,7 +120,13 @@ def _examine_roads(
     xp, here = namespace(state.point), state.last
     falls, rises = seen.change < -threshold, seen.change > threshold
     is_level = ~(rises | (seen.far_change > threshold) | (falls & ~has_faded(state)))
-    is_endless = is_level[:2] & rises[2:4] & (here.steepness > 0)
+    is_open = is_level[:2] & roads.any(1)
+    steepest, slopes_down = xp.abs(here.gradient).max(), rises[2:4] & (here.steepness > 0)
+    is_endless = is_open & when(
+        is_open.any() & (steepest <= epsilon(roads) ** 3 * xp.abs(state.first.gradient).max()),
+        lambda: _has_rounded_away(problem, state.first.point, here.point, slopes_down),
+        slopes_down,
+    )
     road = roads[xp.argmax(is_endless)]
     (halfway, _), (at_end, far) = (_evaluate(problem, here.point + t * road) for t in (0.5, 1))
     turns_up = at_end > halfway + 1e3 * epsilon(road) * xp.abs(halfway)

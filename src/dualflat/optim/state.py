@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import namespace
 
 INITIAL_DAMPING = 1e-2
@@ -73,6 +74,11 @@ class State(NamedTuple):
         return self.last.loss
 
 
+def blank_history(point: Array, max_steps: int) -> Array:
+    check_size(max_steps, 1, "The history of losses", "Lower `max_steps`.")
+    return namespace(point).full(max_steps, float("nan"), point.dtype)
+
+
 def begin(point: Array, max_steps: int) -> State:
     xp = namespace(point)
 
@@ -84,7 +90,7 @@ def begin(point: Array, max_steps: int) -> State:
         point=point,
         status=xp.int32(RUNNING),
         steps=xp.int32(0),
-        history=xp.full(max_steps, xp.nan, point.dtype),
+        history=blank_history(point, max_steps),
         last=Visit(point, scalar(xp.inf), zeros, scalar(xp.inf), zeros),
         damping=scalar(INITIAL_DAMPING),
         scale=zeros,
