@@ -120,7 +120,9 @@ def _without_mesh(example: Any) -> Any:
     """A trace that knows of no mesh can run on each device of any."""
     if not isinstance(example, jax.Array):
         return example
-    return jax.ShapeDtypeStruct(example.shape, example.dtype, weak_type=example.weak_type)
+    return jax.ShapeDtypeStruct(
+        example.shape, example.dtype, weak_type=jax.typeof(example).weak_type
+    )
 
 
 def _lookups(jaxpr: Jaxpr) -> list[Any]:
