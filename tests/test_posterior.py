@@ -112,6 +112,25 @@ def test_any_units(unit):
     assert_allclose([q.loc / units, np.diag(q.covariance) / units**2], [[3, 3], [1, 1]], rtol=1e-6)
 
 
+def test_a_symmetric_start_on_a_saddle_is_left():
+    def log_density(z):
+        return norm.logpdf(z).sum() + norm.logpdf(9.0, z[0] * z[1])
+
+    # Coordinate ascent has m = 9 v m and 1/v = 1 + m² + v, so v = 1/9 unless m = 0.
+    q = dfl.fit_posterior(log_density, dfl.Normal(np.zeros(2), 1), key=KEY).params
+    assert_allclose([q.loc.prod(), *q.variance], [8 - 1 / 9, 1 / 9, 1 / 9], rtol=0.1)
+
+
+def test_an_improper_target_at_the_edge_of_the_family_does_not_converge():
+    with pytest.raises(dfl.ConvergenceError, match="improper"):
+        dfl.fit_posterior(lambda z: -jnp.log(z), dfl.Gamma(1, 1), key=KEY)
+
+
+def test_an_almost_exact_fit_raises_no_alarm():
+    ratios = np.log1p(1e-4 * stats.genpareto(0.9).rvs(2000, random_state=0))
+    assert pareto_shape(ratios) == -np.inf
+
+
 def test_a_kink_has_curvature():
     result = dfl.fit_posterior(lambda z: -jnp.abs(z - 3).sum(), dfl.Normal([0, 0], 1), key=KEY)
     assert dfl.kl(result.params, dfl.Normal(3, (np.pi / 2) ** 0.5)).sum() < 0.02
@@ -205,6 +224,8 @@ def test_a_batch_of_fits_in_float32():
         (lambda z: 0 * z, dfl.NoOptimumError, "improper"),
         (lambda z: z**2, dfl.NoOptimumError, "improper"),
         (lambda z: jnp.log(z + 1) - z, dfl.ConvergenceError, "not finite at some draws"),
+        (lambda z: -(z**2) / 2 - 5 * (z < 0), dfl.ConvergenceError, "jumps"),
+        (lambda z: -(jnp.round(z, 3) ** 2) - z**2 / 2, dfl.ConvergenceError, "jumps"),
         (lambda z: jnp.stack([z, z]), ValueError, "must return a scalar"),
     ],
 )

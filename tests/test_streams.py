@@ -75,6 +75,14 @@ def spoiled(array, value):
     return np.where((np.arange(301) == 250).reshape(-1, *[1] * (array.ndim - 1)), value, array)
 
 
+class DroppingOne:
+    order = np.random.default_rng(0)
+
+    def __iter__(self):
+        kept = self.order.permutation(len(X))[1:]
+        return iter([(X[kept], Y[kept])])
+
+
 class Shrinking(list):
     def __iter__(self):
         return iter([*super().__iter__(), self.pop()] if len(self) > 1 else super().__iter__())
@@ -91,6 +99,8 @@ class Shrinking(list):
         ([X], TypeError, r"must be \(x, y\)"),
         ([(X, Y), (X[:, :2], Y)], ValueError, "starts at row 301"),
         (Shrinking(batches(X, Y)), ValueError, "same rows"),
+        (DroppingOne(), ValueError, "same rows"),
+        (lambda: batches(X, Y), TypeError, "cannot be a function"),
     ],
 )
 def test_bad_batches(source, error, match):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -30,6 +30,8 @@ class Data:
     """What the user calls `x` and `y`."""
     tables: Labels
     """The columns of each leaf of `x`."""
+    responses: tuple[str, ...] | None
+    """The columns of `y`."""
     row_labels: Any | None
     """The pandas index, if there is one."""
     first_row: int = 0
@@ -45,7 +47,7 @@ class Data:
         x, y, weights, labels = jax.tree.map(
             lambda a: a[start:stop], (*self.arrays, self.row_labels)
         )
-        return Data(x, y, weights, self.names, self.tables, labels, start)
+        return replace(self, x=x, y=y, weights=weights, row_labels=labels, first_row=start)
 
     def all_weights(self) -> np.ndarray:
         return np.ones(len(self), bool) if self.weights is None else np.asarray(self.weights)
@@ -87,7 +89,8 @@ def read_data(
         y=first if names[1] else None,
         weights=arrays.get("`weights`"),
         names=names,
-        tables=tuple(tuple(map(str, a.columns)) if _has_columns(a) else None for _, a in leaves),
+        tables=tuple(columns_of(a) for _, a in leaves),
+        responses=columns_of(y),
         row_labels=_common_index({name: a for name, a in given.items() if hasattr(a, "iloc")}),
     )
 
@@ -107,7 +110,7 @@ def check_data(data: Data) -> Data:
         (data.names[0] + jax.tree_util.keystr(at), a) for at, a in jax.tree.leaves_with_path(data.x)
     ]
     for (name, array), columns in zip(
-        [*named, (data.names[1], data.y)], [*data.tables, None], strict=True
+        [*named, (data.names[1], data.y)], [*data.tables, data.responses], strict=True
     ):
         if array is not None and is_concrete(array):
             _check_missing(data, name, np.asarray(array), columns)
@@ -131,8 +134,15 @@ def _is_table(node: Any, rows: int) -> bool:
     return len(node) == rows and (not holds_inputs or type(node[0]) is tuple)
 
 
-def _has_columns(value: Any) -> bool:
-    return hasattr(value, "columns")
+def columns_of(value: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, value.columns)) if hasattr(value, "columns") else None
+
+
+def check_columns(fitted: tuple[str, ...] | None, given: tuple[str, ...] | None) -> None:
+    if fitted and given and fitted != given:
+        raise ValueError(
+            f"The model was fitted to the columns {list(fitted)}, but these are {list(given)}."
+        )
 
 
 def _common_index(frames: dict[str, Any]) -> Any | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -36,6 +37,7 @@ class Dataset:
     ):
         """A batch holds those of `x` and `y` that have a name, and then perhaps weights."""
         self.names, self.batches, self.split = names, batches, None
+        self._passes: set[tuple[int, int]] = set()
         if batches is None:
             self.first = read_data(x, y, weights, names)
             self.split = split_of(self.first.arrays)
@@ -46,10 +48,10 @@ class Dataset:
             return
         if any(a is not None for a in (x, y, weights)):
             raise TypeError("Give either `batches` or arrays. A batch holds its own weights.")
-        if isinstance(batches, Iterator):
+        if isinstance(batches, Iterator | FunctionType):
             raise TypeError(
-                "`batches` is read many times, but a generator or an iterator runs only once. "
-                "Pass a list, or an object whose `__iter__` starts again."
+                "`batches` is iterated many times, so it cannot be a function, nor a generator, "
+                "which runs only once. Pass a list, or an object whose `__iter__` starts again."
             )
         for first in self._read_batches(batches):
             self.first, self.is_streamed = first, True
@@ -97,7 +99,8 @@ class Dataset:
             return _with_rows(as_table(self.first, example, dtype))
         length, count, total = 0, 0, 0.0
         for piece in self.pieces():
-            check(check_data(piece))
+            _check_indices_stay_integers(check_data(piece), example)
+            check(piece)
             weights = piece.all_weights()
             length, count = length + len(piece), count + int(np.count_nonzero(weights))
             total += float(weights.sum(dtype=float))
@@ -113,9 +116,9 @@ class Dataset:
         return _with_rows(block.counted())
 
     def _read_batches(self, batches: Iterable) -> Iterator[Data]:
-        seen, wanted, names = 0, None, [name for name in self.names if name]
+        seen, checksum, wanted, names = 0, 0, None, [name for name in self.names if name]
         for batch in batches:
-            parts = batch if isinstance(batch, tuple) or len(names) == 2 else (batch,)
+            parts = batch if len(names) == 2 or _holds_parts(batch) else (batch,)
             if not isinstance(parts, tuple | list) or len(parts) - len(names) not in (0, 1):
                 form = ", ".join(names)
                 raise TypeError(f"Each of `batches` must be ({form}) or ({form}, weights).")
@@ -130,7 +133,14 @@ class Dataset:
                     f"In the batch that starts at row {piece.first_row}, rows have the shapes and "
                     f"columns {_form(piece)[1:]}, but in the first they have {wanted[1:]}."
                 )
+            checksum += _checksum(piece)
             yield piece
+        self._passes.add((seen, checksum % 2**64))
+        if len(self._passes) > 1:
+            raise ValueError(
+                "Two passes over `batches` differ. Every pass must give the same rows, though "
+                "their order may change. So a loader must not drop or augment any."
+            )
 
     def _read_shards(self) -> Iterator[Data]:
         assert self.split is not None
@@ -156,9 +166,31 @@ def as_table(data: Data, example: Example, dtype: jnp.dtype) -> Table:
     return Table(x, y, weights, dtype, split).counted()
 
 
+def _holds_parts(batch: Any) -> bool:
+    """Whether it is (rows,) or (rows, weights). Data loaders give these as lists."""
+    is_short = isinstance(batch, list) and 0 < len(batch) <= 2
+    return isinstance(batch, tuple) or (is_short and all(getattr(a, "ndim", 0) for a in batch))
+
+
+def _checksum(data: Data) -> int:
+    """The bits of each array's first column, added up, so that their order does not matter."""
+    arrays = [np.asarray(a) for a in jax.tree.leaves((data.x, data.y)) if a.size]
+    columns = [a.reshape(len(a), -1)[:, 0].astype(float) for a in arrays]
+    return sum(int(column.view(np.uint64).sum()) for column in columns)
+
+
 def _form(data: Data) -> tuple:
     leaves, structure = jax.tree.flatten((data.x, data.y))
-    return structure, [leaf.shape[1:] for leaf in leaves], data.tables
+    return structure, [leaf.shape[1:] for leaf in leaves], *data.tables, data.responses
+
+
+def _check_indices_stay_integers(data: Data, example: Example) -> None:
+    for array, like in zip(jax.tree.leaves(data.x), jax.tree.leaves(example[0]), strict=True):
+        if not np.can_cast(array.dtype, like.dtype, "same_kind"):
+            raise TypeError(
+                f"The model indexes with a column of `{data.names[0]}`, which is {array.dtype} in "
+                f"the batch that starts at row {data.first_row}. Convert it to {like.dtype}."
+            )
 
 
 def _block_size(arrays: PyTree, axis: int) -> int:

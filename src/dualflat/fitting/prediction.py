@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
 from dualflat.distributions.base import is_poisoned
-from dualflat.fitting.data import check_data, read_data, to_device
+from dualflat.fitting.data import check_columns, check_data, read_data, to_device
 from dualflat.fitting.model import check_indices, stage_rows
 from dualflat.fitting.parameters import Labels, Parameters
 from dualflat.numerics.errors import DomainError
@@ -25,10 +25,7 @@ def predict(
 ) -> Distribution:
     data, point = check_data(read_data(x, None, None, ("x", ""))), parameters.start
     for fitted, given in zip(columns, data.tables, strict=False):
-        if fitted and given and fitted != given:
-            raise ValueError(
-                f"The model was fitted to the columns {list(fitted)}, but `x` has {list(given)}."
-            )
+        check_columns(fitted, given)
     staged, example = stage_rows(
         lambda point, row: model(parameters.unflatten(point), row), point, data, point.dtype
     )

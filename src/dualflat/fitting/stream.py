@@ -97,11 +97,6 @@ class Stream:
                 yield Rows(x, y, self.stride * weights.astype(self.dtype))
                 seen += len(batch.weights)
                 bar.update(len(batch.weights))
-        if seen != self.length:
-            raise ValueError(
-                f"The batches held {self.length:,} rows at first, but {seen:,} in a later pass. "
-                "Every pass must give the same rows, though their order may change."
-            )
 
 
 @jax.jit(static_argnums=4)

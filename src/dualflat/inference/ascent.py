@@ -17,12 +17,13 @@ from dualflat.inference.members import (
     family_of,
     is_coupled,
     may_hide_ridge,
+    mirrored,
     narrowing,
     rule_of,
 )
 from dualflat.inference.rules import Gaussian
 from dualflat.numerics.control import first_that_holds, select, when, while_loop, with_entry
-from dualflat.numerics.linalg import epsilon, huge, namespace, or_one
+from dualflat.numerics.linalg import epsilon, generic, huge, namespace, or_one
 from dualflat.optim.control import secant_direction
 from dualflat.optim.driver import Report
 from dualflat.optim.state import RUNNING, Status
@@ -60,6 +61,9 @@ class Ascent(NamedTuple):
     """How many steps of this stage gained next to nothing."""
     walls: Array
     """How many stages began with a draw where the target is not finite."""
+    was_shoved: Array
+    jump: Array
+    """A discontinuity of the target that is too large to ignore, or 0."""
 
     @property
     def loss(self) -> Array:
@@ -103,18 +107,24 @@ def ascend(
         failures=none,
         idle=none,
         walls=none,
+        was_shoved=xp.array(False),
+        jump=0 * one,
     )
     state = _narrowed(elbo, state, tolerance)
     first_width = _width(q)
 
     def advance(state: Ascent) -> Ascent:
-        state = _step(elbo, state, tolerance)
+        first_block, state = state.draws.first, _step(elbo, state, tolerance)
         growth = _width(state.q) / first_width
         has_failed = (state.status != RUNNING) & (state.status != Status.CONVERGED)
         is_endless = (growth > huge(blank) ** 0.25) | (state.at_edge >= _MAX_STEPS_AT_EDGE)
-        is_endless |= has_failed & (state.steps >= 20) & ((growth > 1e3) | (state.at_edge >= 5))
-        status = first_that_holds([(is_endless, Status.NO_OPTIMUM)], state.status)
-        return report(state._replace(status=status))
+        is_tried = state.steps >= xp.where(state.status == Status.MAX_STEPS, 200, 20)
+        is_endless |= has_failed & is_tried & ((growth > 1e3) | (state.at_edge >= 5))
+        is_due = is_endless | (state.draws.first > first_block)
+        jump = when(is_due, lambda: elbo.jump(state.q, state.draws), 0 * one)
+        jump = jump * (jump**2 / 4 > tolerance)  # About what the gradient's error would cost.
+        cases = [(jump > 0, Status.STALLED), (is_endless, Status.NO_OPTIMUM)]
+        return report(state._replace(status=first_that_holds(cases, state.status), jump=jump))
 
     status = first_that_holds([(_is_finite(state.estimate), RUNNING)], Status.BAD_START)
     return while_loop(lambda state: state.status == RUNNING, advance, state._replace(status=status))
@@ -125,12 +135,14 @@ def _step(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
     q, after = select(found.accepted, (found.q, found.estimate), (state.q, before))
     was_shortened, steps = found.accepted & found.was_shortened, state.steps + 1
     is_near = _promise(before) < 1
-    is_small = found.accepted & ~was_shortened & is_near
+    is_returning = state.was_shoved & (state.draws.blocks == 1)
+    is_small = found.accepted & ~was_shortened & is_near & ~is_returning
     leverage = xp.where(is_near & may_hide_ridge(q), found.slope / or_one(_promise(before)), 1)
     # A ridge shows only once the directions across it have settled.
     floor = xp.clip(after.noise / 4, tolerance / 100, 100 * tolerance)
     floor /= 100 if may_hide_ridge(q) else 1
     is_idle = _gain(before, after) < 4 * floor
+    is_easy = (found.trials == 1) & (found.size == 1)
     has_overshot = xp.sum(found.step * after.metric * after.gradient) < -found.slope
     state = state._replace(
         q=q,
@@ -141,9 +153,7 @@ def _step(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:
         size=xp.where(
             found.accepted, xp.minimum(1, xp.ldexp(found.size, 1 - 2 * (has_overshot & is_near))), 1
         ),
-        damping=xp.where(
-            (found.trials == 1) & (found.size == 1), found.damping / 10, found.damping
-        ),
+        damping=xp.where(is_easy, found.damping / 10, found.damping),
         secant=(is_small * found.step, before.metric * (before.gradient - after.gradient)),
         leverage=xp.clip(xp.fmax(leverage, 0.8 * state.leverage), 1, 1e3),
         shortened=state.shortened + was_shortened,
@@ -210,14 +220,37 @@ def _search(elbo: Elbo, state: Ascent) -> Search:
 def _next_stage(elbo: Elbo, state: Ascent, tolerance: float, is_calm: Array) -> Ascent:
     xp, (first, blocks), allowed = namespace(state.size), state.draws, tolerance / state.leverage
     growth = xp.fmin(xp.fmax(2 * state.estimate.noise / allowed, 2), 8)
+    # While the gradient stands well clear of its noise, new draws will do, and no more of them.
+    growth = xp.where(_promise(state.estimate) > 10 * state.estimate.noise + 1, 1, growth)
     blocks = xp.clip(xp.ceil(growth * blocks), _LEAST_FINAL_BLOCKS, _MAX_BLOCKS).astype(xp.int32)
     draws = Draws(first + state.draws.blocks, blocks)
     fresh = elbo.after_step(state.q, 0 * state.secant[0], draws)[2]
     is_done = is_calm & (fresh.noise < allowed) & (_promise(fresh) < allowed + fresh.noise)
+    is_done &= _is_finite(fresh)
     cases = [(is_done, Status.CONVERGED), (state.draws.blocks == _MAX_BLOCKS, Status.STALLED)]
     status, walls = first_that_holds(cases, RUNNING), state.walls + ~_is_finite(fresh)
     state = state._replace(estimate=fresh, draws=draws, status=status, idle=0 * walls, walls=walls)
-    return _narrowed(elbo, state, tolerance)
+    return _narrowed(elbo, _shoved(elbo, state), tolerance)
+
+
+def _shoved(elbo: Elbo, state: Ascent) -> Ascent:
+    """Move the means once if the gradient is 0 by symmetry, as it also is at a saddle.
+
+    Opposite draws keep such a symmetry exactly, where other noise would break it.
+    """
+    xp, estimate = namespace(state.size), state.estimate
+    is_zero = abs(estimate.gradient) < epsilon(state.size) ** 0.5 * estimate.noise**0.5
+    may_help = ~state.was_shoved & (estimate.noise > epsilon(state.size) ** 0.75) & is_zero.any()
+
+    def shove() -> Ascent:
+        step = is_zero * xp.asarray(mirrored(state.q)) * generic(is_zero.shape, state.size.dtype)
+        draws = Draws(state.draws.first + state.draws.blocks, xp.int32(1))
+        q, _, after = elbo.after_step(state.q, step / 2, draws)
+        moved = state._replace(q=q, estimate=after, draws=draws, status=xp.int32(RUNNING))
+        moved = moved._replace(size=xp.ones_like(state.size), secant=(0 * step, 0 * step))
+        return select(step.any() & _is_finite(after), moved._replace(was_shoved=may_help), state)
+
+    return when(may_help, shove, state)
 
 
 def _narrowed(elbo: Elbo, state: Ascent, tolerance: float) -> Ascent:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions import Distribution, Independent, MultivariateNormal
+from dualflat.distributions import Distribution, Independent, LogNormal, MultivariateNormal, Normal
 from dualflat.fitting.distribution import support_of
 from dualflat.numerics.arrays import average
 from dualflat.numerics.domains import Domain
-from dualflat.numerics.linalg import finite_part, matmul, or_one
+from dualflat.numerics.linalg import epsilon, finite_part, matmul, or_one
 from dualflat.numerics.matrices import diagonal, identity_like, outer, symmetric
 
 
@@ -64,6 +64,13 @@ class Components(eqx.Module):
         if self.family is MultivariateNormal:
             return or_one(diagonal(spread)) * identity_like(spread)
         return None if spread is None else or_one(spread)
+
+    def resolution(self, centre: Array) -> Any:
+        """The spread that rounding alone can give to ties, for data that lie far from 0."""
+        variances = (64 * epsilon(centre) * centre) ** 2
+        if self.family is MultivariateNormal:
+            return jnp.diag(variances)
+        return variances if self.family in (Normal, LogNormal) else 0
 
     def floored(self, spreads: Array, floor: Array) -> tuple[Array, Array]:
         """The likeliest spreads that are at least `floor`, and which ones had to be raised."""

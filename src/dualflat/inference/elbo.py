@@ -24,6 +24,7 @@ from dualflat.numerics.linalg import epsilon
 _LEAST_PAIRS = 32
 _CURVATURE_PAIRS = 4
 _RATIO_PAIRS = 50
+_SEGMENTS = _NODES = 16
 _MAX_PRODUCTS = 200
 
 
@@ -99,11 +100,35 @@ class Elbo(eqx.Module):
         target = replace(self.target, smooth=(False,) * len(q))
 
         def of_block(key: Array) -> Array:
-            keys = jax.random.split(key, len(q))
-            x = [p.sample(key, (_RATIO_PAIRS, 2)) for p, key in zip(q, keys, strict=True)]
+            x = _sample(q, key, _RATIO_PAIRS)
             return target.evaluate(x, key, None)[0] - _log_density(q, x)
 
         return jax.lax.map(of_block, jax.random.split(self.key, count // _RATIO_PAIRS // 2)).ravel()
+
+    @row_kernel
+    def jump(self, q: Factors, draws: Draws) -> Array:
+        """The mean change in log p, from one draw to another, that its gradient does not explain.
+
+        The steps rest on that gradient, so they would not see such a change.
+        """
+        key, smooth = jax.random.fold_in(self.key, draws.first), self.target.smooth
+        ends = _sample(q, key, _SEGMENTS)
+        times = jnp.linspace(0, 1, _NODES, dtype=self.dtype)
+
+        def between(a: Array, is_smooth: bool) -> Array:
+            start, t = a[:, :1], times.reshape(-1, *[1] * (a.ndim - 2))
+            return (1 - t) * start + t * a[:, 1:] if is_smooth else start.repeat(_NODES, axis=1)
+
+        x = list(map(between, ends, smooth))
+        values, slopes = self.target.evaluate(x, key, self.target.anchor(q))
+        rates = jnp.zeros_like(values)
+        for slope, a in zip(slopes, ends, strict=True):
+            if slope is not None:
+                rates += (slope * jnp.diff(a, axis=1)).reshape(*rates.shape, -1).sum(2)
+        gap = values[:, -1] - values[:, 0] - jnp.trapezoid(rates, times)
+        # This bounds the error of the trapezoid rule, also at a kink.
+        doubt = jnp.abs(jnp.diff(rates, 2)).mean(1) + 1e3 * epsilon(gap) * jnp.abs(values).max(1)
+        return jnp.fmax(jnp.abs(gap) - doubt, 0).mean()
 
     def _estimate(self, q: Factors, draws: Draws) -> Estimate:
         of_block = jax.jit(partial(self._of_block, q, self.target.anchor(q)))
@@ -164,6 +189,11 @@ def _outer(v: Array, a: Array) -> Array:
 def _draw(q: Factors, labels: Any, key: Array, pairs: int) -> list[tuple[Array, Any]]:
     keys = [key] if len(q) == 1 else jax.random.split(key, len(q))
     return [members.draw(*each, pairs) for each in zip(q, labels, keys, strict=True)]
+
+
+def _sample(q: Factors, key: Array, pairs: int) -> Point:
+    keys = jax.random.split(key, len(q))
+    return [p.sample(key, (pairs, 2)) for p, key in zip(q, keys, strict=True)]
 
 
 def _log_density(q: Factors, draws: Point) -> Array:

@@ -19,6 +19,7 @@ from dualflat.distributions import Mixture
 from dualflat.distributions.base import is_poisoned
 from dualflat.fitting.rows import Rows, over_rows, row_kernel
 from dualflat.inference.components import Components, Moments
+from dualflat.numerics.arrays import average
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon, namespace, or_one
 from dualflat.numerics.sharding import on_one_device
@@ -26,6 +27,8 @@ from dualflat.numerics.sharding import on_one_device
 _CHUNK_ENTRIES = 2**16
 SMOOTHING = 1e-4
 """A start leans this far towards the data's mean, as EM never revives a probability of 0."""
+TIES = 1.5
+"""A spread below the data's times this power of the machine epsilon is only rounding."""
 
 
 class Visit(NamedTuple):
@@ -57,6 +60,13 @@ class Projections(eqx.Module):
     def admit(self, p: Mixture) -> Mixture:
         """A mixture in the form that steps give, and with spreads that they could give."""
         return _admit(replace(self, table=None), p)
+
+    def scaled_to(self, p: Mixture) -> "Projections":
+        """With a lower reference and floor, if these clusters are far narrower than the data."""
+        if self.reference is None:
+            return self
+        reference, floor = on_one_device(_rescaled(replace(self, table=None), p))
+        return replace(self, reference=reference, floor=floor)
 
     @row_kernel
     def visit(self, mixture: Mixture) -> Visit:
@@ -152,8 +162,24 @@ def whiten(p: Mixture, v: Mixture) -> Array:
 @jax.jit
 def _admit(em: Projections, p: Mixture) -> Mixture:
     p = jax.tree.map(lambda a: a.astype(em.dtype), p)
-    centre, spread = getattr(p.components, "entries", p.components)._moments()
+    centre, spread = _moments(p)
     if spread is not None:
         spread = (1 - em.shrinkage) * spread + em.shrinkage * em.reference
         spread = em.components.floored(spread, em.floor)[0]
     return assemble(p, p.weights, em.components.members(centre, spread))
+
+
+@jax.jit
+def _rescaled(em: Projections, p: Mixture) -> tuple[Array, Array]:
+    within = em.components.reference(average(_moments(p)[1], p.weights)).astype(em.dtype)
+    share = within / or_one(em.reference)
+    # Clusters of ties tell nothing of the scale. A spread that is held stays as it is.
+    is_telling = (share > 2 * epsilon(share) ** TIES) & (em.shrinkage == 0)
+    ratio = jnp.where(is_telling, jnp.minimum(100 * share, 1), 1)
+    floor = jnp.maximum(ratio * em.floor, em.components.resolution(em.mean) * (em.floor > 0))
+    return ratio * em.reference, floor
+
+
+def _moments(p: Mixture) -> tuple[Array, Any]:
+    members: Any = getattr(p.components, "entries", p.components)
+    return members._moments()

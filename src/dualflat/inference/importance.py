@@ -8,7 +8,7 @@ from dualflat.numerics.linalg import epsilon, namespace
 
 
 def pareto_shape(log_ratios: Array) -> Array:
-    """The shape k of a generalised Pareto law for the largest weights, or −∞ if they are equal.
+    """The shape k of a generalised Pareto law for the largest weights, or −∞ if they are alike.
 
     The estimator is that of Zhang and Stephens (2009), with the tail length and the weak prior of
     Vehtari, Simpson, Gelman, Yao and Gabry (2024).
@@ -26,6 +26,6 @@ def pareto_shape(log_ratios: Array) -> Array:
     profile = size * (xp.log(-rates / shapes) - shapes - 1)
     belief = xp.exp(profile - profile.max())
     shape = xp.log1p(-xp.sum(belief * rates) / belief.sum() * excess).mean()
-    # Weights that differ by less than this have no tail to speak of, whatever their shape.
-    is_flat = (largest[-1] - largest[0] < 1e-3) | (excess[size // 2] == excess[-1])
+    # If no weight stands out, there is no tail to speak of, whatever its shape.
+    is_flat = (largest[-1] - largest[0] < math.log(1.5)) | (excess[size // 2] == excess[-1])
     return xp.where(is_flat, -xp.inf, (size * shape + 5) / (size + 10))

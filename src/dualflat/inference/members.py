@@ -82,29 +82,39 @@ def solve(p: Distribution, regression: Regression, means: Array) -> tuple[Part, 
     return (slopes, values), (errors, doubts), matmul(p.weights, accidents)
 
 
-def _narrowing(p: Distribution) -> Part:
-    rows = jax.vmap(rule_of(p).narrowing)(members(p))
-    return rows, jnp.zeros_like(p.weights) if isinstance(p, Mixture) else None
+def _parts(q: Factors, vector: str) -> list[Part]:
+    """The `narrowing` or the `mirrored` of each member."""
+    return [
+        (
+            jax.vmap(getattr(rule_of(p), vector))(members(p)),
+            jnp.zeros_like(p.weights) if isinstance(p, Mixture) else None,
+        )
+        for p in q
+    ]
 
 
 @jax.jit
 def narrowing(q: Factors) -> Array:
-    return ravel_pytree(list(map(_narrowing, q)))[0]
+    return ravel_pytree(_parts(q, "narrowing"))[0]
+
+
+@jax.jit
+def mirrored(q: Factors) -> Array:
+    return ravel_pytree(_parts(q, "mirrored"))[0]
 
 
 def split(q: Factors, v: Array) -> list[Part]:
-    return ravel_pytree(list(map(_narrowing, q)))[1](v)
+    return ravel_pytree(_parts(q, "narrowing"))[1](v)
 
 
 def metric(q: Factors) -> Array:
     """A diagonal: 1, or the weight of the mixture component that an entry belongs to."""
-    parts = [(jnp.ones_like(rows), None) for rows, _ in map(_narrowing, q)]
-    return ravel_pytree(
-        [
-            (p.weights[:, None] * part[0], p.weights) if isinstance(p, Mixture) else part
-            for p, part in zip(q, parts, strict=True)
-        ]
-    )[0]
+    ones = [jnp.ones_like(rows) for rows, _ in _parts(q, "narrowing")]
+    parts = [
+        (p.weights[:, None] * rows, p.weights) if isinstance(p, Mixture) else rows
+        for p, rows in zip(q, ones, strict=True)
+    ]
+    return ravel_pytree(parts)[0]
 
 
 def move(q: Factors, v: Array) -> tuple[Factors, Array]:
@@ -124,14 +134,15 @@ def _move(p: Distribution, rows: Array, logits: Any, coupled: bool) -> tuple[Dis
 
 
 def _move_inside(move: Callable[..., Any], p: Distribution, v: Array) -> tuple[Distribution, Array]:
-    """A step that leaves the family is halved until it does not, and then once more."""
+    """A step that leaves the family is halved until it does not, and then cut by a tenth."""
 
-    def halve(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+    def shorten(carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
         _, size, inside = carry
         moved = move(p, size * v)
         is_inside = ~is_poisoned(moved) | (size == 0)
-        return moved, size / 2, (inside + 1 + (size == 1)) * is_inside
+        following = jnp.where(is_inside, 0.9 * size, size / 2)
+        return moved, following, (inside + 1 + (size == 1)) * is_inside
 
     first = p, jnp.ones((), v.dtype), jnp.int32(0)
-    moved, size, _ = jax.lax.while_loop(lambda carry: carry[2] < 2, halve, first)
+    moved, size, _ = jax.lax.while_loop(lambda carry: carry[2] < 2, shorten, first)
     return moved, size < 0.5

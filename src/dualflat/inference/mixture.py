@@ -21,7 +21,7 @@ from dualflat.distributions import (
     Normal,
 )
 from dualflat.distributions.derived import DerivedFamily
-from dualflat.fitting.data import Data
+from dualflat.fitting.data import Data, check_columns, columns_of
 from dualflat.fitting.dataset import Dataset
 from dualflat.fitting.distribution import check_support, read_fixed, support_of
 from dualflat.fitting.estimator import deliver, start_for
@@ -31,7 +31,7 @@ from dualflat.inference.climb import Climb, climb
 from dualflat.inference.components import Components
 from dualflat.inference.em import Projections, projections
 from dualflat.inference.seeding import best_start
-from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.arrays import Numbers, as_array, as_floats
 from dualflat.numerics.domains import COUNT
 from dualflat.numerics.errors import DomainError, check_count, check_size, solver_dtype
 from dualflat.numerics.linalg import namespace
@@ -45,8 +45,8 @@ from dualflat.optim.transformations import check_positive
 _NEGLIGIBLE = 1e-8
 _PATIENCE = 40
 _COLLAPSED = (
-    "has collapsed: it has no spread in some direction, and is held at the floor. The likelihood "
-    "and the BIC then depend on that floor"
+    "has collapsed: its spread in some direction is held at the `floor`. The likelihood and the "
+    "BIC then depend on that floor"
 )
 _SPREADS = {Normal: "scale", LogNormal: "scale", MultivariateNormal: "covariance"}
 
@@ -67,11 +67,14 @@ class MixtureFit(Outcome):
     floor: Any
     """The least spread of a component. For a Gaussian, that is a variance for each column."""
     is_hard: bool = eqx.field(static=True)
+    columns: tuple[str, ...] | None = eqx.field(static=True)
     """Whether it was fitted with `hard=True`."""
 
     def responsibilities(self, data: Numbers) -> Array:
         """For each row, the chance that each component made it. They are 0 or 1 if `hard`."""
-        p = self.params
+        check_columns(self.columns, columns_of(data))
+        p, data = self.params, as_array(data, "`data`")
+        data = data[:, 0] if data.shape[1:] == (1,) and not p.event_shape else data
         if not self.is_hard:
             return p.responsibilities(data)
         even = Mixture(jnp.full_like(p.weights, 1 / len(p.weights)), p.components)
@@ -126,8 +129,8 @@ def fit_mixture(
             times.
         restarts: How many random starts to try.
         hard: Give each row wholly to its nearest component, which is Bregman k-means.
-        floor: The least spread of a component, as a share of the data's. The default is 2e-10, or
-            5e-5 in float32.
+        floor: The least spread of a component, as a share of the data's, or of 100 times the
+            clusters' if that is less. The default is 2e-10, or 5e-5 in float32.
         fixed: `total_count` and `categories`, as in `fit_distribution`. A `scale` or a `covariance`
             is held for all components.
 
@@ -163,11 +166,11 @@ def fit_mixture(
     if start is None:
         assert key is not None
         with np.errstate(all="ignore"):
-            start = best_start(em, count, parameters, restarts, key, one)
+            em, start = best_start(em, count, parameters, restarts, key, one)
     else:
-        start = _read_start(start, components, em, one)
+        em, start = _read_start(start, components, em, one)
     state = launch(climb, (em, start, _NEGLIGIBLE, _PATIENCE), one, max_steps, progress)
-    return deliver(_conclude(state, em, parameters, hard), throw)
+    return deliver(_conclude(state, em, parameters, hard, dataset.first), throw)
 
 
 def _read_family(
@@ -207,7 +210,9 @@ def _count_in(start: Any) -> int:
     return len(start.weights)
 
 
-def _read_start(start: Mixture, components: int | None, em: Projections, one: Array) -> Mixture:
+def _read_start(
+    start: Mixture, components: int | None, em: Projections, one: Array
+) -> tuple[Projections, Mixture]:
     like = jax.eval_shape(Components.members, em.components, em.mean, em.reference)
     given = start.components
     kinds = [(type(getattr(p, "entries", p)).__name__, p.event_shape) for p in (given, like)]
@@ -216,11 +221,12 @@ def _read_start(start: Mixture, components: int | None, em: Projections, one: Ar
             f"`start` has {len(start.weights)} components of the family and shape {kinds[0]}, but "
             f"{components or 'components'} of {kinds[1]} were asked for."
         )
+    em = em.scaled_to(start)
     start = em.admit(start)
-    return jax.device_get(start) if namespace(one) is np else start
+    return em, jax.device_get(start) if namespace(one) is np else start
 
 
-def _conclude(state: Climb, em: Projections, parameters: int, hard: bool) -> MixtureFit:
+def _conclude(state: Climb, em: Projections, parameters: int, hard: bool, data: Data) -> MixtureFit:
     visit, xp, table = state.visit, namespace(state.loss), em.table
     result = MixtureFit(
         params=jax.device_put(visit.mixture),
@@ -234,6 +240,7 @@ def _conclude(state: Climb, em: Projections, parameters: int, hard: bool) -> Mix
         empty=visit.image.weights * table.count < 1e-3,
         floor=jax.tree.map(lambda a: a.diagonal() if a.ndim == 2 else a, em.floor),
         is_hard=hard,
+        columns=data.responses,
     )
     return replace(result, message=_explain(state, result)) if is_concrete(state) else result
 

@@ -242,6 +242,12 @@ def _read_target(
 def _explain(state: Ascent) -> str:
     if state.status in CUT_SHORT:
         return explain_cut(state)
+    if state.jump:
+        return (
+            f"The log-density jumps: between two draws, its gradient misses {state.jump:.2g} nats "
+            "on average. Smooth a `where` on an unknown into a sigmoid, or give that unknown a "
+            "discrete family, such as `Categorical`."
+        )
     if state.status == Status.NO_OPTIMUM:
         return (
             "The target seems improper: the ELBO keeps rising as the approximation spreads without "
@@ -261,6 +267,6 @@ def _explain(state: Ascent) -> str:
         )
     return (
         f"No step raises the ELBO after {state.steps} steps, yet its gradient is not zero. Its "
-        f"noise amounts to {state.estimate.noise:.2g} nats. The target may have very heavy tails "
-        "or jumps. Raise `tolerance`, or change variables."
+        f"noise amounts to {state.estimate.noise:.2g} nats. The target may be improper, or have "
+        "very heavy tails or a narrow, curved ridge. Raise `tolerance`, or change variables."
     )

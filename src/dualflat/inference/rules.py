@@ -20,6 +20,7 @@ from dualflat.distributions import ExponentialFamily, MultivariateNormal, Normal
 from dualflat.geometry.pullback import fisher_root
 from dualflat.metrics import RootMetric
 from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon, inverse_cholesky, matmul
 from dualflat.numerics.matrices import diagonal, identity_like, symmetric
 
@@ -67,6 +68,10 @@ class Rule(ABC):
 
     def narrowing(self, p: Any) -> Array:
         """A step that draws p together, if there is one."""
+        return jnp.zeros_like(p.natural)
+
+    def mirrored(self, p: Any) -> Array:
+        """1 for the entries whose estimate comes from pairs of opposite draws."""
         return jnp.zeros_like(p.natural)
 
 
@@ -119,6 +124,9 @@ class Gaussian(Rule):
 
     def narrowing(self, p: Any) -> Array:
         return _joined(jnp.zeros(p.loc.size, p.dtype), 99 * jnp.eye(p.loc.size, dtype=p.dtype))
+
+    def mirrored(self, p: Any) -> Array:
+        return _joined(jnp.ones(p.loc.size, p.dtype), jnp.zeros(p.loc.size**2, p.dtype))
 
 
 def _joined(linear: Array, square: Array) -> Array:
@@ -182,7 +190,8 @@ class General(Rule):
         (gram, cross, mean), gap = _mean_and_gap(halves)
         ridge = epsilon(gram) ** 0.7 * identity_like(gram)  # An outcome may not have been drawn.
         inverse = jnp.linalg.inv(gram + ridge)
-        slope = matmul(inverse, cross)
+        # `gram` estimates the identity. If draws underflow, they say nothing of some direction.
+        slope = poison(matmul(inverse, cross), not self.is_smooth or jnp.abs(inverse).max() < 1e6)
         doubt = matmul(inverse, gap.cross - matmul(gap.gram, slope))
         return Solution(slope, doubt, matmul(slope, mean))
 

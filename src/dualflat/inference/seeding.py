@@ -12,10 +12,11 @@ from jax import Array
 from dualflat.distributions import Mixture
 from dualflat.fitting.rows import Rows, Table, over_rows
 from dualflat.inference.climb import climb
-from dualflat.inference.em import SMOOTHING, Projections, chunk_size
+from dualflat.inference.em import SMOOTHING, TIES, Projections, Visit, chunk_size
+from dualflat.numerics.arrays import average
 from dualflat.numerics.control import map_rows, while_loop
 from dualflat.numerics.errors import DomainError
-from dualflat.numerics.linalg import epsilon, namespace
+from dualflat.numerics.linalg import epsilon, namespace, or_one
 from dualflat.numerics.sharding import on_one_device
 from dualflat.numerics.tracing import is_concrete
 
@@ -82,23 +83,25 @@ def _other_row(table: Any, known: Array) -> tuple[Array, Array]:
 
 def best_start(
     em: Projections, count: int, parameters: int, restarts: int, key: Array, one: Array
-) -> Mixture:
-    """Climb some way from each start. One with a collapsed or empty component is a last resort."""
-    xp, sample = namespace(one), _sample(em.table, count, parameters, key)
+) -> tuple[Projections, Mixture]:
+    """Climb some way from each start. One with a collapsed or empty component is a last resort.
+
+    The first partition also tells the scale of the clusters.
+    """
+    xp, table, sample = namespace(one), em.table, _sample(em.table, count, parameters, key)
     # If there are no other rows, the best climb is made again, so that its history is whole.
-    is_whole = len(sample) >= (em.table.count if is_concrete(em.table.count) else len(em.table))
-    em = replace(em, table=sample)
-    lloyd = replace(em, is_hard=np.True_, shrinkage=one)
-    partition = replace(lloyd, shrinkage=xp.maximum(em.shrinkage, 10 * SMOOTHING * one))
-    negligible = 1e-6 * em.table.total
+    is_whole = len(sample) >= (table.count if is_concrete(table.count) else len(table))
+    em, negligible = replace(em, table=sample), 1e-6 * sample.total
+    if em.reference is not None:
+        floor = one * epsilon(one) ** TIES * em.reference
+        bare = replace(em, is_hard=np.True_, floor=floor)
+        em = em.scaled_to(bare.visit(_k_means(em, key, xp.int32(0), count, one).image).image)
+    partition = replace(
+        em, is_hard=np.True_, shrinkage=xp.maximum(em.shrinkage, 10 * SMOOTHING * one)
+    )
 
     def trial(index: Array) -> tuple[Mixture, Array, Array]:
-        visit = lloyd.visit(jax.tree.map(xp.asarray, _seeds(em, key, index, count)))
-        visit = while_loop(
-            lambda carry: (carry[0].stride > epsilon(one)) & (carry[1] < _MAX_LLOYD_STEPS),
-            lambda carry: (lloyd.visit(carry[0].image), carry[1] + 1),
-            (visit, xp.int32(0)),
-        )[0]
+        visit = _k_means(em, key, index, count, one)
         start = partition.visit(visit.image).image
         if restarts > 1:
             problem = em, start, negligible, 8
@@ -107,10 +110,28 @@ def best_start(
         start = start if is_whole or restarts == 1 else visit.mixture
         return start, xp.where(xp.isfinite(visit.objective), faults, count + 1), visit.objective
 
-    starts, faults, objectives = map_rows(trial, xp.arange(restarts))
+    starts, faults, objectives = map_rows(trial, xp.arange(restarts, dtype=xp.int32))
     objectives = xp.where(faults == faults.min(), objectives, -xp.inf)
     best = xp.argmax(objectives >= objectives.max() - 1e-3 * negligible)  # Rounding breaks no tie.
-    return jax.tree.map(lambda a: a[best], starts)
+    return replace(em, table=table), jax.tree.map(lambda a: a[best], starts)
+
+
+def _is_plain(index: Array) -> Array:
+    """Every third start is seeded by squared distances, and not refined by k-means.
+
+    One diffuse cluster can dominate the family's own divergence, and draw all seeds to itself.
+    """
+    return index % 3 == 2
+
+
+def _k_means(em: Projections, key: Array, index: Array, count: int, one: Array) -> Visit:
+    xp, lloyd = namespace(one), replace(em, is_hard=np.True_, shrinkage=one)
+    steps = _MAX_LLOYD_STEPS * ~_is_plain(index)
+    return while_loop(
+        lambda carry: (carry[0].stride > epsilon(one)) & (carry[1] < steps),
+        lambda carry: (lloyd.visit(carry[0].image), carry[1] + 1),
+        (lloyd.visit(jax.tree.map(xp.asarray, _seeds(em, key, index, count))), xp.int32(0)),
+    )[0]
 
 
 @jax.jit(static_argnums=3)
@@ -120,6 +141,7 @@ def _seeds(em: Projections, key: Array, index: Array, count: int) -> Mixture:
     centres = components.centres(rows.y)
     if em.reference is None:
         centres += SMOOTHING * (em.mean - centres)
+    variances = or_one(average((centres - em.mean) ** 2, rows.weights / rows.weights.sum()))
     draws = jax.random.uniform(jax.random.fold_in(key, index), (count, 2 + int(math.log(count))))
 
     def add_seed(nearest: Array, draws: Array) -> tuple[Array, Array]:
@@ -127,6 +149,8 @@ def _seeds(em: Projections, key: Array, index: Array, count: int) -> Mixture:
         chances = jnp.cumsum(rows.weights * jnp.where(is_first, 1, nearest))
         candidates = centres[jnp.searchsorted(chances, (1 - draws) * chances[-1])]
         each = jax.vmap(components.divergences, (None, 0, None))(centres, candidates, em.reference)
+        squares = ((candidates[:, None] - centres) ** 2 / variances).reshape(*each.shape, -1)
+        each = jnp.where(_is_plain(index), squares.sum(2), each)
         each = jnp.minimum(nearest, jnp.maximum(each, 0))
         best = jnp.where(is_first, 0, jnp.argmin(jnp.sum(rows.weights * each, axis=1)))
         return each[best], candidates[best]

@@ -124,6 +124,8 @@ def read_surrogate(
     weights: Numbers | None,
 ) -> tuple[Parameters, Surrogate]:
     trained, fixed = split_parameters(params)
+    if not jax.tree.leaves(trained):
+        raise ValueError("`params` holds no floating-point arrays to train.")
     dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(trained)))
     parameters = read_parameters(trained, dtype)._replace(fixed=fixed)
 

@@ -32,7 +32,7 @@ class Target(eqx.Module):
     batch_size: int | None = eqx.field(static=True)
 
     def evaluate(self, draws: Point, key: Array, anchor: Anchor) -> Evaluation:
-        """At pairs of draws. Given an anchor, each pair sees a minibatch of its own."""
+        """At pairs of draws, or longer groups. Given an anchor, each sees its own minibatch."""
         pairs = draws[0].shape[:2]
         size = max(1, _CHUNK_ENTRIES // self.log_density.footprint)
         own = map_batch(self.with_slopes(self.log_density), pairs, draws, chunk=size)
@@ -44,7 +44,7 @@ class Target(eqx.Module):
         def of_rows(rows: Rows) -> Evaluation:
             return jax.vmap(jax.vmap(self._of_rows(rows)))(draws)
 
-        return add(own, self.table.reduce(of_rows, self._chunk_size(2 * pairs[0])))
+        return add(own, self.table.reduce(of_rows, self._chunk_size(pairs[0] * pairs[1])))
 
     def anchor(self, q: Factors) -> Anchor:
         """The whole log-likelihood to first order, in the middle of q."""
