@@ -122,13 +122,15 @@ def test_centroids_minimise_their_sums(side, left, right):
         c = dfl.Gamma(*jnp.exp(t))
         return w @ (left * dfl.kl(c, members) + right * dfl.kl(members, c))
 
-    c = dfl.centroid(members, w, side=side)
+    c = dfl.centroid(members, weights=w, side=side)
     assert_allclose(
         jax.jit(jax.grad(cost))(jnp.log(jnp.array([c.concentration, c.rate]))), 0, atol=1e-9
     )
     points = rng.dirichlet([1, 1, 1], 3)
-    expected = dfl.centroid(dfl.Categorical(points), w, side=side).probs
-    assert_allclose(dfl.bregman_centroid(P.SimplexEntropy(), points, w, side=side), expected, 1e-10)
+    expected = dfl.centroid(dfl.Categorical(points), weights=w, side=side).probs
+    assert_allclose(
+        dfl.bregman_centroid(P.SimplexEntropy(), points, weights=w, side=side), expected, 1e-10
+    )
 
 
 def test_jeffreys_centroids_in_closed_form():

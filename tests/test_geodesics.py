@@ -141,7 +141,9 @@ def test_pairwise_distances_and_frechet_means():
         dfl.pairwise_distances(dfl.Poisson(rates)),
         2 * abs(np.subtract.outer(rates**0.5, rates**0.5)),
     )
-    assert_allclose(dfl.frechet_mean(dfl.Poisson(rates), w).rate, (w @ rates**0.5) ** 2, rtol=1e-8)
+    assert_allclose(
+        dfl.frechet_mean(dfl.Poisson(rates), weights=w).rate, (w @ rates**0.5) ** 2, rtol=1e-8
+    )
     mean = dfl.frechet_mean(dfl.Cauchy([1e6 - 300, 1e6 + 300], 400))  # The top of a semicircle.
     assert_allclose([mean.loc, mean.scale], [1e6, 500], rtol=1e-8)
 

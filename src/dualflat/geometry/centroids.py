@@ -25,7 +25,7 @@ from dualflat.potentials.base import as_potential, to_point, to_vector
 Side = Literal["left", "right", "jeffreys"]
 
 
-def centroid(members: F, weights: Numbers | None = None, *, side: Side = "right") -> F:
+def centroid(members: F, *, weights: Numbers | None = None, side: Side = "right") -> F:
     """The centre c of the members of an exponential family, along their first batch axis.
 
     `side` says where c stands in the sum that it minimises:
@@ -46,7 +46,7 @@ def centroid(members: F, weights: Numbers | None = None, *, side: Side = "right"
 
 
 def bregman_centroid(
-    potential: Potential, points: Numbers, weights: Numbers | None = None, *, side: Side = "right"
+    potential: Potential, points: Numbers, *, weights: Numbers | None = None, side: Side = "right"
 ) -> Array:
     """The c that minimises Σ wᵢ B(xᵢ, c) ("right"), Σ wᵢ B(c, xᵢ) ("left") or both ("jeffreys")."""
     potential = as_potential(potential)

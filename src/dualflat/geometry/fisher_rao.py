@@ -90,7 +90,13 @@ def fisher_rao_distance(
     return squares if squared else safe_sqrt(squares)
 
 
-def pairwise_distances(members: d.Distribution, **options: Any) -> Array:
+def pairwise_distances(
+    members: d.Distribution,
+    *,
+    squared: bool = False,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Array:
     """The symmetric matrix of `fisher_rao_distance` among a batch, with each pair solved once."""
     if len(getattr(members, "batch_shape", ())) != 1:
         raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
@@ -98,7 +104,7 @@ def pairwise_distances(members: d.Distribution, **options: Any) -> Array:
     check_size(count, count, "The table of distances", "Use `fisher_rao_distance` on blocks.")
     rows, columns = np.tril_indices(count, -1)
     ends = (jax.tree.map(lambda a, index=index: a[index], members) for index in (rows, columns))
-    lower = fisher_rao_distance(*ends, **options)
+    lower = fisher_rao_distance(*ends, squared=squared, dtype=dtype, throw=throw)
     table = jnp.zeros((count, count), lower.dtype).at[rows, columns].set(lower)
     return table + table.T
 

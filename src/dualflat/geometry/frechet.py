@@ -27,9 +27,16 @@ _MAX_STEPS = 500
 
 
 def frechet_mean(
-    members: D, weights: Numbers | None = None, *, dtype: DTypeLike | None = None
+    members: D,
+    *,
+    weights: Numbers | None = None,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
 ) -> D:
-    """The member c that minimises Σ wᵢ `fisher_rao_distance`(c, membersᵢ)²."""
+    """The member c that minimises Σ wᵢ `fisher_rao_distance`(c, membersᵢ)².
+
+    A failed solve raises `ConvergenceError` (NaN if `throw=False`).
+    """
     if len(getattr(members, "batch_shape", ())) != 1:
         raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
     (members,) = in_precision((members,), dtype)
@@ -42,7 +49,7 @@ def frechet_mean(
             "The Fréchet mean of Student's t distributions needs them to share one `df`."
         )
     mean = _mean(members, weights)
-    if is_concrete(mean) and is_poisoned(mean):
+    if throw and is_concrete(mean) and is_poisoned(mean):
         raise ConvergenceError(
             "The Fréchet mean was not found. It may lie on the edge of the family."
         )

@@ -107,7 +107,9 @@ def bregman_projection(
     return dual.gradient(_slide(dual, potential.gradient(x), constraints, values, "`constraints`"))
 
 
-def maximum_entropy(features: Numbers, means: Numbers, prior: Numbers | None = None) -> Categorical:
+def maximum_entropy(
+    features: Numbers, means: Numbers, *, prior: Numbers | None = None
+) -> Categorical:
     """The distribution of greatest entropy over the rows of `features`, among those with `means`.
 
     With a `prior` (probabilities), it is the one nearest to that in KL. For a continuous variable,

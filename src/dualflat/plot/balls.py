@@ -17,7 +17,7 @@ from dualflat.plot.inputs import Names, read_names, read_number, read_points, re
 
 def fisher_ellipses(
     geometry: Geometry,
-    points: Numbers,
+    centres: Numbers,
     level: float = 0.02,
     *,
     names: Names = None,
@@ -25,7 +25,7 @@ def fisher_ellipses(
     color: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Around each point, the steps v with ½ g(v, v) = `level`: a divergence ball to second order.
+    """Around each centre, the steps v with ½ g(v, v) = `level`: a divergence ball to second order.
 
     ```python
     normal = dfl.Geometry.from_model(lambda t: dfl.Normal(t[0], t[1]))
@@ -36,18 +36,18 @@ def fisher_ellipses(
     """
     if not isinstance(geometry, Geometry):
         raise TypeError(f"`geometry` must be a Geometry, got {type(geometry).__name__}.")
-    centres, level = read_points(points, "`points`"), read_number(level, "`level`", POSITIVE)
-    names, metrics = read_names(names, 2, points), geometry.metric(centres).dense()
+    points, level = read_points(centres, "`centres`"), read_number(level, "`level`", POSITIVE)
+    names, metrics = read_names(names, 2, centres), geometry.metric(points).dense()
     # Coordinates are scaled to unit length first, so that their units cost no digits.
     norms = np.sqrt(np.diagonal(metrics, 0, 1, 2).clip(np.finfo(metrics.dtype).tiny))
     values, frames = np.linalg.eigh(np.asarray(metrics) / norms[:, None] / norms[..., None])
     if (singular := values[:, 0] < 16 * epsilon(metrics)).any():
         raise SingularMetricError(
-            f"The metric is singular at t = {centres[singular][0]}, so its ellipse is unbounded."
+            f"The metric is singular at t = {points[singular][0]}, so its ellipse is unbounded."
         )
     angles = np.linspace(0, 2 * np.pi, 121)
     circle = np.sqrt(2 * level) * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
-    rings = centres[:, None] + (circle / np.sqrt(values[:, None])) @ frames.mT / norms[:, None]
+    rings = points[:, None] + (circle / np.sqrt(values[:, None])) @ frames.mT / norms[:, None]
 
     ax = canvas.one_panel(ax)
     look = canvas.next_style(ax)
@@ -56,7 +56,7 @@ def fisher_ellipses(
         ax.fill(*ring.T, color=look["color"], alpha=0.12, linewidth=0)
     outline = np.pad(rings, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
     canvas.draw(ax, outline, f"½ g(v, v) = {level:g}" if label is None else label, **look)
-    return _finish(ax, centres, names, look["color"])
+    return _finish(ax, points, names, look["color"])
 
 
 def divergence_balls(
@@ -67,6 +67,7 @@ def divergence_balls(
     window: Numbers,
     names: Names = None,
     label: str | None = None,
+    color: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Around each centre, the points t with `divergence(centre, t)` ≤ `level`.
@@ -93,6 +94,7 @@ def divergence_balls(
 
     ax = canvas.one_panel(ax)
     look = canvas.next_style(ax)
+    look.update(color=color or look["color"])
     colours, dashes = [look["color"]], [look["linestyle"]]
     for mesh, values in balls:
         field = mesh[..., 0], mesh[..., 1], values.clip(0, 10 * level)
