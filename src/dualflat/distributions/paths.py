@@ -8,8 +8,8 @@ from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.flat import F, check_same_family, valid
-from dualflat.distributions.kullback_leibler import broadcast_pair, check_pair
 from dualflat.distributions.mixture import Mixture
+from dualflat.distributions.pairs import broadcast_pair, check_pair, check_same_class
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.domains import PROBABILITY, REAL, Domain
 from dualflat.numerics.tracing import same_structure
@@ -27,9 +27,7 @@ def m_geodesic(p: F, q: F, t: Numbers) -> F:
 
 def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
     """The density (1 − t) p + t q. It leaves the family, unless that is closed under mixing."""
-    check_pair(p, q)
-    if type(p) is not type(q):
-        raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
+    check_same_class(p, q)
     t = _time(t, p, PROBABILITY)
     pair = _stacked(p, q, t)
     rank = len(pair.batch_shape) - 1

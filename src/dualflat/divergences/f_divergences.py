@@ -17,7 +17,7 @@ from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.base import computed, is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.integrals import log_density, rule_for, standardised
-from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
+from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
 from dualflat.distributions.paths import between
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.derivatives import without_slope
@@ -25,7 +25,7 @@ from dualflat.numerics.domains import POSITIVE, REAL, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.quadrature import tolerance
-from dualflat.numerics.special import as_divergence, entropy_gap
+from dualflat.numerics.special import entropy_gap
 from dualflat.numerics.tracing import Staged, is_concrete
 from dualflat.potentials.bregman import bregman
 
@@ -108,7 +108,7 @@ def _over_pairs(
 ) -> Array:
     p, q = broadcast_pair(p, q)
     values = map_batch(lambda p, q: function(*standardised(p, q), *args), p.batch_shape, p, q)
-    return poison(as_divergence(values, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
+    return as_divergence_of(values, p, q)
 
 
 def _weigh(to_p: Array, to_q: Array, a: Array) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
-from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair
+from dualflat.distributions.pairs import are_equal, broadcast_pair
 from dualflat.distributions.paths import between
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.derivatives import slope

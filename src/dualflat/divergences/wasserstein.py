@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions import Distribution, MultivariateNormal, Normal, VonMises
-from dualflat.distributions.base import computed, is_poisoned
+from dualflat.distributions.base import computed
 from dualflat.distributions.integrals import log_density
-from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
+from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import matmul
 from dualflat.numerics.quadrature import Panels, bisect, ladder, on_line, onto, tolerance
-from dualflat.numerics.special import as_divergence
 
 _COUNTS = 2**14
 
@@ -44,7 +43,7 @@ def _wasserstein(p: Distribution, q: Distribution) -> Array:
     if isinstance(p, VonMises) or isinstance(q, VonMises):
         raise TypeError("Transport on a circle is not supported.")
     values = map_batch(method, p.batch_shape, p, q)
-    return poison(as_divergence(values, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
+    return as_divergence_of(values, p, q)
 
 
 def _between_normals(p: Normal, q: Normal) -> Array:

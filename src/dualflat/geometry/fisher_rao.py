@@ -20,8 +20,12 @@ from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.dirichlet import Proportions
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.gamma import GammaShaped
-from dualflat.distributions.kullback_leibler import are_equal, broadcast_pair, check_pair
 from dualflat.distributions.normal import Gaussian
+from dualflat.distributions.pairs import (
+    as_divergence_of,
+    broadcast_pair,
+    check_same_class,
+)
 from dualflat.distributions.wishart import log_multigamma_gap
 from dualflat.geometry.flow import Spray
 from dualflat.geometry.normal_distance import squared_normal_distance
@@ -30,12 +34,11 @@ from dualflat.geometry.sources import FamilySource, PotentialSource, Source
 from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.derivatives import safe_sqrt, slope, without_slope
-from dualflat.numerics.domains import first_index, poison
+from dualflat.numerics.domains import first_index
 from dualflat.numerics.errors import ConvergenceError, check_size, solver_dtype
 from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.matrices import cholesky_ratio, matrix_log
 from dualflat.numerics.special import (
-    as_divergence,
     log_bessel_of_square,
     log_ratio,
     polynomial,
@@ -71,9 +74,7 @@ def fisher_rao_distance(
     float64 or `dtype=jnp.float32`, and a failed solve raises `ConvergenceError` (NaN if
     `throw=False`).
     """
-    check_pair(p, q)
-    if type(p) is not type(q):
-        raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
+    check_same_class(p, q)
     q = check_same_family(p, q) if isinstance(p, d.ExponentialFamily) else q
     if is_concrete((p, q)) and not holds_df(p, q):
         dtype = solver_dtype(dtype)
@@ -126,7 +127,7 @@ def holds_df(p: d.Distribution, q: d.Distribution) -> bool:
 def _squares(p: Any, q: Any, holds_df: bool) -> Array:
     p, q = broadcast_pair(p, q)
     squares = map_batch(squared_distance if holds_df else _with_any_df, p.batch_shape, p, q)
-    return poison(as_divergence(squares, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
+    return as_divergence_of(squares, p, q)
 
 
 @singledispatch

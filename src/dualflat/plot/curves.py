@@ -16,7 +16,7 @@ from dualflat.distributions import (
     m_geodesic,
 )
 from dualflat.distributions.flat import check_same_family
-from dualflat.distributions.kullback_leibler import broadcast_pair, check_pair
+from dualflat.distributions.pairs import broadcast_pair, check_pair
 from dualflat.geometry import Geometry
 from dualflat.numerics.errors import DomainError
 

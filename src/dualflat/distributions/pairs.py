@@ -1,0 +1,51 @@
+"""What every function of two distributions does before and after its own work."""
+
+from functools import reduce
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Distribution, is_poisoned
+from dualflat.numerics.domains import poison
+from dualflat.numerics.special import as_divergence
+from dualflat.numerics.tracing import same_structure
+
+D = TypeVar("D", bound=Distribution)
+
+
+def check_pair(p: Distribution, q: Distribution) -> None:
+    if not (isinstance(p, Distribution) and isinstance(q, Distribution)):
+        raise TypeError(
+            f"Expected two distributions, got {type(p).__name__} and {type(q).__name__}."
+        )
+    if p.event_shape != q.event_shape:
+        raise ValueError(f"Event shapes differ: {p.event_shape} and {q.event_shape}.")
+
+
+def check_same_class(p: Distribution, q: Distribution) -> None:
+    check_pair(p, q)
+    if type(p) is not type(q):
+        raise TypeError(f"Expected one family, got {type(p).__name__} and {type(q).__name__}.")
+
+
+def broadcast_pair(p: D, q: D) -> tuple[D, D]:
+    """Both with the same batch shape and dtype."""
+    batch = jnp.broadcast_shapes(p.batch_shape, q.batch_shape)
+    dtype = jnp.result_type(p.dtype, q.dtype)
+    return jax.tree.map(lambda a: a.astype(dtype), (p.broadcast_to(batch), q.broadcast_to(batch)))
+
+
+def are_equal(p: Distribution, q: Distribution) -> Array:
+    """Which members of two batches have the same parameters in the same form."""
+    pairs = list(zip(jax.tree.leaves(p), jax.tree.leaves(q), strict=False))
+    rank = len(p.batch_shape)
+    if not same_structure(p, q) or any(a.shape != b.shape for a, b in pairs):
+        return jnp.zeros(p.batch_shape, bool)
+    return reduce(jnp.logical_and, [(a == b).all(range(rank, a.ndim)) for a, b in pairs])
+
+
+def as_divergence_of(values: Array, p: Distribution, q: Distribution) -> Array:
+    """`as_divergence` for a broadcast pair, with NaN where either is poisoned."""
+    return poison(as_divergence(values, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
