@@ -8,7 +8,7 @@ from jax import Array
 
 from dualflat.distributions.base import Shape
 from dualflat.distributions.binary import Binomial, check_one_of, log_multinomial
-from dualflat.distributions.flat import ExponentialFamily, extrapolate
+from dualflat.distributions.flat import ExponentialFamily, extrapolate, with_first
 from dualflat.distributions.integrals import expect
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import COUNT, LOGITS, SIMPLEX, Domain, counts_up_to
@@ -96,18 +96,18 @@ class Outcomes(ExponentialFamily):
 
     @classmethod
     def _log_partition(cls, theta: Array, total_count: Any = 1, **_: Any) -> Array:
-        return -total_count * log_softmax(_with_first(0, theta))[..., 0]
+        return -total_count * log_softmax(with_first(0, theta))[..., 0]
 
     @classmethod
     def _from_natural(cls, theta: Array, **fixed: Any) -> Self:
-        return cls(**fixed | {"logits": _with_first(0, theta)})
+        return cls(**fixed | {"logits": with_first(0, theta)})
 
     @classmethod
     def _from_expectation(cls, eta: Array, **fixed: Any) -> Self:
         probs = eta / jnp.asarray(fixed.get("total_count", 1), eta.dtype)[..., None]
         rest = 1 - probs.sum(-1)
         rest = jnp.where((rest < 0) & (rest > -8 * epsilon(rest)), 0, rest)
-        return cls._from_moments(_with_first(rest, probs), None, **fixed)
+        return cls._from_moments(with_first(rest, probs), None, **fixed)
 
     def _moments(self) -> tuple[Array, None]:
         return self.probs, None
@@ -120,11 +120,6 @@ class Outcomes(ExponentialFamily):
         # Unlike θ, the logits stay defined where outcome 0 is impossible.
         logits = extrapolate(self.logits, weights)
         return type(self)(**self._shared_fixed() | {"logits": logits})
-
-
-def _with_first(first: Any, rest: Array) -> Array:
-    first = jnp.broadcast_to(jnp.asarray(first, rest.dtype), rest.shape[:-1])
-    return jnp.concatenate([first[..., None], rest], axis=-1)
 
 
 class Categorical(Outcomes):

@@ -104,6 +104,10 @@ class ExponentialFamily(Distribution):
         """η and θ, or any pair that is affine in each and keeps more digits."""
         return self.expectation, self.natural
 
+    def _with_natural(self, theta: Array) -> Self:
+        """The member at θ that has this one's fixed parameters."""
+        return self._from_natural(theta, **self._fixed)
+
     @property
     def _fixed(self) -> dict[str, Array]:
         return {}
@@ -241,6 +245,11 @@ def extrapolate(thetas: Array, weights: Array) -> Array:
 
 def coordinates(*entries: Array) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*entries), axis=-1)
+
+
+def with_first(first: Any, rest: Array) -> Array:
+    first = jnp.broadcast_to(jnp.asarray(first, rest.dtype), rest.shape[:-1])
+    return jnp.concatenate([first[..., None], rest], axis=-1)
 
 
 def split(values: Array) -> tuple[Array, ...]:

@@ -103,14 +103,17 @@ def log_density(p: Distribution, nodes: Array) -> Array:
     return jnp.where(nodes <= limit, p._log_density(jnp.minimum(nodes, limit)), -jnp.inf)
 
 
+def node_masses(p: Distribution, rule: Rule) -> Array:
+    """The probability that each node of a rule stands for."""
+    return jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
+
+
 def expect(p: Distribution, function: Callable[[Distribution, Array], Array]) -> Array:
     """E[function(member, x)] for each member of a batch. The function must be smooth in x."""
 
     def of_member(p: Distribution) -> Array:
         rule = rule_for(p)
-        return rule.total(
-            jnp.exp(log_density(p, rule.nodes) + rule.log_weights) * function(p, rule.nodes)
-        )
+        return rule.total(node_masses(p, rule) * function(p, rule.nodes))
 
     return map_batch(of_member, p.batch_shape, p)
 

@@ -3,12 +3,11 @@
 import math
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Distribution, Shape
+from dualflat.distributions.base import Distribution, Shape, moved
 from dualflat.distributions.integrals import integrate_own_kl
 from dualflat.numerics.arrays import Numbers, average, weighted_median
 from dualflat.numerics.domains import POSITIVE, REAL, Domain
@@ -33,7 +32,7 @@ class LocationScale(Distribution):
         return integrate_own_kl(self, other)
 
     def _relative_to(self, anchor: Self) -> Self:
-        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
+        return moved(self, -anchor.loc)
 
     def _landmarks(self) -> Landmarks:
         return Landmarks(self.loc, self.scale)

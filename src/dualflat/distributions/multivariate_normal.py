@@ -3,12 +3,11 @@
 import math
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Shape
+from dualflat.distributions.base import Shape, moved
 from dualflat.distributions.flat import ExponentialFamily
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import POSITIVE_DEFINITE, VECTOR, poison
@@ -102,7 +101,7 @@ class MultivariateNormal(ExponentialFamily):
         return (log_det_gap(self.covariance, other.covariance) + other._distance2(self.loc)) / 2
 
     def _relative_to(self, anchor: Self) -> Self:
-        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
+        return moved(self, -anchor.loc)
 
     def _statistics(self, x: Array) -> Array:
         return jnp.concatenate([x, pack(outer(x))], axis=-1)

@@ -2,12 +2,11 @@
 
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions.base import Shape
+from dualflat.distributions.base import Shape, moved
 from dualflat.distributions.flat import ExponentialFamily, coordinates, split
 from dualflat.numerics.arrays import Numbers, average
 from dualflat.numerics.domains import POSITIVE, REAL
@@ -57,7 +56,7 @@ class Gaussian(ExponentialFamily):
         return log_gap(growth, jnp.log(ratio)) + (growth**2 + shift**2) / 2
 
     def _relative_to(self, anchor: Self) -> Self:
-        return eqx.tree_at(lambda p: p.loc, self, self.loc - anchor.loc)
+        return moved(self, -anchor.loc)
 
     def _landmarks(self) -> Landmarks:
         return Landmarks(self.loc, self.scale)

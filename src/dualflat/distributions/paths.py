@@ -10,8 +10,8 @@ from dualflat.distributions.base import Distribution
 from dualflat.distributions.flat import F, check_same_family, valid
 from dualflat.distributions.mixture import Mixture
 from dualflat.distributions.pairs import broadcast_pair, check_pair, check_same_class
-from dualflat.numerics.arrays import Numbers, as_floats
-from dualflat.numerics.domains import PROBABILITY, REAL, Domain
+from dualflat.numerics.arrays import Numbers, as_inside
+from dualflat.numerics.domains import PROBABILITY, REAL
 from dualflat.numerics.tracing import same_structure
 
 
@@ -28,7 +28,7 @@ def m_geodesic(p: F, q: F, t: Numbers) -> F:
 def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
     """The density (1 − t) p + t q. It leaves the family, unless that is closed under mixing."""
     check_same_class(p, q)
-    t = _time(t, p, PROBABILITY)
+    t = as_inside(PROBABILITY, t, "`t`", like=p.dtype)
     pair = _stacked(p, q, t)
     rank = len(pair.batch_shape) - 1
     return Mixture(
@@ -36,14 +36,10 @@ def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
     )
 
 
-def _time(t: Numbers, p: Distribution, domain: Domain) -> Array:
-    return domain.guard(as_floats({"`t`": t}, like=jnp.zeros((), p.dtype))[0], "`t`")
-
-
 def _geodesic(p: F, q: F, t: Numbers, average: str) -> F:
     q = check_same_family(p, q)
     check_pair(p, q)
-    t = _time(t, p, REAL)
+    t = as_inside(REAL, t, "`t`", like=p.dtype)
     problem = f"The geodesic does not lie in the domain of {type(p).__name__} at this `t`"
     return valid(between(p, q, t, average), t[..., None], problem)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Shape
-from dualflat.distributions.flat import ExponentialFamily
+from dualflat.distributions.flat import ExponentialFamily, with_first
 from dualflat.numerics.arrays import Numbers, as_array, average
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import POSITIVE, POSITIVE_DEFINITE, between
@@ -62,12 +62,12 @@ class Wishart(ExponentialFamily):
 
     @property
     def natural(self) -> Array:
-        return _joined(self.df / 2, pack(-inverse(self.scale) / 2, dual=True))
+        return with_first(self.df / 2, pack(-inverse(self.scale) / 2, dual=True))
 
     @property
     def expectation(self) -> Array:
         mean, spread = self._moments()
-        return _joined(log_det(mean) - spread, pack(mean))
+        return with_first(log_det(mean) - spread, pack(mean))
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         # The mean and the degrees of freedom are orthogonal.
@@ -114,7 +114,7 @@ class Wishart(ExponentialFamily):
         return of_means + scalar_bregman(self._gap, other._excess, self._excess)
 
     def _statistics(self, x: Array) -> Array:
-        return _joined(log_det(x), pack(x))
+        return with_first(log_det(x), pack(x))
 
     def _carrier(self, x: Array) -> Array:
         return -(self._size + 1) / 2 * log_det(x)
@@ -150,10 +150,6 @@ class Wishart(ExponentialFamily):
         gap = partial(log_multigamma_gap, size=size)
         df = 2 * invert_power_law(lambda e: -slope(gap)(e), spread, size / spread) + (size - 1)
         return cls(df, centre / df[..., None, None])
-
-
-def _joined(first: Array, rest: Array) -> Array:
-    return jnp.concatenate([first[..., None], rest], axis=-1)
 
 
 def log_multigamma_gap(excess: Array, size: int) -> Array:

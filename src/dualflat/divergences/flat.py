@@ -12,7 +12,7 @@ from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.pairs import are_equal, broadcast_pair
 from dualflat.distributions.paths import between
-from dualflat.numerics.arrays import Numbers, as_floats
+from dualflat.numerics.arrays import Numbers, as_inside
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import PROBABILITY, REAL, poison
 from dualflat.numerics.linalg import epsilon, or_one
@@ -34,7 +34,7 @@ def jensen(
     """w ψ(x) + (1 − w) ψ(y) − ψ(w x + (1 − w) y), accurate also for close points."""
     potential = as_potential(potential)
     ready, (x, y) = potential._read(x=x, y=y)
-    w = jnp.asarray(PROBABILITY.guard(as_floats({"`weight`": weight}, like=x)[0], "`weight`"))
+    w = jnp.asarray(as_inside(PROBABILITY, weight, "`weight`", like=x))
     share = w.reshape(w.shape + (1,) * ready.domain.ndim)
     middle = jnp.where(share < 0.5, y + share * (x - y), x + (1 - share) * (y - x))
     return _blend(w, potential.divergence(x, middle), potential.divergence(y, middle))
@@ -42,9 +42,7 @@ def jensen(
 
 def bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, exponent: Numbers = 0.5) -> Array:
     """−log ∫ pᵃ q¹⁻ᵃ for a = `exponent`: the Jensen divergence of the natural parameters."""
-    a = PROBABILITY.guard(
-        as_floats({"`exponent`": exponent}, like=jnp.zeros((), p.dtype))[0], "`exponent`"
-    )
+    a = as_inside(PROBABILITY, exponent, "`exponent`", like=p.dtype)
     return _skewed(p, check_same_family(p, q), a)
 
 

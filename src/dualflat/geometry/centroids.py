@@ -39,7 +39,7 @@ def centroid(members: F, *, weights: Numbers | None = None, side: Side = "right"
     for name, value in members._fixed.items():
         if is_concrete(value) and (value != value[0]).any():
             raise DomainError(f"`{name}` must be the same for all members, got {value}.")
-    weights = as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype))
+    weights = as_weights(weights, members.batch_shape[0], members.dtype)
     centre = _of_members(members, weights, _checked(side))
     _raise_if(is_poisoned(centre), side)
     return centre
@@ -95,21 +95,18 @@ def centred(members: Any, weights: Array) -> tuple[Any, Callable[[Any], Any]]:
 def _balance_members(right: F, left: F) -> F:
     """Up to a constant, the sum to minimise is KL(right ‖ c) + KL(c ‖ left)."""
 
-    def member(theta: Array) -> F:
-        return left._from_natural(theta, **left._fixed)
-
     start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
     check_size(start.size, start.size, "The metric", 'Use the side "left" or "right".')
-    frame = natural_frame(member(start), jnp.eye(start.size, dtype=start.dtype))
+    frame = natural_frame(left._with_natural(start), jnp.eye(start.size, dtype=start.dtype))
 
     def cost(z: Array) -> Array:
-        c = member(start + matmul(frame, z))
-        return poison(
-            1 + right._kl(c) + c._kl(left), ~is_poisoned(c)
-        )  # 1 sets the scale of rounding.
+        c = left._with_natural(start + matmul(frame, z))
+        # The 1 sets the scale of rounding.
+        return poison(1 + right._kl(c) + c._kl(left), ~is_poisoned(c))
 
     zero = jnp.zeros_like(start)
-    return member(start + matmul(frame, solve_gradient(cost, zero, zero, convex=False)[0]))
+    z, _ = solve_gradient(cost, zero, zero, convex=False)
+    return left._with_natural(start + matmul(frame, z))
 
 
 @eqx.filter_jit
@@ -131,6 +128,5 @@ def _balance_points(potential: Potential, right: Array, left: Array) -> Array:
         return potential._divergence(right, c) + potential._divergence(c, left)
 
     start = to_vector((right + left) / 2)
-    return to_point(
-        solve_gradient(cost, jnp.zeros_like(start), start, convex=False)[0], right.shape
-    )
+    z, _ = solve_gradient(cost, jnp.zeros_like(start), start, convex=False)
+    return to_point(z, right.shape)

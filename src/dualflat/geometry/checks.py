@@ -11,14 +11,14 @@ from jax import Array
 
 from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.derived import DerivedFamily
-from dualflat.distributions.integrals import log_density, rule_for
+from dualflat.distributions.integrals import node_masses, rule_for
 from dualflat.distributions.sample_spaces import Unspecified
 from dualflat.geometry.construction import from_divergence
 from dualflat.geometry.faults import examine
 from dualflat.geometry.local import Defect
 from dualflat.geometry.report import Check, Report
 from dualflat.numerics.arrays import Numbers, as_floats
-from dualflat.numerics.linalg import epsilon, generic, or_one
+from dualflat.numerics.linalg import diagonal_scale, epsilon, generic, or_one
 from dualflat.numerics.tracing import compiled
 from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
@@ -209,7 +209,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
 @jax.jit
 def _weighted_nodes(p: Distribution) -> tuple[Array, Array]:
     rule = p.space.rule(p._log_density, p.dtype) if isinstance(p, DerivedFamily) else rule_for(p)
-    return rule.nodes, jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
+    return rule.nodes, node_masses(p, rule)
 
 
 def _test_coordinates(report: Report, p: ExponentialFamily, tol: float) -> None:
@@ -217,7 +217,7 @@ def _test_coordinates(report: Report, p: ExponentialFamily, tol: float) -> None:
     if not report.add("ψ is convex at θ", lambda: (0 * psi.hessian(theta), 1)):
         return
     hessian = np.asarray(psi.hessian(theta))
-    scale = or_one(np.sqrt(np.abs(hessian.diagonal())))
+    scale = diagonal_scale(hessian)
     nearby = theta + 0.01 * generic(theta.shape, theta.dtype) / scale / len(theta)
 
     def hessians_are_inverses() -> tuple[Any, Any]:

@@ -99,8 +99,7 @@ def pairwise_distances(
     throw: bool = True,
 ) -> Array:
     """The symmetric matrix of `fisher_rao_distance` among a batch, with each pair solved once."""
-    if len(getattr(members, "batch_shape", ())) != 1:
-        raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
+    check_one_axis(members)
     count = members.batch_shape[0]
     check_size(count, count, "The table of distances", "Use `fisher_rao_distance` on blocks.")
     rows, columns = np.tril_indices(count, -1)
@@ -108,6 +107,11 @@ def pairwise_distances(
     lower = fisher_rao_distance(*ends, squared=squared, dtype=dtype, throw=throw)
     table = jnp.zeros((count, count), lower.dtype).at[rows, columns].set(lower)
     return table + table.T
+
+
+def check_one_axis(members: d.Distribution) -> None:
+    if len(getattr(members, "batch_shape", ())) != 1:
+        raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
 
 
 def in_precision(members: Any, dtype: DTypeLike | None) -> Any:

@@ -12,10 +12,12 @@ from dualflat.distributions import Distribution, ExponentialFamily, StudentT
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.geometry.centroids import centred
-from dualflat.geometry.fisher_rao import holds_df, in_precision, squared_distance
+from dualflat.geometry.fisher_rao import check_one_axis, holds_df, in_precision, squared_distance
 from dualflat.geometry.pullback import fisher_root
 from dualflat.metrics import RootMetric
 from dualflat.numerics.arrays import Numbers, as_weights, average
+from dualflat.numerics.control import select
+from dualflat.numerics.derivatives import solve_linear
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import ConvergenceError, DomainError, check_size
 from dualflat.numerics.linalg import epsilon, matmul
@@ -37,10 +39,9 @@ def frechet_mean(
 
     A failed solve raises `ConvergenceError` (NaN if `throw=False`).
     """
-    if len(getattr(members, "batch_shape", ())) != 1:
-        raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
+    check_one_axis(members)
     (members,) = in_precision((members,), dtype)
-    weights = as_weights(weights, members.batch_shape[0], jnp.zeros((), members.dtype))
+    weights = as_weights(weights, members.batch_shape[0], members.dtype)
     first = jax.tree.map(lambda a: a[0], members)
     if isinstance(members, ExponentialFamily):
         members = check_same_family(first, members)
@@ -60,7 +61,7 @@ def _chart(members: Any, weights: Array) -> tuple[Callable[[Array], Any], Array]
     """Free coordinates for the family, and a start."""
     if isinstance(members, ExponentialFamily):
         start = members._m_average(weights)
-        return (lambda theta: start._from_natural(theta, **start._fixed)), start.natural
+        return start._with_natural, start.natural
     own = members.parameters
     held = {}
     if isinstance(members, StudentT):
@@ -114,7 +115,7 @@ def _mean(members: Any, weights: Array) -> Any:
         level = value < now.cost * (1 + eps**0.5)  # Close in, only the gradient tells.
         better = jnp.isfinite(size(new)) & ((value < now.cost) | (level & (size(new) < size(now))))
         retry = now._replace(rate=now.rate / 2, steps=now.steps + 1)
-        return jax.tree.map(lambda a, b: jnp.where(better, a, b), new, retry)
+        return select(better, new, retry)
 
     def unfinished(now: _Descent) -> Array:
         small = size(now) <= eps**0.6 * jnp.sqrt(now.cost)
@@ -130,8 +131,5 @@ def _mean(members: Any, weights: Array) -> Any:
         return poison(
             last.point, (last.cost < jnp.inf) & (size(last) <= eps**0.4 * (1 + jnp.sqrt(last.cost)))
         )
-
-    def solve_linear(hessian: Callable[[Array], Array], v: Array) -> Array:
-        return jnp.linalg.solve(jax.jacfwd(hessian)(v), v)
 
     return restore(chart(jax.lax.custom_root(jax.grad(cost), start, descend, solve_linear)))

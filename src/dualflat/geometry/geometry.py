@@ -20,7 +20,7 @@ from dualflat.geometry.faults import has_kink, raise_for_point
 from dualflat.geometry.local import Defect
 from dualflat.geometry.sources import Source
 from dualflat.metrics import BatchedMetric, Metric
-from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.arrays import Numbers, as_floats, as_inside, map_batch
 from dualflat.numerics.derivatives import safe_sqrt
 from dualflat.numerics.domains import REAL, first_index, poison
 from dualflat.numerics.errors import (
@@ -356,7 +356,7 @@ def _with_gradient(function: Map, t: Numbers) -> dict[str, Array]:
 def _read_option(name: str, value: Numbers, like: Array) -> Array | None:
     if name != "times" and isinstance(value, int | float) and value == 0:
         return None  # Levi-Civita's connection needs the metric alone.
-    array = REAL.guard(as_floats({f"`{name}`": value})[0], f"`{name}`")
+    array = as_inside(REAL, value, f"`{name}`")
     if name != "times" and array.ndim:
         raise ValueError(f"`{name}` must be one number, got shape {array.shape}. Use `jax.vmap`.")
     return jnp.asarray(array, like.dtype)

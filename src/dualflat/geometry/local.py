@@ -20,7 +20,7 @@ from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import check_size
-from dualflat.numerics.linalg import einsum, epsilon, finite_part, matmul, or_one
+from dualflat.numerics.linalg import diagonal_scale, einsum, epsilon, finite_part, matmul
 from dualflat.numerics.matrices import symmetric
 
 
@@ -102,10 +102,14 @@ class Local(ABC):
 def _defect_of(metric: Metric) -> Array:
     finite, indefinite = jnp.isfinite(metric.diagonal()).all(), False
     if isinstance(metric, DenseMetric):
-        scale = or_one(jnp.sqrt(jnp.abs(metric.diagonal())))
+        scale = diagonal_scale(metric.matrix)
         lowest = jnp.linalg.eigvalsh(finite_part(metric.matrix / scale / scale[:, None]))[0]
         indefinite = lowest < -(epsilon(scale) ** 0.5)
     return jnp.where(finite, jnp.where(indefinite, Defect.INDEFINITE, Defect.NONE), Defect.OUTSIDE)
+
+
+def _check_square(size: int) -> None:
+    check_size(size, size, "The metric", "Restrict it with `pullback`.")
 
 
 def _check_cube(size: int) -> None:
@@ -119,7 +123,7 @@ class Contrast(Local):
         self.divergence, self.point = divergence, point
 
     def metric(self) -> Metric:
-        check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
+        _check_square(self.point.size)
         t = self.point
         mixed = jax.jacfwd(jax.grad(self.divergence, 1))(t, t)
         return DenseMetric(poison(-symmetric(mixed), jnp.isfinite(self.divergence(t, t))))
@@ -155,7 +159,7 @@ class Contrast(Local):
 
     def defect(self) -> Array:
         t = self.point
-        check_size(t.size, t.size, "The metric", "Restrict it with `pullback`.")
+        _check_square(t.size)
 
         def slope(ends: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             both = jax.value_and_grad(self.divergence, 1)(*ends)
@@ -196,7 +200,7 @@ class Embedded(Local):
         self.embed, self.point, self.is_smooth = embed, point, is_smooth
 
     def metric(self) -> Metric:
-        check_size(self.point.size, self.point.size, "The metric", "Restrict it with `pullback`.")
+        _check_square(self.point.size)
         m, e = jax.jacfwd(self.embed)(self.point)
         return DenseMetric(symmetric(matmul(m.T, e)))
 

@@ -14,9 +14,9 @@ from jax import Array
 from dualflat.distributions import Categorical, Distribution, ExponentialFamily, Mixture
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import F, check_same_family
-from dualflat.distributions.integrals import check_integrable, log_density, rule_for
+from dualflat.distributions.integrals import check_integrable, node_masses, rule_for
 from dualflat.geometry.pullback import natural_frame
-from dualflat.numerics.arrays import Numbers, as_floats, map_batch
+from dualflat.numerics.arrays import Numbers, as_floats, as_inside, map_batch
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon, matmul
@@ -65,9 +65,7 @@ def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tup
     frame = natural_frame(base, directions)
 
     def member(z: Array) -> F:
-        return base._from_natural(
-            base.natural + matmul(matmul(frame, z), directions), **base._fixed
-        )
+        return base._with_natural(base.natural + matmul(matmul(frame, z), directions))
 
     def cost(z: Array) -> Array:
         q = member(z)
@@ -160,7 +158,7 @@ def _match(p: Distribution, family: Any, fixed: dict[str, Any]) -> Any:
         if isinstance(p, Mixture) and type(p.components) is family and not fixed:
             return p.components._m_average(p.weights)  # type: ignore[attr-defined]
         rule = rule_for(p)
-        masses = jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
+        masses = node_masses(p, rule)
         q = family._estimate(rule.nodes, masses / masses.sum(), **fixed)
         converged = jnp.isfinite(rule.total(masses * q._statistics(rule.nodes).T)).all()
         outcomes = jnp.round(rule.nodes) if p.support.is_discrete else rule.nodes
@@ -178,7 +176,7 @@ def _check_single(*members: ExponentialFamily) -> None:
 
 
 def _read_directions(directions: Numbers, point: Array, name: str) -> Array:
-    directions = REAL.guard(as_floats({name: directions}, like=point)[0], name)
+    directions = as_inside(REAL, directions, name, like=point)
     directions = directions[None] if directions.shape == point.shape else directions
     if directions.shape[1:] != point.shape:
         raise ValueError(
@@ -190,7 +188,7 @@ def _read_directions(directions: Numbers, point: Array, name: str) -> Array:
 
 
 def _read_values(values: Numbers, count: int, like: Array) -> Array:
-    values = REAL.guard(as_floats({"The values": values}, like=like)[0], "The values").reshape(-1)
+    values = as_inside(REAL, values, "The values", like=like).reshape(-1)
     if values.shape != (count,):
         raise ValueError(f"There are {count} constraints, but {values.size} values.")
     return jnp.asarray(values)

@@ -47,7 +47,7 @@ def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
     p, directions = jax.lax.stop_gradient((p, directions))
 
     def chart(z: Array) -> Distribution:
-        return p._from_natural(p.natural + matmul(z, directions), **p._fixed)
+        return p._with_natural(p.natural + matmul(z, directions))
 
     frame = RootMetric(fisher_root(chart, jnp.zeros(len(directions), p.dtype))).invert().frame
     assert frame is not None

@@ -4,7 +4,6 @@ The path is cut into segments, so that errors cannot grow exponentially along it
 method joins them up. If that fails, the far end is first moved only part of the way from the start.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -22,6 +21,7 @@ from dualflat.geometry.flow import (
     tight_tolerance,
 )
 from dualflat.numerics.control import any_in_batch, select
+from dualflat.numerics.derivatives import solve_linear
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import SizeError
 from dualflat.numerics.linalg import epsilon
@@ -42,10 +42,6 @@ def connect(spray: Spray, start: Array, end: Array) -> Array:
     def mismatch(nodes: Array) -> Array:
         arrivals = jax.vmap(flow, (None, 0, None))(spray, nodes[:-1], duration)
         return _mismatch(nodes, arrivals - nodes[:-1], start, end)
-
-    def solve_linear(linear: Callable[[Array], Array], v: Array) -> Array:
-        matrix = jax.jacfwd(linear)(v).reshape(v.size, v.size)
-        return jnp.linalg.solve(matrix, v.ravel()).reshape(v.shape)
 
     at_rest = jnp.broadcast_to(
         jnp.stack([start, jnp.zeros_like(start)]), (SEGMENTS + 1, 2, start.size)

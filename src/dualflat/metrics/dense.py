@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 from dualflat.metrics.base import Inverse, Metric, Solve, check_damping, entries
 from dualflat.metrics.root import RootMetric
 from dualflat.numerics.linalg import (
+    diagonal_scale,
     epsilon,
     finite_part,
     inverse_cholesky,
     matmul,
     namespace,
-    or_one,
 )
 from dualflat.numerics.matrices import symmetric
 
@@ -96,7 +96,7 @@ class DenseMetric(Metric):
     def roots(self) -> tuple[Array, Array]:
         """A and B such that matrix = AᵀA − BᵀB."""
         xp = namespace(self.matrix)
-        scale = or_one(xp.sqrt(xp.abs(self.diagonal())))
+        scale = diagonal_scale(self.matrix)
         values, axes = xp.linalg.eigh(finite_part(self.matrix / scale / scale[:, None]))
         values = xp.where(xp.abs(values) > self.ridge * xp.abs(values).max(), values, 0)
         rows = xp.sqrt(xp.abs(values))[:, None] * axes.T * scale

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualflat.numerics.domains import NONNEGATIVE, POSITIVE
+from dualflat.numerics.domains import NONNEGATIVE, POSITIVE, Domain
 from dualflat.numerics.tracing import is_concrete
 
 Numbers = Any
@@ -66,6 +66,11 @@ def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:
     ]
     dtype = jnp.result_type(like, *typed)
     return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
+
+
+def as_inside(domain: Domain, value: Numbers, name: str, like: Any = 0.0) -> Any:
+    """One float array that has passed the domain's guard. `like` is an array or a dtype."""
+    return domain.guard(as_floats({name: value}, like=like)[0], name)
 
 
 def as_weights(weights: Numbers | None, count: int, like: Any) -> jax.Array:

@@ -93,6 +93,12 @@ def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | Non
     return _on_basis(lambda row: pull(row)[0], y, batch_size)
 
 
+def solve_linear(linear: Callable[[Array], Array], v: Array) -> Array:
+    """linear⁻¹ v, by forming the matrix: the tangent solve of a small `custom_root`."""
+    matrix = jax.jacfwd(linear)(v).reshape(v.size, v.size)
+    return jnp.linalg.solve(matrix, v.ravel()).reshape(v.shape)
+
+
 def _on_basis(linear: Callable[[Array], Array], like: Array, batch_size: int | None) -> Array:
     indices = jnp.arange(like.size)
 

@@ -95,6 +95,12 @@ def or_one(x: Array) -> Array:
     return namespace(x).where(x > 0, x, 1)
 
 
+def diagonal_scale(matrix: Any) -> Array:
+    """The units in which each diagonal entry of a symmetric matrix is ±1 or 0."""
+    xp = namespace(matrix)
+    return or_one(xp.sqrt(xp.abs(matrix.diagonal(0, -2, -1))))
+
+
 def finite_part(x: Array) -> Array:
     """`x` with zeros for NaN and infinity, on which a decomposition would raise or hang."""
     xp = namespace(x)

@@ -16,7 +16,7 @@ from jax import Array
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import check_size
-from dualflat.numerics.linalg import epsilon, finite_part, generic, matmul, or_one
+from dualflat.numerics.linalg import diagonal_scale, epsilon, finite_part, generic, matmul
 
 _MAX_STEPS = 300
 _MAX_TRIALS = 80
@@ -75,7 +75,7 @@ class _Curvature(NamedTuple):
 
 
 def _decompose(hessian: Array) -> _Curvature:
-    scale, eps = or_one(jnp.sqrt(jnp.abs(hessian.diagonal()))), epsilon(hessian)
+    scale, eps = diagonal_scale(hessian), epsilon(hessian)
     values, axes = jnp.linalg.eigh(finite_part(hessian / scale / scale[:, None]))
     floor = 16 * len(values) * eps
     is_concave = values[0] < -(eps**0.25)

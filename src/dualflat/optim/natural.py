@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from dualflat.geometry.sources import Source
 from dualflat.metrics import DenseMetric
+from dualflat.numerics.control import select
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.krylov import estimate_diagonal
@@ -150,7 +151,7 @@ class _Curved(Neighbourhood):
             step, fraction = solve(jacobian, goal - value), jnp.minimum(4 * before.fraction, 1)
             after = _Newton(point, step, fraction, error, jacobian, trials)
             shorter = before._replace(fraction=before.fraction / 4, trials=trials)
-            return jax.tree.map(lambda a, b: jnp.where(error < before.error, a, b), after, shorter)
+            return select(error < before.error, after, shorter)
 
         def unfinished(state: _Newton) -> Array:
             is_polished = (state.error <= allowed) & (state.fraction < 1)

@@ -15,6 +15,7 @@ from dualflat.metrics import DenseMetric, Inverse
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.control import map_rows, select
 from dualflat.numerics.linalg import (
+    diagonal_scale,
     epsilon,
     finite_part,
     generic,
@@ -168,7 +169,7 @@ def _examine_hessian(objective: Objective, local: Local, scale: Array) -> tuple[
     frame = xp.eye(size, dtype=dtype) if complete else generic((size, _SUBSPACE), dtype)
     frame = frame / scale[:, None]
     hessian = finite_part(objective.hessian(local.point, frame))
-    units = or_one(xp.sqrt(xp.abs(hessian.diagonal())))
+    units = diagonal_scale(hessian)
     values, axes = xp.linalg.eigh(hessian / units / units[:, None])
     axes = matmul(frame / units, axes)
     gain = xp.sum(matmul(local.gradient, axes) ** 2 / values)

@@ -23,7 +23,7 @@ from dualflat.numerics.domains import (
     poison,
 )
 from dualflat.numerics.errors import DomainError, check_size
-from dualflat.numerics.linalg import epsilon, generic, or_one
+from dualflat.numerics.linalg import diagonal_scale, epsilon, generic
 from dualflat.numerics.matrices import pack, symmetric, unpack
 from dualflat.numerics.newton import Outcome, solve_gradient
 from dualflat.numerics.special import as_divergence
@@ -337,7 +337,7 @@ class FunctionPotential(Potential):
     def _hessian(self, x: Array) -> Array:
         hessian, size = super()._hessian(x), math.prod(self._point_shape(x))
         matrix = jax.lax.stop_gradient(hessian).reshape(*x.shape[: x.ndim - self.ndim], size, size)
-        scale = or_one(jnp.sqrt(jnp.abs(matrix.diagonal(0, -2, -1))))
+        scale = diagonal_scale(matrix)
         lowest = jnp.linalg.eigvalsh(matrix / scale[..., None] / scale[..., None, :])[..., 0]
         return poison(hessian, lowest >= -(epsilon(x) ** 0.5))
 
