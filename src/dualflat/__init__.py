@@ -102,9 +102,10 @@ from dualflat.numerics.errors import (
     SingularMetricError,
     SizeError,
 )
+from dualflat.optim.mirror_descent import mirror_descent
 from dualflat.optim.networks import natural_gradient, scale_by_fisher
 from dualflat.optim.state import Status
-from dualflat.optim.transformations import mirror_descent, trust_region
+from dualflat.optim.trust_region import trust_region
 from dualflat.potentials import Potential
 
 __all__ = [

@@ -21,7 +21,8 @@ from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.text import show
 from dualflat.numerics.tracing import is_concrete
 from dualflat.optim.natural import MAX_DENSE_DIMENSION, NaturalSpace
-from dualflat.optim.transformations import check_positive, magnitude, read_damping, trust_region
+from dualflat.optim.transformations import check_positive, read_damping
+from dualflat.optim.trust_region import magnitude, trust_region
 
 _NETWORK_DAMPING = 0.1
 

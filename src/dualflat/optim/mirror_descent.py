@@ -1,0 +1,98 @@
+"""Mirror descent as an optax transformation, for stochastic and online use."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.numerics.control import select
+from dualflat.optim.line_search import backtrack
+from dualflat.optim.mirror import as_points, assign_potentials
+from dualflat.optim.transformations import (
+    at_step,
+    check_params,
+    check_positive,
+    difference,
+)
+from dualflat.potentials import Potential
+
+
+class MirrorState(NamedTuple):
+    steps: Array
+    dual: PyTree
+    """∇ψ of the parameters. It remembers a weight that is too small for them to hold."""
+    shortened: Array
+    """How many steps were cut short, to stay in the domain."""
+    skipped: Array
+    """How many steps were not taken, as their gradients were not finite."""
+
+
+def mirror_descent(
+    potential: Potential | PyTree, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformation:
+    """∇ψ(new) = ∇ψ(old) − learning_rate × gradient, with one potential or one for each leaf.
+
+    With `SimplexEntropy` this is multiplicative weights. It must come last in a `chain`.
+    """
+    check_positive(learning_rate, "learning_rate")
+
+    def init(params: PyTree) -> MirrorState:
+        check_params(params, "mirror_descent")
+        leaves, structure = jax.tree.flatten(params)
+        potentials = assign_potentials(potential, params, "params")
+        dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
+        return MirrorState(
+            jnp.int32(0), jax.tree.unflatten(structure, dual), jnp.int32(0), jnp.int32(0)
+        )
+
+    def update(
+        grads: PyTree, state: MirrorState, params: PyTree = None
+    ) -> tuple[PyTree, MirrorState]:
+        check_params(params, "mirror_descent")
+        rate, (leaves, structure) = at_step(learning_rate, state.steps), jax.tree.flatten(params)
+        potentials = assign_potentials(potential, params, "params")
+        parts = jax.tree.leaves(grads), jax.tree.leaves(state.dual)
+        updates, dual, time = _mirror_step(potentials, leaves, *parts, rate)
+        return jax.tree.unflatten(structure, updates), MirrorState(
+            steps=state.steps + 1,
+            dual=jax.tree.unflatten(structure, dual),
+            shortened=state.shortened + ((time > 0) & (time < 1)),
+            skipped=state.skipped + (time == 0),
+        )
+
+    return optax.GradientTransformation(init, update)
+
+
+@jax.jit
+def _mirror_step(
+    potentials: list[Potential],
+    params: list[Array],
+    grads: list[Array],
+    dual: list[Array],
+    rate: Array,
+) -> tuple[list[Array], list[Array], Array]:
+    def moved(time: Array) -> list[tuple[Potential, Array, Array]]:
+        ends = []
+        for p, g, y in zip(potentials, grads, dual, strict=True):
+            y = y - (time * rate * g.reshape(y.shape)).astype(y.dtype)
+            y = (y + y.mT) / 2 if p.domain.ndim == 2 else y
+            ends.append((p, p.conjugate._gradient(y), y))
+        return ends
+
+    def is_inside(time: Array) -> Array:
+        inside = [
+            (p.dual_domain.contains(y) & p.domain.contains(x)).all() for p, x, y in moved(time)
+        ]
+        return jnp.array(inside).all()
+
+    is_finite = jnp.array([jnp.isfinite(g).all() for g in grads]).all()
+    time = backtrack(is_inside, is_finite.astype(jnp.result_type(*dual)))
+    ends = moved(time)
+    updates = [
+        difference(x.reshape(old.shape), old) for (_, x, _), old in zip(ends, params, strict=True)
+    ]
+    stepped = updates, [p._tangential(x, y) for p, x, y in ends]
+    return *select(time > 0, stepped, (list(map(jnp.zeros_like, params)), dual)), time
