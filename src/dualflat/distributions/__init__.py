@@ -11,7 +11,8 @@ from dualflat.distributions.independent import Independent
 from dualflat.distributions.inverse_gaussian import InverseGaussian
 from dualflat.distributions.kullback_leibler import kl
 from dualflat.distributions.location_scale import Cauchy, Logistic, StudentT
-from dualflat.distributions.mixture import Mixture, MixtureFamily
+from dualflat.distributions.mixture import Mixture
+from dualflat.distributions.mixture_family import MixtureFamily
 from dualflat.distributions.multivariate_normal import MultivariateNormal
 from dualflat.distributions.negative_binomial import NegativeBinomial
 from dualflat.distributions.normal import LogNormal, Normal

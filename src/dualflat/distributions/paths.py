@@ -41,11 +41,12 @@ def _geodesic(p: F, q: F, t: Numbers, average: str) -> F:
     check_pair(p, q)
     t = as_inside(REAL, t, "`t`", like=p.dtype)
     problem = f"The geodesic does not lie in the domain of {type(p).__name__} at this `t`"
-    return valid(between(p, q, t, average), t[..., None], problem)
+    return valid(on_geodesic(p, q, t, average), t[..., None], problem)
 
 
 @jax.jit(static_argnums=3)
-def between(p: F, q: F, t: Array, average: str) -> F:
+def on_geodesic(p: F, q: F, t: Array, average: str) -> F:
+    """The member at `t`, unchecked. `average` names the method, "_e_average" or "_m_average"."""
     pair = _stacked(p, q, t)
     t = jnp.broadcast_to(t, pair.batch_shape[1:])
     return getattr(pair, average)(jnp.stack([1 - t, t]))

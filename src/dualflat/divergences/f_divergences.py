@@ -18,7 +18,7 @@ from dualflat.distributions.base import computed, is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.integrals import log_density, rule_for, standardised
 from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
-from dualflat.distributions.paths import between
+from dualflat.distributions.paths import on_geodesic
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.derivatives import without_slope
 from dualflat.numerics.domains import POSITIVE, REAL, poison
@@ -118,7 +118,7 @@ def _weigh(to_p: Array, to_q: Array, a: Array) -> Array:
 
 
 def _closed_renyi(p: Any, q: Any, a: Array) -> Array:
-    middle = between(q, p, a, "_e_average")
+    middle = on_geodesic(q, p, a, "_e_average")
     return jnp.where(is_poisoned(middle), jnp.inf, _weigh(middle._kl(p), middle._kl(q), a))
 
 

@@ -11,7 +11,7 @@ from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.pairs import are_equal, broadcast_pair
-from dualflat.distributions.paths import between
+from dualflat.distributions.paths import on_geodesic
 from dualflat.numerics.arrays import Numbers, as_inside
 from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import PROBABILITY, REAL, poison
@@ -48,7 +48,7 @@ def bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, exponent: Numbers 
 
 @jax.jit
 def _skewed(p: ExponentialFamily, q: ExponentialFamily, a: Array) -> Array:
-    middle = between(q, p, a, "_e_average")
+    middle = on_geodesic(q, p, a, "_e_average")
     value = jnp.where(is_poisoned(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
     value = as_divergence(value, are_equal(*broadcast_pair(p, q)))
     return poison(
@@ -74,7 +74,9 @@ def chernoff(p: ExponentialFamily, q: ExponentialFamily) -> Chernoff:
     """The Chernoff information of two members of an exponential family, and where it is reached."""
     q = check_same_family(p, q)
     exponent = _balance(p, q)
-    return Chernoff(bhattacharyya(p, q, exponent), exponent, between(q, p, exponent, "_e_average"))
+    return Chernoff(
+        bhattacharyya(p, q, exponent), exponent, on_geodesic(q, p, exponent, "_e_average")
+    )
 
 
 @jax.jit
@@ -82,7 +84,7 @@ def _balance(p: ExponentialFamily, q: ExponentialFamily) -> Array:
     p, q = broadcast_pair(p, q)
 
     def imbalance(exponent: Array) -> Array:
-        middle = between(q, p, exponent, "_e_average")
+        middle = on_geodesic(q, p, exponent, "_e_average")
         return middle._kl(p) - middle._kl(q)
 
     def solve(_: object, half: Array) -> Array:

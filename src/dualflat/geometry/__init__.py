@@ -1,7 +1,8 @@
 """Geometry: metrics and connections, and what can be built from them."""
 
 from dualflat.geometry.centroids import bregman_centroid, centroid
-from dualflat.geometry.checks import check_divergence, check_family, check_potential
+from dualflat.geometry.checks import check_divergence, check_potential
+from dualflat.geometry.family_checks import check_family
 from dualflat.geometry.fisher_rao import fisher_rao_distance, pairwise_distances
 from dualflat.geometry.frechet import frechet_mean
 from dualflat.geometry.geometry import Geometry

@@ -1,7 +1,6 @@
-"""Numerical tests of a user's own potential or family."""
+"""Numerical tests of a user's own divergence or potential."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import jax
@@ -9,22 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dualflat.distributions import Distribution, ExponentialFamily, kl
-from dualflat.distributions.derived import DerivedFamily
-from dualflat.distributions.integrals import node_masses, rule_for
-from dualflat.distributions.sample_spaces import Unspecified
 from dualflat.geometry.construction import from_divergence
 from dualflat.geometry.faults import examine
 from dualflat.geometry.local import Defect
 from dualflat.geometry.report import Check, Report
 from dualflat.numerics.arrays import Numbers, as_floats
-from dualflat.numerics.linalg import diagonal_scale, epsilon, generic, or_one
-from dualflat.numerics.tracing import compiled
+from dualflat.numerics.linalg import epsilon, generic, or_one
 from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
 
-_DRAWS = 20_000
-_STANDARD_ERRORS = 6
 _CONDITIONS = {
     Defect.OUTSIDE: "D(t, t) is finite",
     Defect.NOT_ZERO: "D(t, t) = 0",
@@ -138,114 +130,3 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
     report.add("the divergence is ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩", divergence_matches)
     report.add("inverse_gradient inverts ∇ψ", inverts)
     report.add("the Fenchel equality ψ + φ = ⟨x, ∇ψ(x)⟩", fenchel)
-
-
-def check_family(p: Distribution, *, key: Array | None = None, throw: bool = True) -> Report:
-    """Test that the density, samples, moments and coordinates agree, at one member of a family.
-
-    Expectations are sums or integrals where possible, and otherwise averages over draws.
-    Raises `CheckError`, which names the identities that fail, unless `throw=False`.
-    """
-    if not isinstance(p, Distribution) or p.batch_shape:
-        raise TypeError(f"Give one member of the family, such as Gamma(2, 3). Got {p}.")
-    report, tol = Report(type(p).__name__), epsilon(jnp.zeros((), p.dtype)) ** 0.45
-    has_support = not isinstance(getattr(p, "space", None), Unspecified)
-    draws = cache(
-        lambda: np.asarray(p.sample(jax.random.key(0) if key is None else key, _DRAWS), p.dtype)
-    )
-
-    def sampled(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
-        values = np.asarray(f(draws()), float)
-        return values.mean(0) - exact, _STANDARD_ERRORS * values.std(
-            0
-        ) / _DRAWS**0.5 + tol * np.abs(exact)
-
-    integrable = has_support and (isinstance(p, DerivedFamily) or p.support.bounds is not None)
-    if integrable:
-        nodes, masses = map(np.asarray, _weighted_nodes(p))
-
-    def integrated(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
-        values = np.asarray(f(nodes))
-        return np.tensordot(masses, values, 1) - exact, tol * np.tensordot(
-            masses, np.abs(values), 1
-        )
-
-    expected = integrated if integrable else sampled
-    if integrable:
-        report.add("the density has total mass 1", lambda: (masses.sum() - 1, tol))
-    else:
-        report.skipped.append("the total mass, which needs a support to sum or integrate over")
-    if has_support:
-        log_p = lambda x: compiled(p, "_log_density", x)  # noqa: E731
-        report.add("the entropy is −E[log p]", lambda: expected(log_p, -p.entropy()))
-        report.add("draws have that entropy", lambda: sampled(p.log_prob, -p.entropy()))
-    if isinstance(p, ExponentialFamily):
-        _test_coordinates(report, p, tol)
-    if has_support and isinstance(p, ExponentialFamily):
-        f = lambda x: np.asarray(compiled(p, "_statistics", x))  # noqa: E731
-        eta = np.asarray(p.expectation)
-        products = lambda x: np.einsum("ni,nj->nij", f(x) - eta, f(x) - eta)  # noqa: E731
-
-        def density_matches() -> tuple[Any, Any]:
-            terms = f(draws()) * np.asarray(p.natural)
-            error = (
-                terms.sum(-1) - p.potential(p.natural) + p.carrier(draws()) - p.log_prob(draws())
-            )
-            return error, tol * (1 + np.abs(terms).sum(-1))
-
-        report.add("log p = ⟨θ, F⟩ − ψ + carrier", density_matches)
-        report.add("η = E[F]", lambda: expected(f, eta))
-        report.add("∇²ψ = Cov F", lambda: expected(products, p.potential.hessian(p.natural)))
-        report.add("draws have the mean η", lambda: sampled(f, eta))
-    elif has_support and np.isfinite(p.variance).all():
-        report.add("the mean is E[x]", lambda: expected(lambda x: x, p.mean))
-        report.add(
-            "the variance is Var x", lambda: expected(lambda x: (x - p.mean) ** 2, p.variance)
-        )
-        report.add("draws have that mean", lambda: sampled(lambda x: x, p.mean))
-    return report.conclude(throw)
-
-
-@jax.jit
-def _weighted_nodes(p: Distribution) -> tuple[Array, Array]:
-    rule = p.space.rule(p._log_density, p.dtype) if isinstance(p, DerivedFamily) else rule_for(p)
-    return rule.nodes, node_masses(p, rule)
-
-
-def _test_coordinates(report: Report, p: ExponentialFamily, tol: float) -> None:
-    psi, theta, eta = p.potential, np.asarray(p.natural), np.asarray(p.expectation)
-    if not report.add("ψ is convex at θ", lambda: (0 * psi.hessian(theta), 1)):
-        return
-    hessian = np.asarray(psi.hessian(theta))
-    scale = diagonal_scale(hessian)
-    nearby = theta + 0.01 * generic(theta.shape, theta.dtype) / scale / len(theta)
-
-    def hessians_are_inverses() -> tuple[Any, Any]:
-        product = hessian @ np.asarray(p.dual_potential.hessian(eta)) @ hessian
-        return product - hessian, 100 * tol * np.outer(scale, scale)
-
-    def kl_is_bregman() -> tuple[Any, Any]:
-        gap = psi(nearby) - psi(theta) - eta @ (nearby - theta)
-        rounding = 100 * epsilon(theta) * (1 + np.abs(psi(theta)) + np.abs(eta) @ np.abs(theta))
-        return kl(p, p.from_natural(nearby, **p._fixed)) - gap, tol * gap + rounding
-
-    def returns_to_p(q: Distribution) -> tuple[Any, Any]:
-        return np.sqrt(kl(p, q)), tol
-
-    report.add("η = ∇ψ(θ)", lambda: (psi.gradient(theta) - eta, tol * (np.abs(eta) + scale)))
-    report.add(
-        "from_natural inverts natural", lambda: returns_to_p(p.from_natural(theta, **p._fixed))
-    )
-    report.add(
-        "from_expectation inverts expectation",
-        lambda: returns_to_p(p.from_expectation(eta, **p._fixed)),
-    )
-    report.add("the Hessians of ψ and φ are inverses", hessians_are_inverses)
-    report.add("KL(p ‖ q) is the Bregman divergence B(θ_q, θ_p)", kl_is_bregman)
-    report.add(
-        "the Fenchel equality ψ + φ = ⟨θ, η⟩",
-        lambda: (
-            psi(theta) + p.dual_potential(eta) - theta @ eta,
-            tol * (1 + np.abs(theta) @ np.abs(eta)),
-        ),
-    )

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.distributions.sample_spaces import Interval, Points
-from dualflat.geometry.densities import Support, model_source
+from dualflat.geometry.models import Support, model_source
 from dualflat.geometry.sources import DivergenceSource, PotentialSource, Source
 from dualflat.numerics.arrays import Numbers, as_array
 from dualflat.numerics.errors import DomainError

@@ -12,7 +12,8 @@ from dualflat.distributions import Distribution, ExponentialFamily, StudentT
 from dualflat.distributions.base import is_poisoned
 from dualflat.distributions.flat import check_same_family
 from dualflat.geometry.centroids import centred
-from dualflat.geometry.fisher_rao import check_one_axis, holds_df, in_precision, squared_distance
+from dualflat.geometry.family_distances import squared_distance
+from dualflat.geometry.fisher_rao import check_one_axis, holds_df, in_precision
 from dualflat.geometry.pullback import fisher_root
 from dualflat.metrics import RootMetric
 from dualflat.numerics.arrays import Numbers, as_weights, average

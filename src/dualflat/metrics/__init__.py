@@ -4,11 +4,11 @@ from dualflat.metrics.base import Inverse, Metric, Solve
 from dualflat.metrics.batched import BatchedMetric
 from dualflat.metrics.dense import DenseMetric
 from dualflat.metrics.diagonal import DiagonalMetric
+from dualflat.metrics.gram import GramMetric
 from dualflat.metrics.kronecker import KroneckerMetric
 from dualflat.metrics.low_rank import LowRankMetric
 from dualflat.metrics.matrix_free import MatrixFreeMetric
 from dualflat.metrics.root import RootMetric
-from dualflat.metrics.wide import GramMetric
 
 __all__ = [
     "BatchedMetric",

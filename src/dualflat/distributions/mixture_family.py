@@ -1,0 +1,89 @@
+"""The flat space of the mixtures of fixed components."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions.base import Distribution, computed
+from dualflat.distributions.integrals import (
+    check_integrable,
+    log_density,
+    rule_for,
+)
+from dualflat.distributions.mixture import Mixture
+from dualflat.numerics.arrays import Numbers
+from dualflat.numerics.derivatives import directional
+from dualflat.numerics.domains import Domain
+from dualflat.numerics.errors import check_size
+from dualflat.numerics.linalg import matmul, or_one
+from dualflat.numerics.special import entropy_gap, log_ratio
+from dualflat.potentials import Potential
+
+
+def _all_weights(w: Array) -> Array:
+    return jnp.concatenate([1 - w.sum(-1, keepdims=True), w], axis=-1)
+
+
+class MixtureFamily(Potential):
+    """The mixtures of fixed univariate components: a space that is flat in the weights.
+
+    A point holds the weights of all components but the first. The potential is the mixture's
+    negative entropy, and its Bregman divergence is KL between the mixtures, in the same order.
+    """
+
+    components: Distribution
+    masses: Array = eqx.field(repr=False)
+    """What each component puts on each node of a quadrature rule."""
+    offsets: Array = eqx.field(repr=False)
+    """Each component's average of the logarithm of the rule's weights."""
+
+    domain: ClassVar = Domain(
+        "positive with a sum below 1", lambda w: (w > 0).all(-1) & (w.sum(-1) < 1), ndim=1
+    )
+
+    def __init__(self, components: Distribution):
+        if len(getattr(components, "batch_shape", ())) != 1 or components.batch_shape[0] < 2:
+            raise ValueError(
+                "`components` must be a distribution with one batch axis, of 2 or more."
+            )
+        check_integrable(components)
+        self.components = components
+        masses, self.offsets = _tabulate(components)
+        self.masses = computed(masses, "The entropy of these mixtures", components)
+
+    def distribution(self, weights: Numbers) -> Mixture:
+        """The mixture at a point."""
+        return Mixture(_all_weights(self._read(weights=weights)[1][0]), self.components)
+
+    def _mixed(self, w: Array) -> Array:
+        if w.shape[-1] != len(self.masses) - 1:
+            raise ValueError(
+                f"A point has {len(self.masses) - 1} weights, as the first follows from the "
+                f"others. Got shape {w.shape}."
+            )
+        return matmul(_all_weights(w), self.masses)
+
+    def _value(self, x: Array) -> Array:
+        masses, inside = self._mixed(x), self.domain.contains(x)
+        value = jnp.sum(masses * jnp.log(or_one(masses)), -1) - matmul(
+            _all_weights(x), self.offsets
+        )
+        return jnp.where(inside, value, jnp.nan)
+
+    def _divergence(self, x: Array, y: Array) -> Array:
+        p, q = self._mixed(x), self._mixed(y)
+        return entropy_gap(p, q, log_ratio(q, p, directional(self._mixed, y - x)(x))).sum(-1)
+
+
+@jax.jit
+def _tabulate(components: Distribution) -> tuple[Array, Array]:
+    count = components.batch_shape[0]
+    rule = rule_for(Mixture(jnp.full(count, 1 / count), components))
+    check_size(count, len(rule.nodes), "The table of densities", "Use fewer components.")
+    masses = jnp.exp(jax.vmap(log_density, (0, None))(components, rule.nodes) + rule.log_weights)
+    # Masses this small add nothing, and their reciprocals would overflow in derivatives.
+    masses = jnp.where(masses < jnp.finfo(masses.dtype).eps ** 3, 0, masses)
+    return masses, jnp.sum(masses * jnp.where(masses > 0, rule.log_weights, 0), axis=-1)

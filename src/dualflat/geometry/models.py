@@ -1,0 +1,194 @@
+"""Reading what a user's model returns, from this library or another, and choosing its source."""
+
+import inspect
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.distributions import Distribution
+from dualflat.distributions.integrals import is_integrable
+from dualflat.distributions.sample_spaces import Interval, Points
+from dualflat.geometry.densities import Counted, Integrated, Sampled, Summed
+from dualflat.geometry.sources import FamilySource, Source
+from dualflat.numerics.domains import poison
+from dualflat.numerics.errors import DomainError, SizeError
+from dualflat.numerics.tracing import Staged, outputs_that_vary
+
+_MAX_BATCH = 256
+
+Model = Callable[[Array, PyTree], Any]
+
+
+class Support(NamedTuple):
+    """What the user said about the observations."""
+
+    points: Points | None
+    interval: Interval | None
+    counts: bool
+    key: Array | None
+    samples: int
+
+
+def model_source(model: Model, rows: PyTree, support: Support, point: Array) -> Source:
+    """The most exact source that what `model` returns allows. `rows` may be `None`."""
+    has_rows, rows = rows is not None, jnp.zeros(1) if rows is None else rows
+    row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
+    facts = _inspect(model, point, row)
+    if facts.is_closed:
+        if has_rows:
+            return FamilySource(Staged(lambda t: jax.vmap(model, (None, 0))(t, rows), point))
+        return FamilySource(Staged(lambda t: model(t, None), point))
+    if facts.batch_size > 1 and not has_rows and facts.event_shape == ():
+        if facts.batch_size > _MAX_BATCH:
+            raise SizeError(
+                f"The model returned a batch of {facts.batch_size:,} distributions, and the "
+                f"limit is {_MAX_BATCH}. Write it for one example, and pass the examples as `x`."
+            )
+        members = jnp.arange(facts.batch_size)
+        return model_source(lambda t, i: _Member(model(t, None), i), members, support, point)
+
+    event_shape = facts.event_shape if support.points is None else support.points.event_shape
+
+    def log_prob(t: Array, row: PyTree, x: Array) -> Array:
+        p = model(t, row)
+        x = x.astype(facts.dtype) if facts.is_discrete else x
+        value = jnp.sum(p.log_prob(x) if hasattr(p, "log_prob") else p(x)).astype(t.dtype)
+        return poison(value, _obeys_constraints(p))
+
+    observation = jax.ShapeDtypeStruct(facts.batch_shape + event_shape, point.dtype)
+    shared = Staged(log_prob, point, row, observation), rows, facts.has_log_prob
+    if support.points is not None:
+        return Summed(*shared, jnp.asarray(support.points.points, point.dtype))
+    is_known = facts.has_log_prob or support.counts or support.interval is not None
+    if observation.shape == () and is_known and support.key is None:
+        is_discrete = support.counts or (facts.is_discrete and support.interval is None)
+        bounds = _stage_bounds(model, support, is_discrete, point, row)
+        return (Counted if is_discrete else Integrated)(*shared, bounds)
+    if not facts.has_log_prob:
+        raise TypeError(
+            "A bare log-density needs its support: give `points`, `interval` or `counts`."
+        )
+    if support.key is None:
+        raise TypeError(
+            f"Observations of shape {observation.shape} cannot be summed or integrated over. "
+            "Give a `key` for Monte Carlo, or list them as `points`."
+        )
+
+    def draw(t: Array, row: PyTree, key: Array) -> Array:
+        return _sample(model(t, row), key, (support.samples,)).astype(t.dtype)
+
+    return Sampled(*shared, Staged(draw, point, row, support.key), support.key)
+
+
+class _Facts(NamedTuple):
+    is_closed: bool
+    has_log_prob: bool
+    batch_shape: tuple[int, ...]
+    event_shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def batch_size(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @property
+    def is_discrete(self) -> bool:
+        return not jnp.issubdtype(self.dtype, jnp.floating)
+
+
+def _inspect(model: Model, point: Array, row: PyTree) -> _Facts:
+    facts = []
+
+    def look(t: Array, row: PyTree) -> None:
+        p = model(t, row)
+        if not (hasattr(p, "log_prob") or callable(p)):
+            raise TypeError(
+                "The model must return a distribution, another object with `log_prob`, or a "
+                f"log-density function. It returned {type(p).__name__}."
+            )
+        is_closed = isinstance(p, Distribution) and (
+            is_integrable(p) or not hasattr(p, "components")
+        )
+        dtype = t.dtype
+        if hasattr(p, "sample") and not is_closed:
+            dtype = jax.eval_shape(lambda key: _sample(p, key, ()), jax.random.key(0)).dtype
+        shapes = (tuple(getattr(p, name, ())) for name in ("batch_shape", "event_shape"))
+        facts.append(_Facts(is_closed, hasattr(p, "log_prob"), next(shapes), next(shapes), dtype))
+
+    jax.eval_shape(look, point, row)
+    return facts[0]
+
+
+def _obeys_constraints(p: Any) -> Array:
+    """NumPyro declares the domains of its parameters, but under `jit` may clamp them instead."""
+    declared, given = getattr(p, "arg_constraints", {}), getattr(p, "__dict__", {})
+    known = [
+        name
+        for name in declared
+        if name in given and "Dependent" not in type(declared[name]).__name__
+    ]
+    return jnp.array([jnp.all(declared[name](given[name])) for name in known]).all()
+
+
+def _sample(p: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    if "seed" in inspect.signature(p.sample).parameters:  # As in distrax.
+        return p.sample(seed=key, sample_shape=shape)
+    return p.sample(key, shape)
+
+
+def _stage_bounds(
+    model: Model, support: Support, is_discrete: bool, point: Array, row: PyTree
+) -> Staged:
+    def declared(t: Array, row: PyTree) -> tuple[Any, Any] | None:
+        own = getattr(model(t, row), "support", None)  # As in NumPyro.
+        if support.interval is not None:
+            return support.interval.bounds
+        if own is None and not is_discrete:
+            return None
+        lower = getattr(own, "lower_bound", 0 if is_discrete else -np.inf)
+        return lower, getattr(own, "upper_bound", np.inf)
+
+    def bounds(t: Array, row: PyTree) -> tuple[Array, ...]:
+        ends = declared(t, row)
+        if ends is None:  # A formula is NaN outside its support, which is usually one of three.
+            below, above = (
+                jnp.isnan(model(t, row).log_prob(jnp.array(x, t.dtype))) for x in (-1, 2)
+            )
+            ends = jnp.where(below, 0, -np.inf), jnp.where(below & above, 1, np.inf)
+        return tuple(jnp.asarray(end, t.dtype).reshape(()) for end in ends)
+
+    blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), row)
+    if any(outputs_that_vary(lambda t: declared(t, blank), point)):
+        raise DomainError(
+            "The model's support depends on its parameters, so it has no Fisher metric."
+        )
+    return Staged(bounds, point, row)
+
+
+class _Member:
+    """One of a batch of univariate distributions from another library."""
+
+    def __init__(self, batch: Any, index: Array):
+        self._batch, self._index = batch, index
+        own = getattr(batch, "support", None)
+        if own is not None:
+            names = [name for name in ("lower_bound", "upper_bound") if hasattr(own, name)]
+            self.support = SimpleNamespace(
+                **{name: self._pick(getattr(own, name)) for name in names}
+            )
+
+    def log_prob(self, x: Array) -> Array:
+        return poison(self._pick(self._batch.log_prob(x)), _obeys_constraints(self._batch))
+
+    def sample(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return _sample(self._batch, key, shape).reshape(*shape, -1)[..., self._index]
+
+    def _pick(self, values: Any) -> Array:
+        return jnp.broadcast_to(values, self._batch.batch_shape).ravel()[self._index]
