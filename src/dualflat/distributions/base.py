@@ -75,9 +75,8 @@ class Distribution(Printable):
     def sample(self, key: Array, shape: int | Shape = ()) -> Array:
         """Draws of shape `shape + batch_shape + event_shape`."""
         shape = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))  # type: ignore[arg-type]
-        refusal = (
-            f"Draws from a {type(self).__name__} involve a random choice, and have no derivative."
-        )
+        name = type(self).__name__
+        refusal = f"Draws from a {name} involve a random choice, and have no derivative."
         p = self if self.has_smooth_draws else refuse_derivatives(refusal, self)
         draws = _sample(p, key, shape + self.batch_shape)
         is_count = jnp.issubdtype(draws.dtype, jnp.integer) and is_concrete(draws)
@@ -220,9 +219,8 @@ def levi_civita(inner: Callable[[Any, Any, Any], Array], point: Any, v: Any, w: 
 def _log_prob(p: Distribution, x: Array) -> Array:
     value = p._log_density(x)
     undefined = jnp.isnan(x).any(range(-len(p.event_shape), 0)) | is_poisoned(p)
-    return jnp.where(p.support.contains(x) | undefined, value, -jnp.inf) * jnp.where(
-        undefined, jnp.nan, 1.0
-    )
+    value = jnp.where(p.support.contains(x) | undefined, value, -jnp.inf)
+    return value * jnp.where(undefined, jnp.nan, 1.0)
 
 
 @eqx.filter_jit

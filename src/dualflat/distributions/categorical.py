@@ -89,9 +89,8 @@ class Outcomes(ExponentialFamily):
         if self._logits is None and other._logits is None:
             change = log_ratio(other.probs, self.probs)
         else:
-            change = softmax_log_ratio(
-                self._log_probs, other._log_probs, other.logits - self.logits
-            )
+            gain = other.logits - self.logits
+            change = softmax_log_ratio(self._log_probs, other._log_probs, gain)
         return self.probs, other.probs, change
 
     @classmethod
@@ -213,9 +212,8 @@ class Multinomial(Outcomes):
 
     def _draw(self, key: Array, shape: Shape) -> Array:
         shape += self.event_shape
-        return jax.random.multinomial(
-            key, self._trials, self.probs, shape=shape, dtype=self.dtype
-        ).astype(int)
+        draws = jax.random.multinomial(key, self._trials, self.probs, shape=shape, dtype=self.dtype)
+        return draws.astype(int)
 
     def _entropy(self) -> Array:
         # The log-probability is a sum over outcomes, and each outcome's count is binomial.

@@ -123,9 +123,8 @@ class DerivedFamily(ExponentialFamily):
     def __init__(self, theta: Numbers):
         theta, _ = self._read(theta, "The natural parameters", {})
         self._assign(theta=theta)
-        self.theta = poison(
-            self.theta, _is_normalisable(type(self), jax.lax.stop_gradient(self.theta))
-        )
+        is_inside = _is_normalisable(type(self), jax.lax.stop_gradient(self.theta))
+        self.theta = poison(self.theta, is_inside)
         problem = "The natural parameters lie outside the domain: the log-partition is not finite"
         valid(self, theta, problem + ", or could not be computed accurately")
 
@@ -180,9 +179,9 @@ class DerivedFamily(ExponentialFamily):
         return map_batch(of_member, self.batch_shape, self.theta)
 
     def _points(self) -> Array | None:
-        return (
-            jnp.asarray(self.space.points, self.dtype) if isinstance(self.space, Points) else None
-        )
+        if isinstance(self.space, Points):
+            return jnp.asarray(self.space.points, self.dtype)
+        return None
 
     def _log_density(self, x: Array) -> Array:
         pairing = jnp.sum(self._statistics(x) * self.theta, axis=-1)
@@ -202,9 +201,8 @@ class DerivedFamily(ExponentialFamily):
         entropy = self.psi._value(self.theta) - jnp.sum(self.theta * self.expectation, axis=-1)
         if not self.has_carrier:
             return entropy
-        return entropy - self._expect(
-            lambda rule, mass: rule.total(mass * self._carrier(rule.nodes))
-        )
+        of_carrier = self._expect(lambda rule, mass: rule.total(mass * self._carrier(rule.nodes)))
+        return entropy - of_carrier
 
     def _kl(self, other: Self) -> Array:
         return self.psi._divergence(other.theta, self.theta)

@@ -69,9 +69,8 @@ class Proportions(ExponentialFamily):
 
     def _entropy(self) -> Array:
         alpha = _with_total(self.natural)
-        return _less_total(
-            log_gamma_gap(alpha) - alpha * digamma_gap(alpha)
-        ) + self.expectation.sum(-1)
+        gaps = log_gamma_gap(alpha) - alpha * digamma_gap(alpha)
+        return _less_total(gaps) + self.expectation.sum(-1)
 
     def _kl(self, other: Self) -> Array:
         a, c = _with_total(self.natural), _with_total(other.natural)
@@ -91,9 +90,8 @@ class Proportions(ExponentialFamily):
 
     @classmethod
     def _log_partition(cls, theta: Array, **_: Any) -> Array:
-        return jnp.sum(theta * log_shares(theta), -1) + _less_total(
-            log_gamma_gap(_with_total(theta))
-        )
+        leading = jnp.sum(theta * log_shares(theta), -1)
+        return leading + _less_total(log_gamma_gap(_with_total(theta)))
 
     @classmethod
     def _from_expectation(cls, eta: Array, **_: Any) -> Self:
@@ -210,9 +208,8 @@ def _gaps_from_afar(a: Array, c: Array) -> Array:
     rest = -jnp.expm1(log_shares(a)) * _total(a)
     by_slope = -rest * trigamma_gap(a + rest / 2)
     slopes = digamma_gap(_with_total(a))
-    drops = jnp.where(
-        rest < epsilon(a) ** (1 / 3) * a, by_slope, slopes[..., :-1] - slopes[..., -1:]
-    )
+    is_dominant = rest < epsilon(a) ** (1 / 3) * a
+    drops = jnp.where(is_dominant, by_slope, slopes[..., :-1] - slopes[..., -1:])
     rise = log_gamma_gap(_with_total(c)) - log_gamma_gap(_with_total(a))
     return _less_total(rise) - jnp.sum((c - a) * drops, axis=-1)
 

@@ -73,9 +73,8 @@ class GammaShaped(ExponentialFamily):
         return -deviance - jnp.log(x) - log_gamma_gap(shape)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return self._centre_of(
-            jax.random.gamma(key, self.concentration, shape, self.dtype) / self._rate
-        )
+        z = jax.random.gamma(key, self.concentration, shape, self.dtype) / self._rate
+        return self._centre_of(z)
 
     def _entropy_of_logarithm(self) -> Array:
         shape = self.concentration

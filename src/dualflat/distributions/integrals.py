@@ -34,10 +34,8 @@ def is_integrable(*members: Distribution) -> bool:
     """Whether one rule can cover them: they share a finite set, the counts, or an interval."""
     if _points(*members) is not None:
         return True
-    kinds = {
-        None if s.bounds is None else s.is_discrete or s.bounds
-        for s in (p.support for p in members)
-    }
+    supports = [p.support for p in members]
+    kinds = {None if s.bounds is None else s.is_discrete or s.bounds for s in supports}
     return len(kinds) == 1 and None not in kinds
 
 
@@ -72,9 +70,8 @@ def rule_for(*members: Distribution, emphasis: Integrand | None = None, parts: i
         assert support.bounds is not None
         panels = ladder(join(*(p._landmarks() for p in members)))
         if emphasis is not None:
-            panels, error = refine(
-                panels, on_line(frozen(emphasis, members[0].dtype), support.bounds)
-            )
+            integrand = on_line(frozen(emphasis, members[0].dtype), support.bounds)
+            panels, error = refine(panels, integrand)
             failed = ~(error < tolerance(error))
         rule = interval_rule(panels.split(parts), support.bounds)
     masses = jnp.exp(jnp.stack([log_density(p, rule.nodes) for p in members]) + rule.log_weights)
@@ -82,9 +79,8 @@ def rule_for(*members: Distribution, emphasis: Integrand | None = None, parts: i
     useful = masses.sum(0) > 0
     if emphasis is not None:
         useful |= is_weighty(jax.lax.stop_gradient(emphasis(rule.nodes)) + rule.log_weights)
-    return rule.keep(useful).unless(
-        failed | jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
-    )
+    failed |= jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
+    return rule.keep(useful).unless(failed)
 
 
 def standardised(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
@@ -130,9 +126,8 @@ def integrate_kl(p: Distribution, q: Distribution) -> Array:
         rule = rule_for(p, q)
         log_p, log_q = log_density(p, rule.nodes), log_density(q, rule.nodes)
         mass_p, mass_q = jnp.exp(log_p + rule.log_weights), jnp.exp(log_q + rule.log_weights)
-        return rule.total(
-            entropy_gap(mass_p, mass_q, jnp.where(mass_p > 0, log_q - log_p, jnp.inf))
-        )
+        change = jnp.where(mass_p > 0, log_q - log_p, jnp.inf)
+        return rule.total(entropy_gap(mass_p, mass_q, change))
 
     return map_batch(of_pair, p.batch_shape, p, q)
 

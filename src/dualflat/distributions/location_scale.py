@@ -152,10 +152,8 @@ class StudentT(LocationScale):
         log1p, is_tail = _log1p_square(z / jnp.sqrt(self.df)), z**2 > self.df
         # Near the normal limit, the second form keeps the derivative in df accurate.
         z2 = jnp.where(is_tail, 0, z) ** 2
-        kernel = (
-            jnp.where(is_tail, half * log1p, z2 / 2 - half * log_gap(z2 / self.df, log1p))
-            + log1p / 2
-        )
+        central = z2 / 2 - half * log_gap(z2 / self.df, log1p)
+        kernel = jnp.where(is_tail, half * log1p, central) + log1p / 2
         return constant - kernel - jnp.log(self.scale)
 
     def _draw(self, key: Array, shape: Shape) -> Array:

@@ -102,19 +102,16 @@ class Mixture(Distribution):
 
     def _average(self, values: Array) -> Array:
         weights = self.weights.reshape(self.weights.shape + (1,) * len(self.event_shape))
-        return jnp.sum(
-            weights * jnp.where(weights > 0, values, finite_part(values)),
-            axis=len(self.batch_shape),
-        )
+        values = jnp.where(weights > 0, values, finite_part(values))
+        return jnp.sum(weights * values, axis=len(self.batch_shape))
 
     def _log_density(self, x: Array) -> Array:
         x = self._against_components(x)
         is_count = self.components.support.is_discrete  # A rule has nodes between the counts.
         logs = log_density(self.components, x) if is_count else self.components.log_prob(x)
         # The weights stay factors, so that one of 0 keeps its derivative.
-        top = finite_part(
-            jax.lax.stop_gradient(logs + jnp.log(self.weights)).max(-1, keepdims=True)
-        )
+        weighted = jax.lax.stop_gradient(logs + jnp.log(self.weights))
+        top = finite_part(weighted.max(-1, keepdims=True))
         ratios = jnp.exp(jnp.minimum(logs - top, math.log(jnp.finfo(logs.dtype).max) - 1))
         return safe_log(jnp.sum(self.weights * ratios, axis=-1)) + top[..., 0]
 

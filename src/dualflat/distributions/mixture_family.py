@@ -68,9 +68,8 @@ class MixtureFamily(Potential):
 
     def _value(self, x: Array) -> Array:
         masses, inside = self._mixed(x), self.domain.contains(x)
-        value = jnp.sum(masses * jnp.log(or_one(masses)), -1) - matmul(
-            _all_weights(x), self.offsets
-        )
+        offset = matmul(_all_weights(x), self.offsets)
+        value = jnp.sum(masses * jnp.log(or_one(masses)), -1) - offset
         return jnp.where(inside, value, jnp.nan)
 
     def _divergence(self, x: Array, y: Array) -> Array:

@@ -11,7 +11,7 @@ from dualflat.distributions.base import Shape, moved
 from dualflat.distributions.flat import ExponentialFamily
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import POSITIVE_DEFINITE, VECTOR, poison
-from dualflat.numerics.linalg import epsilon
+from dualflat.numerics.linalg import einsum, epsilon
 from dualflat.numerics.matrices import (
     apply,
     diagonal,
@@ -90,9 +90,8 @@ class MultivariateNormal(ExponentialFamily):
         return -(self._distance2(x) + log_det(self.covariance) + x.shape[-1] * LOG_2PI) / 2
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return self.loc + apply(
-            self._root, jax.random.normal(key, shape + self.event_shape, self.dtype)
-        )
+        noise = jax.random.normal(key, shape + self.event_shape, self.dtype)
+        return self.loc + apply(self._root, noise)
 
     def _entropy(self) -> Array:
         return (log_det(self.covariance) + self.loc.shape[-1] * (1 + LOG_2PI)) / 2
@@ -134,9 +133,7 @@ class MultivariateNormal(ExponentialFamily):
     def _scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
         offsets = centres - centre
         weights = weights.reshape(weights.shape + (1,) * (offsets.ndim - weights.ndim))
-        return symmetric(
-            jnp.einsum("n...i,n...j->...ij", weights * offsets, offsets, precision="highest")
-        )
+        return symmetric(einsum("n...i,n...j->...ij", weights * offsets, offsets))
 
     @classmethod
     def _from_moments(cls, centre: Array, spread: Any, **_: Any) -> Self:

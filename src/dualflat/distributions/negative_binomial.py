@@ -69,13 +69,11 @@ class NegativeBinomial(Distribution):
         mean, r = self.mean, self.concentration
         count = jnp.where(x == 0, 1, x)
         excess = (x - mean) / (r + mean)
-        log_ratio = jnp.where(
-            excess > -0.5, jnp.log1p(jnp.maximum(excess, -0.5)), jnp.log((r + x) / (r + mean))
-        )
+        close = jnp.log1p(jnp.maximum(excess, -0.5))
+        log_ratio = jnp.where(excess > -0.5, close, jnp.log((r + x) / (r + mean)))
         of_failures = r * log_gap(excess, log_ratio)
-        of_count = count * log_gap(
-            (mean - x) / count / (1 + mean / r), jnp.log(mean / count) + log_ratio
-        )
+        shortfall = (mean - x) / count / (1 + mean / r)
+        of_count = count * log_gap(shortfall, jnp.log(mean / count) + log_ratio)
         constant = stirling(r + x) - stirling(r) - jnp.log1p(x / r) / 2 - log_factorial_gap(x)
         return constant - of_failures - jnp.where(x == 0, mean / (1 + mean / r), of_count)
 

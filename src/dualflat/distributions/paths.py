@@ -31,9 +31,8 @@ def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
     t = as_inside(PROBABILITY, t, "`t`", like=p.dtype)
     pair = _stacked(p, q, t)
     rank = len(pair.batch_shape) - 1
-    return Mixture(
-        jnp.stack([1 - t, t], axis=-1), jax.tree.map(lambda a: jnp.moveaxis(a, 0, rank), pair)
-    )
+    components = jax.tree.map(lambda a: jnp.moveaxis(a, 0, rank), pair)
+    return Mixture(jnp.stack([1 - t, t], axis=-1), components)
 
 
 def _geodesic(p: F, q: F, t: Numbers, average: str) -> F:

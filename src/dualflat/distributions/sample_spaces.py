@@ -96,10 +96,8 @@ class Interval(SampleSpace):
 
     def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
         # Choose a panel by its mass, and invert the distribution function within it.
-        panels, integrand = (
-            adaptive_panels(log_kernel, self.bounds, dtype)[0],
-            on_line(log_kernel, self.bounds),
-        )
+        panels, _ = adaptive_panels(log_kernel, self.bounds, dtype)
+        integrand = on_line(log_kernel, self.bounds)
         log_masses, (outer, inner) = panels.log_masses(integrand), jax.random.split(key)
         chosen = jax.random.choice(outer, len(log_masses), shape, p=jax.nn.softmax(log_masses))
         targets = log_masses[chosen] - jax.random.exponential(inner, shape, dtype)

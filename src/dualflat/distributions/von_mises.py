@@ -72,9 +72,8 @@ class VonMises(ExponentialFamily):
         def propose(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             key, angle, accepted = carry
             key, proposal, test = jax.random.split(key, 3)
-            new = 2 * jnp.arctan(
-                jax.random.cauchy(proposal, shape, k.dtype) / jnp.sqrt(2 * k + root)
-            )
+            tangent = jax.random.cauchy(proposal, shape, k.dtype) / jnp.sqrt(2 * k + root)
+            new = 2 * jnp.arctan(tangent)
             c = (root + 1) / (root + 1 + 2 * k) + k * _versine(new)
             rejected = jax.random.uniform(test, shape, k.dtype) > c * jnp.exp(1 - c)
             return key, jnp.where(accepted, angle, new), accepted | ~rejected

@@ -47,9 +47,8 @@ class Weibull(Distribution):
         return jnp.log(self.concentration) - jnp.log(x) + z - jnp.exp(z)
 
     def _draw(self, key: Array, shape: Shape) -> Array:
-        return self.scale * jax.random.exponential(key, shape, self.dtype) ** (
-            1 / self.concentration
-        )
+        waiting = jax.random.exponential(key, shape, self.dtype)
+        return self.scale * waiting ** (1 / self.concentration)
 
     def _entropy(self) -> Array:
         k = self.concentration
@@ -64,9 +63,8 @@ class Weibull(Distribution):
 
     def _relative_to(self, anchor: Self) -> Self:
         power = anchor.concentration
-        return type(self)(
-            jnp.exp(power * log_ratio(self.scale, anchor.scale)), self.concentration / power
-        )
+        scale = jnp.exp(power * log_ratio(self.scale, anchor.scale))
+        return type(self)(scale, self.concentration / power)
 
     def _landmarks(self) -> Landmarks:
         return Landmarks(jnp.log(self.scale), 0.5 / self.concentration)

@@ -96,9 +96,8 @@ class Wishart(ExponentialFamily):
         halves = (self.df[..., None] - jnp.arange(self._size, dtype=self.dtype)) / 2
         pivots = jnp.sqrt(2 * jax.random.gamma(on, halves, (*shape, self._size), self.dtype))
         noise = jnp.tril(jax.random.normal(below, shape + self.event_shape, self.dtype), -1)
-        root = matmul(
-            jnp.linalg.cholesky(self.scale), noise + pivots[..., None] * identity_like(noise)
-        )
+        triangle = noise + pivots[..., None] * identity_like(noise)
+        root = matmul(jnp.linalg.cholesky(self.scale), triangle)
         return matmul(root, root.mT)
 
     def _entropy(self) -> Array:

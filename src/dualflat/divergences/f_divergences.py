@@ -45,9 +45,8 @@ def f_divergence(f: Callable[[Array], Array], p: Distribution, q: Distribution) 
     generator = Staged(lambda r: jnp.asarray(f(r), r.dtype).reshape(()), one)
     if is_concrete(at_one := generator(one)) and not abs(at_one) <= 100 * epsilon(one):
         raise DomainError(f"The generator of an f-divergence has f(1) = 0, got {at_one}.")
-    return computed(
-        _over_pairs(_f_divergence, p, q, generator), "The divergence (is f convex?)", p, q
-    )
+    values = _over_pairs(_f_divergence, p, q, generator)
+    return computed(values, "The divergence (is f convex?)", p, q)
 
 
 def jensen_shannon(p: Distribution, q: Distribution) -> Array:
@@ -94,12 +93,8 @@ def _scaled_renyi(p: Distribution, q: Distribution, a: Array) -> Array:
     check_pair(p, q)
     is_flat = type(p) is type(q) and isinstance(p, ExponentialFamily)
     q = check_same_family(p, q) if is_flat else q
-    return computed(
-        _over_pairs(_closed_renyi if is_flat else _integrated_renyi, p, q, a),
-        "The divergence",
-        p,
-        q,
-    )
+    values = _over_pairs(_closed_renyi if is_flat else _integrated_renyi, p, q, a)
+    return computed(values, "The divergence", p, q)
 
 
 @eqx.filter_jit
@@ -186,14 +181,12 @@ def _f_terms(f: Staged, log_p: Array, log_q: Array) -> tuple[Array, Array]:
 
     def relative(change: Array) -> Array:
         ratio = jnp.exp(change)
-        return bregman(jnp.vectorize(f), ratio, jnp.ones_like(ratio), ndim=0) * jnp.exp(
-            -jnp.where(change > 0, change, 0)
-        )
+        gap = bregman(jnp.vectorize(f), ratio, jnp.ones_like(ratio), ndim=0)
+        return gap * jnp.exp(-jnp.where(change > 0, change, 0))
 
     inside = jnp.where(jnp.abs(change) < limit, change, jnp.sign(change) * limit)
-    ends = relative(
-        jnp.array([[-1], [1]], log_p.dtype) * (limit - jnp.arange(3, dtype=log_p.dtype))
-    )
+    outermost = limit - jnp.arange(3, dtype=log_p.dtype)
+    ends = relative(jnp.array([[-1], [1]], log_p.dtype) * outermost)
     first, second, third = jnp.unstack(ends[(change > 0).astype(int)], axis=-1)
     rise, beyond = first - second, jnp.abs(change - inside)
     is_level = jnp.abs(rise) <= 1e3 * epsilon(rise) * jnp.maximum(jnp.abs(first), 1)

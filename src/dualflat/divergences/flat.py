@@ -51,9 +51,8 @@ def _skewed(p: ExponentialFamily, q: ExponentialFamily, a: Array) -> Array:
     middle = on_geodesic(q, p, a, "_e_average")
     value = jnp.where(is_poisoned(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
     value = as_divergence(value, are_equal(*broadcast_pair(p, q)))
-    return poison(
-        value, jnp.broadcast_to(~(is_poisoned(p) | is_poisoned(q) | jnp.isnan(a)), value.shape)
-    )
+    is_bad = is_poisoned(p) | is_poisoned(q) | jnp.isnan(a)
+    return poison(value, jnp.broadcast_to(~is_bad, value.shape))
 
 
 def _blend(weight: Array, first: Array, second: Array) -> Array:

@@ -55,9 +55,7 @@ def check_divergence(
         # A wrong derivative rule passes the tests above, but not a comparison of values.
         direction = generic(t.shape, t.dtype) / np.array([or_one(m.norms()) for m in metrics])
         v = epsilon(t) ** 0.25 * direction
-        form = np.array(
-            [np.dot(metric.mv(step), step) for metric, step in zip(metrics, v, strict=True)]
-        )
+        form = np.array([np.dot(g.mv(step), step) for g, step in zip(metrics, v, strict=True)])
         return pairwise(t, t + v) + pairwise(t, t - v) - form, 0.05 * form + 1e3 * epsilon(t)
 
     report.add("D is never negative", is_nonnegative)
@@ -94,10 +92,8 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
 
     def slope_matches() -> tuple[Any, Any]:
         h, middle = epsilon(x) ** (1 / 3), x + d / 2
-        slope, gradient = (
-            (psi(middle + h * d) - psi(middle - h * d)) / (2 * h),
-            psi.gradient(middle),
-        )
+        slope = (psi(middle + h * d) - psi(middle - h * d)) / (2 * h)
+        gradient = psi.gradient(middle)
         scale = size(psi.gradient(x), d) + size(gradient, d) + np.abs(psi(middle))
         return slope - dot(gradient, d), 1e3 * h**2 * scale
 
@@ -108,9 +104,8 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
 
     def divergence_matches() -> tuple[Any, Any]:
         gap = psi(other) - psi(x) - dot(psi.gradient(x), d)
-        return psi.divergence(other, x) - gap, tol * (
-            np.abs(psi(x)) + np.abs(gap) + size(psi.gradient(x), d)
-        )
+        scale = np.abs(psi(x)) + np.abs(gap) + size(psi.gradient(x), d)
+        return psi.divergence(other, x) - gap, tol * scale
 
     def inverts() -> tuple[Any, Any]:
         y = psi.gradient(x)
@@ -119,9 +114,8 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
 
     def fenchel() -> tuple[Any, Any]:
         y = psi.gradient(x)
-        return psi(x) + psi.conjugate(y) - dot(x, y), tol * (
-            np.abs(psi(x)) + size(x, y) + size(d, y)
-        )
+        scale = np.abs(psi(x)) + size(x, y) + size(d, y)
+        return psi(x) + psi.conjugate(y) - dot(x, y), tol * scale
 
     if not report.add("ψ is finite", lambda: (0 * psi(x), 1)):
         return

@@ -87,10 +87,9 @@ class DensitySource(Source):
         log_total = jax.nn.logsumexp(logs + rule.log_weights)
         masses = jnp.exp(logs + rule.log_weights - log_total)
         sound = jnp.isfinite(rule.total(masses * (1 + scores**2)))
-        # Other libraries' normalising constants can be off in the seventh digit.
-        return (
-            sound & (jnp.abs(log_total) < epsilon(masses) ** 0.35) if self.is_normalised else sound
-        )
+        if self.is_normalised:  # Other libraries' constants can be off in the seventh digit.
+            sound &= jnp.abs(log_total) < epsilon(masses) ** 0.35
+        return sound
 
 
 class Summed(DensitySource):
@@ -119,9 +118,8 @@ class Counted(DensitySource):
         missed = (outside & (heights > heights.max() + math.log(epsilon(point)))).any()
         counts = first + jnp.arange(_WINDOW, dtype=point.dtype)
         is_outer = (counts > first + _WINDOW - 256) | ((counts < first + 256) & (first > lower))
-        return Rule(
-            counts, jnp.where(counts <= upper, 0, -jnp.inf).astype(point.dtype), is_outer
-        ).unless(missed)
+        log_weights = jnp.where(counts <= upper, 0, -jnp.inf).astype(point.dtype)
+        return Rule(counts, log_weights, is_outer).unless(missed)
 
 
 class Integrated(DensitySource):

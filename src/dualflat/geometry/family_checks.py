@@ -1,7 +1,7 @@
 """Numerical tests of a user's own family."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -31,15 +31,15 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
         raise TypeError(f"Give one member of the family, such as Gamma(2, 3). Got {p}.")
     report, tol = Report(type(p).__name__), epsilon(jnp.zeros((), p.dtype)) ** 0.45
     has_support = not isinstance(getattr(p, "space", None), Unspecified)
-    draws = cache(
-        lambda: np.asarray(p.sample(jax.random.key(0) if key is None else key, _DRAWS), p.dtype)
-    )
+
+    @cache
+    def draws() -> np.ndarray:
+        return np.asarray(p.sample(jax.random.key(0) if key is None else key, _DRAWS), p.dtype)
 
     def sampled(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
         values = np.asarray(f(draws()), float)
-        return values.mean(0) - exact, _STANDARD_ERRORS * values.std(
-            0
-        ) / _DRAWS**0.5 + tol * np.abs(exact)
+        noise = _STANDARD_ERRORS * values.std(0) / _DRAWS**0.5
+        return values.mean(0) - exact, noise + tol * np.abs(exact)
 
     integrable = has_support and (isinstance(p, DerivedFamily) or p.support.bounds is not None)
     if integrable:
@@ -47,9 +47,8 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
 
     def integrated(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
         values = np.asarray(f(nodes))
-        return np.tensordot(masses, values, 1) - exact, tol * np.tensordot(
-            masses, np.abs(values), 1
-        )
+        scale = np.tensordot(masses, np.abs(values), 1)
+        return np.tensordot(masses, values, 1) - exact, tol * scale
 
     expected = integrated if integrable else sampled
     if integrable:
@@ -57,22 +56,24 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
     else:
         report.skipped.append("the total mass, which needs a support to sum or integrate over")
     if has_support:
-        log_p = lambda x: compiled(p, "_log_density", x)  # noqa: E731
+        log_p = partial(compiled, p, "_log_density")
         report.add("the entropy is −E[log p]", lambda: expected(log_p, -p.entropy()))
         report.add("draws have that entropy", lambda: sampled(p.log_prob, -p.entropy()))
     if isinstance(p, ExponentialFamily):
         _test_coordinates(report, p, tol)
     if has_support and isinstance(p, ExponentialFamily):
-        f = lambda x: np.asarray(compiled(p, "_statistics", x))  # noqa: E731
         eta = np.asarray(p.expectation)
-        products = lambda x: np.einsum("ni,nj->nij", f(x) - eta, f(x) - eta)  # noqa: E731
+
+        def f(x: Any) -> np.ndarray:
+            return np.asarray(compiled(p, "_statistics", x))
+
+        def products(x: Any) -> np.ndarray:
+            return np.einsum("ni,nj->nij", f(x) - eta, f(x) - eta)
 
         def density_matches() -> tuple[Any, Any]:
             terms = f(draws()) * np.asarray(p.natural)
-            error = (
-                terms.sum(-1) - p.potential(p.natural) + p.carrier(draws()) - p.log_prob(draws())
-            )
-            return error, tol * (1 + np.abs(terms).sum(-1))
+            log_p = terms.sum(-1) - p.potential(p.natural) + p.carrier(draws())
+            return log_p - p.log_prob(draws()), tol * (1 + np.abs(terms).sum(-1))
 
         report.add("log p = ⟨θ, F⟩ − ψ + carrier", density_matches)
         report.add("η = E[F]", lambda: expected(f, eta))
@@ -110,23 +111,16 @@ def _test_coordinates(report: Report, p: ExponentialFamily, tol: float) -> None:
         rounding = 100 * epsilon(theta) * (1 + np.abs(psi(theta)) + np.abs(eta) @ np.abs(theta))
         return kl(p, p.from_natural(nearby, **p._fixed)) - gap, tol * gap + rounding
 
-    def returns_to_p(q: Distribution) -> tuple[Any, Any]:
-        return np.sqrt(kl(p, q)), tol
+    def inverts(construct: Callable[..., Distribution], coordinates: Any) -> tuple[Any, Any]:
+        return np.sqrt(kl(p, construct(coordinates, **p._fixed))), tol
+
+    def fenchel() -> tuple[Any, Any]:
+        error = psi(theta) + p.dual_potential(eta) - theta @ eta
+        return error, tol * (1 + np.abs(theta) @ np.abs(eta))
 
     report.add("η = ∇ψ(θ)", lambda: (psi.gradient(theta) - eta, tol * (np.abs(eta) + scale)))
-    report.add(
-        "from_natural inverts natural", lambda: returns_to_p(p.from_natural(theta, **p._fixed))
-    )
-    report.add(
-        "from_expectation inverts expectation",
-        lambda: returns_to_p(p.from_expectation(eta, **p._fixed)),
-    )
+    report.add("from_natural inverts natural", lambda: inverts(p.from_natural, theta))
+    report.add("from_expectation inverts expectation", lambda: inverts(p.from_expectation, eta))
     report.add("the Hessians of ψ and φ are inverses", hessians_are_inverses)
     report.add("KL(p ‖ q) is the Bregman divergence B(θ_q, θ_p)", kl_is_bregman)
-    report.add(
-        "the Fenchel equality ψ + φ = ⟨θ, η⟩",
-        lambda: (
-            psi(theta) + p.dual_potential(eta) - theta @ eta,
-            tol * (1 + np.abs(theta) @ np.abs(eta)),
-        ),
-    )
+    report.add("the Fenchel equality ψ + φ = ⟨θ, η⟩", fenchel)

@@ -83,9 +83,8 @@ def _(p: d.Logistic, q: d.Logistic) -> Array:
 
 @squared_distance.register
 def _(p: d.StudentT, q: d.StudentT) -> Array:
-    return _half_plane(
-        p.loc - q.loc, p.scale, q.scale, (p.df + 1) / (p.df + 3), 2 * p.df / (p.df + 3)
-    )
+    g_shift, g_scale = (p.df + 1) / (p.df + 3), 2 * p.df / (p.df + 3)
+    return _half_plane(p.loc - q.loc, p.scale, q.scale, g_shift, g_scale)
 
 
 @squared_distance.register
@@ -139,9 +138,8 @@ def _solved(make: Callable[[], Source], start: Array, end: Array) -> Array:
 def _first_variation(make: Callable[[], Source], ends: Any, moves: Any) -> tuple[Array, Array]:
     spray = Spray(make())
     nodes = connect(spray, *ends)
-    first, last = jax.vmap(lambda node: matmul(spray.metric(node[0]), node[1]))(
-        nodes[np.array([0, -1])]
-    )
+    outer = nodes[np.array([0, -1])]
+    first, last = jax.vmap(lambda node: matmul(spray.metric(node[0]), node[1]))(outer)
     return squared_length(spray, nodes), 2 * jnp.sum(last * moves[1] - first * moves[0])
 
 
@@ -247,10 +245,8 @@ def _sinh_ratio(square: Array) -> Array:
 
 @squared_distance.register
 def _(p: DerivedFamily, q: DerivedFamily) -> Array:
-    potential = p.potential
-    return _solved(
-        lambda: PotentialSource(potential, jax.tree_util.Partial(jnp.asarray)), p.natural, q.natural
-    )
+    potential, identity = p.potential, jax.tree_util.Partial(jnp.asarray)
+    return _solved(lambda: PotentialSource(potential, identity), p.natural, q.natural)
 
 
 @squared_distance.register
@@ -263,9 +259,8 @@ def squared_distance_with_any_df(p: d.StudentT, q: d.StudentT) -> Array:
     start = jnp.stack([jnp.log(p.df), 0, 0])
     end = jnp.stack([jnp.log(q.df), (q.loc - p.loc) / p.scale, log_ratio(q.scale, p.scale)])
     held = p.df == q.df
-    free = _in_chart(
-        lambda t: d.StudentT(jnp.exp(t[0]), t[1], jnp.exp(t[2])), start, jnp.where(held, start, end)
-    )
+    end = jnp.where(held, start, end)
+    free = _in_chart(lambda t: d.StudentT(jnp.exp(t[0]), t[1], jnp.exp(t[2])), start, end)
     # The distance jumps where df stops being held, so it has no derivative in df there.
     p, q = (eqx.tree_at(lambda r: r.df, r, without_slope(r.df, held)) for r in (p, q))
     return jnp.where(held, squared_distance(p, q), free)

@@ -37,9 +37,8 @@ class Spray(eqx.Module):
         local = self.source.at(x)
         metric, forces = local.metric().dense(), [local.connection(v, self.alpha)]
         for u in carried:
-            forces.append(
-                directional(lambda v: local.connection(v, self.transport_alpha), u)(v) / 2
-            )
+            bend = directional(lambda v: local.connection(v, self.transport_alpha), u)(v)
+            forces.append(bend / 2)
         return jnp.stack([v, *(-solve_definite(metric, force) for force in forces)]), metric
 
 
@@ -126,9 +125,8 @@ def integrate(
         return (now.left > 0) & (now.trials < budget) & (now.h > epsilon(state))
 
     one = jnp.ones((), state.dtype)
-    first = Progress(
-        state, jnp.zeros_like(state), one, jnp.int32(0), one, jnp.zeros(record, state.dtype)
-    )
+    grid = jnp.zeros(record, state.dtype)
+    first = Progress(state, jnp.zeros_like(state), one, jnp.int32(0), one, grid)
     return jax.lax.while_loop(unfinished, trial, first)
 
 

@@ -73,9 +73,8 @@ def _chart(members: Any, weights: Array) -> tuple[Callable[[Array], Any], Array]
         free = {name: z if name == "loc" else jnp.exp(z) for name, z in zip(own, t, strict=True)}
         return type(members)(**held, **free)
 
-    return chart, jnp.stack(
-        [average(a if name == "loc" else jnp.log(a), weights) for name, a in own.items()]
-    )
+    free = [a if name == "loc" else jnp.log(a) for name, a in own.items()]
+    return chart, jnp.stack([average(a, weights) for a in free])
 
 
 class _Descent(NamedTuple):
@@ -120,17 +119,14 @@ def _mean(members: Any, weights: Array) -> Any:
 
     def unfinished(now: _Descent) -> Array:
         small = size(now) <= eps**0.6 * jnp.sqrt(now.cost)
-        return (now.steps == 0) | (
-            ~small & (now.rate > 1e-9) & (now.steps < _MAX_STEPS) & (now.cost < jnp.inf)
-        )
+        can_go_on = (now.rate > 1e-9) & (now.steps < _MAX_STEPS) & (now.cost < jnp.inf)
+        return (now.steps == 0) | (~small & can_go_on)
 
     def descend(_: Any, start: Array) -> Array:
         zero, one = jnp.zeros_like(start), jnp.ones((), start.dtype)
-        last = jax.lax.while_loop(
-            unfinished, step, _Descent(start, jnp.inf * one, zero, zero, one, jnp.int32(0))
-        )
-        return poison(
-            last.point, (last.cost < jnp.inf) & (size(last) <= eps**0.4 * (1 + jnp.sqrt(last.cost)))
-        )
+        first = _Descent(start, jnp.inf * one, zero, zero, one, jnp.int32(0))
+        last = jax.lax.while_loop(unfinished, step, first)
+        is_stationary = size(last) <= eps**0.4 * (1 + jnp.sqrt(last.cost))
+        return poison(last.point, (last.cost < jnp.inf) & is_stationary)
 
     return restore(chart(jax.lax.custom_root(jax.grad(cost), start, descend, solve_linear)))

@@ -73,16 +73,14 @@ class Geometry(eqx.Module):
     @classmethod
     def from_divergence(cls, divergence: Callable[[Array, Array], Array]) -> "Geometry":
         """g = −∂∂′D. α = −1 differentiates twice in the first argument, α = +1 in the second."""
-        return cls(
-            from_divergence(divergence), _origin=f"Geometry.from_divergence({name_of(divergence)})"
-        )
+        origin = f"Geometry.from_divergence({name_of(divergence)})"
+        return cls(from_divergence(divergence), _origin=origin)
 
     @classmethod
     def from_potential(cls, potential: Potential | Map) -> "Geometry":
         """g = ∇²ψ, with coordinates that are flat for α = +1. A matrix is its lower triangle."""
-        return cls(
-            from_potential(potential), _origin=f"Geometry.from_potential({name_of(potential)})"
-        )
+        origin = f"Geometry.from_potential({name_of(potential)})"
+        return cls(from_potential(potential), _origin=origin)
 
     @classmethod
     def from_model(
@@ -165,9 +163,8 @@ class Geometry(eqx.Module):
 
     def connection(self, t: Numbers, v: Numbers, alpha: Numbers = 0.0) -> Array:
         """Γ[i, j, k] v[i] v[j], with no tensor formed. This is all that an optimizer needs."""
-        return self._apply(
-            operations.connection, {"t": t, "v": v}, needs_inverse=False, alpha=alpha
-        )
+        vectors = {"t": t, "v": v}
+        return self._apply(operations.connection, vectors, needs_inverse=False, alpha=alpha)
 
     def covariant_derivative(
         self, field: Map, t: Numbers, v: Numbers, alpha: Numbers = 0.0
@@ -199,9 +196,8 @@ class Geometry(eqx.Module):
     ) -> Array:
         """R(u, v, v, u), divided by the squared area of the parallelogram of u and v."""
         failure = DomainError("`u` and `v` must span a plane")
-        return self._apply(
-            operations.sectional_curvature, {"t": t, "u": u, "v": v}, failure, alpha=alpha
-        )
+        vectors = {"t": t, "u": u, "v": v}
+        return self._apply(operations.sectional_curvature, vectors, failure, alpha=alpha)
 
     def error(self, t: Numbers) -> operations.Errors:
         """The errors of the metric and the cubic tensor. If sampled, one standard error."""
@@ -226,10 +222,8 @@ class Geometry(eqx.Module):
     ) -> Array:
         """Where the α-geodesic from t with velocity v is at time 1."""
         failure = DomainError("The geodesic leaves the domain, or runs to infinity, before time 1")
-        vectors = {"t": t, "v": v}
-        return self._apply(
-            operations.exp, vectors, failure, solver_dtype(dtype), throw, alpha=alpha
-        )
+        vectors, dtype = {"t": t, "v": v}, solver_dtype(dtype)
+        return self._apply(operations.exp, vectors, failure, dtype, throw, alpha=alpha)
 
     def log(
         self,
@@ -384,9 +378,8 @@ def _run(
     """The results for a batch, and which of them failed."""
 
     def checked(sound: list[Array], *vectors: Array) -> tuple[Any, Array]:
-        result = jax.tree.map(
-            partial(poison, valid=jnp.array(sound).all()), operation(source, *vectors, **options)
-        )
+        result = operation(source, *vectors, **options)
+        result = jax.tree.map(partial(poison, valid=jnp.array(sound).all()), result)
         return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
 
     return _at_each(checked, arrays[0], sound, *arrays)

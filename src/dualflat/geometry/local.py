@@ -206,9 +206,12 @@ class Embedded(Local):
 
     def secant(self, other: Array, alpha: float) -> Array:
         flat, dual = (1, 0) if alpha > 0 else (0, 1)
-        _, pull, here = jax.vjp(
-            lambda t: ((e := self.embed(t))[dual], e[flat]), self.point, has_aux=True
-        )
+
+        def embed(t: Array) -> tuple[Array, Array]:
+            pair = self.embed(t)
+            return pair[dual], pair[flat]
+
+        _, pull, here = jax.vjp(embed, self.point, has_aux=True)
         return pull(self.embed(other)[flat] - here)[0]
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
@@ -238,6 +241,7 @@ class Embedded(Local):
             return first, first
 
         (m2, e2), (m1, e1) = jax.jacfwd(slopes, has_aux=True)(jnp.zeros(size, frame.dtype))
-        metric, m2, e2 = symmetric(matmul(m1.T, e1)), *(poison(a, self.is_smooth) for a in (m2, e2))
+        metric = symmetric(matmul(m1.T, e1))
+        m2, e2 = poison(m2, self.is_smooth), poison(e2, self.is_smooth)
         tensors = Tensors(metric, einsum("nij,nk->ijk", m2, e1), einsum("nij,nk->ijk", e2, m1))
         return tensors, (m1, e1), (m2, e2)

@@ -34,9 +34,7 @@ def fit_margins(table: Numbers, margins: Mapping[int | tuple[int, ...], Numbers]
             "`margins` must map axes to their sums, as in {0: row_sums, 1: column_sums}."
         )
     given = {"`table`": table} | {f"`margins[{key}]`": value for key, value in margins.items()}
-    table, *sums = (
-        NONNEGATIVE.guard(a, name) for name, a in zip(given, as_floats(given), strict=True)
-    )
+    table, *sums = map(NONNEGATIVE.guard, as_floats(given), given)
     targets = [_aligned(a, key, table.shape) for key, a in zip(margins, sums, strict=True)]
     if is_concrete(targets):
         _check_agreement(dict(zip(margins, map(np.asarray, targets), strict=True)))

@@ -113,9 +113,8 @@ def _inspect(model: Model, point: Array, row: PyTree) -> _Facts:
                 "The model must return a distribution, another object with `log_prob`, or a "
                 f"log-density function. It returned {type(p).__name__}."
             )
-        is_closed = isinstance(p, Distribution) and (
-            is_integrable(p) or not hasattr(p, "components")
-        )
+        is_ours = isinstance(p, Distribution)
+        is_closed = is_ours and (is_integrable(p) or not hasattr(p, "components"))
         dtype = t.dtype
         if hasattr(p, "sample") and not is_closed:
             dtype = jax.eval_shape(lambda key: _sample(p, key, ()), jax.random.key(0)).dtype
@@ -158,9 +157,8 @@ def _stage_bounds(
     def bounds(t: Array, row: PyTree) -> tuple[Array, ...]:
         ends = declared(t, row)
         if ends is None:  # A formula is NaN outside its support, which is usually one of three.
-            below, above = (
-                jnp.isnan(model(t, row).log_prob(jnp.array(x, t.dtype))) for x in (-1, 2)
-            )
+            p = model(t, row)
+            below, above = (jnp.isnan(p.log_prob(jnp.array(x, t.dtype))) for x in (-1, 2))
             ends = jnp.where(below, 0, -np.inf), jnp.where(below & above, 1, np.inf)
         return tuple(jnp.asarray(end, t.dtype).reshape(()) for end in ends)
 
@@ -180,9 +178,8 @@ class _Member:
         own = getattr(batch, "support", None)
         if own is not None:
             names = [name for name in ("lower_bound", "upper_bound") if hasattr(own, name)]
-            self.support = SimpleNamespace(
-                **{name: self._pick(getattr(own, name)) for name in names}
-            )
+            ends = {name: self._pick(getattr(own, name)) for name in names}
+            self.support = SimpleNamespace(**ends)
 
     def log_prob(self, x: Array) -> Array:
         return poison(self._pick(self._batch.log_prob(x)), _obeys_constraints(self._batch))

@@ -44,9 +44,8 @@ def squared_normal_distance(p: MultivariateNormal, q: MultivariateNormal) -> Arr
             ]
         )
         # The singular values come in reciprocal pairs, and only the large ones are accurate.
-        return 2 * _log_squares(
-            jnp.block([[jnp.zeros_like(lift), lift], [lift.T, jnp.zeros_like(lift)]])
-        )
+        zeros = jnp.zeros_like(lift)
+        return 2 * _log_squares(jnp.block([[zeros, lift], [lift.T, zeros]]))
 
     if size == 1:
         return squared(jnp.zeros(0, mean.dtype))
@@ -80,15 +79,10 @@ def _hessian_product(tangent: Array, _: Array, x: Array) -> Array:
     near = epsilon(x) ** 0.5
     tied = jnp.abs(gaps) <= near * jnp.maximum(middle, 1)
     above = jnp.maximum(middle, 1)
-    bend = (
-        2
-        * (1 - jnp.log(above))
-        / above**2
-        * jnp.where(jnp.abs(middle - 1) <= near, 0.5, middle > 1)
-    )
-    ratios = jnp.where(
-        tied, bend, (_slopes(values)[:, None] - _slopes(values)) / jnp.where(tied, 1, gaps)
-    )
+    share = jnp.where(jnp.abs(middle - 1) <= near, 0.5, middle > 1)
+    bend = 2 * (1 - jnp.log(above)) / above**2 * share
+    rises = _slopes(values)[:, None] - _slopes(values)
+    ratios = jnp.where(tied, bend, rises / jnp.where(tied, 1, gaps))
     return matmul(matmul(axes, ratios * matmul(matmul(axes.T, tangent), axes)), axes.T)
 
 

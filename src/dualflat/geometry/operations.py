@@ -132,9 +132,8 @@ def sectional_curvature(source: Source, t: Array, u: Array, v: Array, *, alpha: 
         return einsum("i,ij,j->", a, metric, b)
 
     across = v - u * inner(u, v) / inner(u, u)
-    value = (
-        einsum("ijkl,i,j,k,l->", tensor, u, across, across, u) / inner(u, u) / inner(across, across)
-    )
+    curvature = einsum("ijkl,i,j,k,l->", tensor, u, across, across, u)
+    value = curvature / inner(u, u) / inner(across, across)
     return poison(value, inner(across, across) > epsilon(t) * inner(v, v))
 
 

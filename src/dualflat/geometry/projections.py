@@ -79,13 +79,10 @@ def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tup
         return q, outcome
     # The frame leaves out dependent constraints, which may contradict the others.
     sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
-    missed = (
-        jnp.abs(matmul(directions, q.expectation) - values)
-        > epsilon(z) ** 0.5 * (sizes + epsilon(z))
-    ).any()
-    return jax.tree.map(lambda a: poison(a, ~missed), q), jnp.where(
-        missed, Outcome.UNREACHABLE, outcome
-    )
+    errors = jnp.abs(matmul(directions, q.expectation) - values)
+    missed = (errors > epsilon(z) ** 0.5 * (sizes + epsilon(z))).any()
+    outcome = jnp.where(missed, Outcome.UNREACHABLE, outcome)
+    return jax.tree.map(lambda a: poison(a, ~missed), q), outcome
 
 
 def _raise_for(outcome: Array) -> None:
@@ -212,7 +209,6 @@ def _solve(
     def point(z: Array) -> Array:
         return origin + jnp.tensordot(z, directions, 1, precision="highest")
 
-    z, outcome = solve_gradient(
-        lambda z: potential._value(point(z)), values, jnp.zeros_like(values)
-    )
+    start = jnp.zeros_like(values)
+    z, outcome = solve_gradient(lambda z: potential._value(point(z)), values, start)
     return point(z), outcome

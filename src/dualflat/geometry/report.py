@@ -38,9 +38,8 @@ class Report:
         verdict = "passed" if self else f"FAILED {len(self.failures)} of"
         lines = [f"{self.subject} {verdict} {len(self.checks)} checks"]
         for check in sorted(self.checks, key=lambda check: check.passed):
-            lines.append(
-                f"  {'ok    ' if check.passed else 'FAILS '} {check.identity} ({check.detail})"
-            )
+            mark = "ok" if check.passed else "FAILS"
+            lines.append(f"  {mark:6} {check.identity} ({check.detail})")
         return "\n".join([*lines, *(f"  not checked: {what}" for what in self.skipped)])
 
     def add(self, identity: str, measure: Callable[[], tuple[Any, Any]]) -> bool:

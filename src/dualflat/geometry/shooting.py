@@ -43,9 +43,8 @@ def connect(spray: Spray, start: Array, end: Array) -> Array:
         arrivals = jax.vmap(flow, (None, 0, None))(spray, nodes[:-1], duration)
         return _mismatch(nodes, arrivals - nodes[:-1], start, end)
 
-    at_rest = jnp.broadcast_to(
-        jnp.stack([start, jnp.zeros_like(start)]), (SEGMENTS + 1, 2, start.size)
-    )
+    state = jnp.stack([start, jnp.zeros_like(start)])
+    at_rest = jnp.broadcast_to(state, (SEGMENTS + 1, *state.shape))
     return jax.lax.custom_root(
         mismatch, at_rest, lambda _, nodes: _shoot(spray, nodes, end), solve_linear
     )
@@ -58,12 +57,8 @@ def squared_length(spray: Spray, nodes: Array) -> Array:
 
 def _mismatch(nodes: Array, moves: Array, start: Array, end: Array) -> Array:
     """Row 0 holds the misses at the two ends, and row k the gap before node k."""
-    return jnp.concatenate(
-        [
-            jnp.stack([nodes[0, 0] - start, nodes[-1, 0] - end])[None],
-            jnp.diff(nodes, axis=0) - moves,
-        ]
-    )
+    misses = jnp.stack([nodes[0, 0] - start, nodes[-1, 0] - end])
+    return jnp.concatenate([misses[None], jnp.diff(nodes, axis=0) - moves])
 
 
 def _correction(mismatch: Array, jacobians: Array, units: Array) -> Array:
@@ -73,14 +68,11 @@ def _correction(mismatch: Array, jacobians: Array, units: Array) -> Array:
     blocks = jacobians.reshape(-1, size, size) * scales[1:, :, None] / scales[:-1, None, :]
     constant = np.eye(count * size, dtype=units.dtype)
     constant[half:size] = np.roll(constant[half:size], (count - 1) * size - half, axis=1)
-    below = (
-        np.eye(count, k=-1, dtype=units.dtype)[:, None, :, None]
-        * jnp.pad(blocks, ((1, 0), (0, 0), (0, 0)))[:, :, None]
-    )
+    subdiagonal = np.eye(count, k=-1, dtype=units.dtype)[:, None, :, None]
+    below = subdiagonal * jnp.pad(blocks, ((1, 0), (0, 0), (0, 0)))[:, :, None]
     rows = scales.at[0, half:].set(units[-1])
-    solution = jnp.linalg.solve(
-        constant - below.reshape(constant.shape), (mismatch.reshape(count, size) * rows).ravel()
-    )
+    matrix = constant - below.reshape(constant.shape)
+    solution = jnp.linalg.solve(matrix, (mismatch.reshape(count, size) * rows).ravel())
     return -(solution.reshape(count, size) / scales).reshape(mismatch.shape)
 
 
@@ -117,9 +109,8 @@ def _shoot(spray: Spray, at_rest: Array, end: Array) -> Array:
 
         jacobians, (moves, trials) = jax.vmap(jax.jacfwd(segment, has_aux=True))(now.nodes[:-1])
         metrics, is_last = jax.vmap(spray.metric)(now.nodes[:, 0]), now.stride == 1
-        target = jnp.where(
-            is_last, end, now.reached[-1, 0] + now.stride * (end - now.reached[-1, 0])
-        )
+        so_far = now.reached[-1, 0]
+        target = jnp.where(is_last, end, so_far + now.stride * (end - so_far))
         units = jnp.sqrt(jnp.diagonal(metrics, 0, -2, -1))
         correction = _correction(_mismatch(now.nodes, moves, start, target), jacobians, units)
         nodes = (now.nodes + correction).at[0, 0].set(start).at[-1, 0].set(target)

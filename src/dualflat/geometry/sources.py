@@ -133,19 +133,16 @@ class FamilyLocal(Local):
         def member(t: Array) -> Any:
             return self.chart(t)._relative_to(anchor)
 
+        def embedding(pair: Callable[[Array], tuple[Array, Array]]) -> Embedded:
+            return Embedded(lambda t: jax.tree.map(jnp.ravel, pair(t)), self.point)
+
         if isinstance(anchor, ExponentialFamily):
-            return Embedded(
-                lambda t: jax.tree.map(jnp.ravel, member(t)._dual_coordinates()), self.point
-            )
-        rules = map_batch(
-            lambda p: rule_for(p, parts=self.parts), batch, anchor._relative_to(anchor)
-        )
+            return embedding(lambda t: member(t)._dual_coordinates())
+        standard = anchor._relative_to(anchor)
+        rules = map_batch(lambda p: rule_for(p, parts=self.parts), batch, standard)
 
         def at_nodes(p: Distribution, rule: Any) -> tuple[Array, Array]:
             logs = log_density(p, rule.nodes)
             return jnp.exp(logs + rule.log_weights), logs
 
-        return Embedded(
-            lambda t: jax.tree.map(jnp.ravel, map_batch(at_nodes, batch, member(t), rules)),
-            self.point,
-        )
+        return embedding(lambda t: map_batch(at_nodes, batch, member(t), rules))

@@ -97,9 +97,8 @@ class Metric(Printable):
         """The `count` largest eigenvalues, in falling order, and their eigenvectors as columns."""
         self._check_count(count)
         if self.vector.size > max(_MAX_DENSE_SPECTRUM, 10 * count):
-            return leading_eigenpairs(
-                jax.tree_util.Partial(type(self).mv, self), self.vector, count
-            )
+            product = jax.tree_util.Partial(type(self).mv, self)
+            return leading_eigenpairs(product, self.vector, count)
         values, axes = jnp.linalg.eigh(self.dense())
         return values[::-1][:count], axes[:, ::-1][:, :count]
 

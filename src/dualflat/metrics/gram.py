@@ -21,9 +21,11 @@ class GramMetric(RootMetric):
         def with_damping(damping: ArrayLike) -> Solve:
             shift = damping + self.ridge
             solve = cholesky_solver(gram + shift * identity)
-            return lambda v: (
-                (v / scale - matmul(solve(matmul(root, v / scale)), root)) / shift / scale
-            )
+
+            def in_units(z: Array) -> Array:
+                return (z - matmul(solve(matmul(root, z)), root)) / shift
+
+            return lambda v: in_units(v / scale) / scale
 
         return with_damping
 

@@ -31,24 +31,17 @@ def multiply(left: Factor, right: Factor, x: Array, precision: str | None = "hig
     """left @ x @ right."""
 
     def cut(factor: Factor, x: Array, axis: int) -> Any:
-        return zip(
-            factor, jnp.split(x, np.cumsum([p.shape[1] for p in factor])[:-1], axis), strict=True
-        )
+        ends = np.cumsum([p.shape[1] for p in factor])[:-1]
+        return zip(factor, jnp.split(x, ends, axis), strict=True)
 
-    x = jnp.concatenate(
-        [
-            p[..., None] * a if p.ndim == 2 else stacked_product(p, a, precision)
-            for p, a in cut(left, x, 1)
-        ],
-        1,
-    )
-    return jnp.concatenate(
-        [
-            a * p[:, None] if p.ndim == 2 else stacked_product(a, p, precision)
-            for p, a in cut(right, x, 2)
-        ],
-        2,
-    )
+    def on_left(p: Array, a: Array) -> Array:
+        return p[..., None] * a if p.ndim == 2 else stacked_product(p, a, precision)
+
+    def on_right(p: Array, a: Array) -> Array:
+        return a * p[:, None] if p.ndim == 2 else stacked_product(a, p, precision)
+
+    x = jnp.concatenate([on_left(p, a) for p, a in cut(left, x, 1)], axis=1)
+    return jnp.concatenate([on_right(p, a) for p, a in cut(right, x, 2)], axis=2)
 
 
 def _transposed(factor: Factor) -> Factor:

@@ -62,9 +62,8 @@ class RootMetric(Metric):
             damped = self._damped(damping)
             values, _, scale = damped._spectrum(or_one(damped.norms()))
             return self._vetted(2 * xp.log(values * scale).sum(), damping)
-        squares = xp.pad(
-            xp.linalg.svd(finite_part(self.root), compute_uv=False) ** 2, (0, dimension - samples)
-        )
+        values = xp.linalg.svd(finite_part(self.root), compute_uv=False)
+        squares = xp.pad(values**2, (0, dimension - samples))
         return self._vetted(xp.log(squares + damping).sum(), damping)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:

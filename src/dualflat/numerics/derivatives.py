@@ -77,11 +77,11 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.sqrt(x)
 
 
-safe_sqrt.defjvps(
-    lambda tangent, root, x: (
-        tangent * without_slope((x != 0) / jnp.where(x == 0, 1, 2 * root), x == 0)
-    )
-)
+def _sqrt_jvp(tangent: Array, root: Array, x: Array) -> Array:
+    return tangent * without_slope((x != 0) / jnp.where(x == 0, 1, 2 * root), x == 0)
+
+
+safe_sqrt.defjvps(_sqrt_jvp)
 
 
 def jacobian(function: Callable[[Array], Array], x: Array, batch_size: int | None = None) -> Array:

@@ -25,10 +25,8 @@ class Domain:
 
     def batch_shape(self, value: Any, name: str) -> tuple[int, ...]:
         """The axes of `value` that come before those of one element."""
-        batch, element = (
-            value.shape[: value.ndim - self.ndim],
-            value.shape[value.ndim - self.ndim :],
-        )
+        rank = value.ndim - self.ndim
+        batch, element = value.shape[:rank], value.shape[rank:]
         if value.ndim < self.ndim or 0 in element or len(set(element)) > 1:
             kind = "vector" if self.ndim == 1 else "square matrix"
             raise ValueError(

@@ -45,10 +45,8 @@ def solve_gradient(
         matrix = jax.jacfwd(hessian)(v)
         curvature = _decompose(jax.lax.stop_gradient(matrix))
         null, scale = curvature.axes * curvature.is_flat, curvature.scale
-        return (
-            jnp.linalg.solve(matrix / scale / scale[:, None] + matmul(null, null.T), v / scale)
-            / scale
-        )
+        definite = matrix / scale / scale[:, None] + matmul(null, null.T)
+        return jnp.linalg.solve(definite, v / scale) / scale
 
     x, outcome = jax.lax.custom_root(
         lambda x: jax.grad(f)(x) - target,
@@ -206,9 +204,8 @@ def _search(
         )
 
     zero = jnp.zeros_like(decrement)
-    first = _Bracket(
-        zero, zero, first_slope, zero + jnp.inf, 1 / jnp.maximum(1, decrement), zero, skip
-    )
+    time = 1 / jnp.maximum(1, decrement)
+    first = _Bracket(zero, zero, first_slope, zero + jnp.inf, time, zero, skip)
     return jax.lax.while_loop(lambda known: ~known.done, trial, first).low
 
 

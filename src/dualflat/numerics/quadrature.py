@@ -138,10 +138,8 @@ def ladder(landmarks: Landmarks, lower: Any = -np.inf, upper: Any = np.inf) -> P
     # A panel is spaced by the landmark from which it looks widest.
     views = jnp.arcsinh((edges - centres[:, None]) / widths[:, None])
     spans = _defined(jnp.diff(views, axis=1))
-    own, index = (
-        jnp.argmax(jnp.where(spans < jnp.inf, spans, 0), axis=0),
-        jnp.arange(len(edges) - 1),
-    )
+    own = jnp.argmax(jnp.where(spans < jnp.inf, spans, 0), axis=0)
+    index = jnp.arange(len(edges) - 1)
     reach = jnp.maximum(jnp.abs(views[:, :-1]), jnp.abs(views[:, 1:])).min(axis=0)
     is_outer = reach > 0.95 * rungs[-1]
     return Panels(centres[own], widths[own], views[own, index], views[own, index + 1], is_outer)
@@ -210,14 +208,10 @@ def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
     has_lower, has_upper = lower > -jnp.inf, upper < jnp.inf
     is_bounded, is_half = has_lower & has_upper, has_lower ^ has_upper
     width, reach = jnp.where(is_bounded, upper - lower, 1), jnp.exp(jnp.where(is_half, u, 0))
-    between = jnp.where(
-        u < 0, lower + width * jax.nn.sigmoid(u), upper - width * jax.nn.sigmoid(-u)
-    )
-    x = jnp.where(
-        is_half,
-        jnp.where(has_lower, lower + reach, upper - reach),
-        jnp.where(is_bounded, between, u),
-    )
+    rising, falling = width * jax.nn.sigmoid(u), width * jax.nn.sigmoid(-u)
+    between = jnp.where(u < 0, lower + rising, upper - falling)
+    beyond = jnp.where(has_lower, lower + reach, upper - reach)
+    x = jnp.where(is_half, beyond, jnp.where(is_bounded, between, u))
     squeeze = jnp.log(width) + jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u)
     log_slope = jnp.where(is_bounded, squeeze, u * is_half)
     return x, jnp.where((x > lower) & (x < upper), log_slope, -jnp.inf)

@@ -118,21 +118,15 @@ def _apply(
 
         return jax.vmap(one)({i: each.stack for i, each in group.items()})
 
-    places = (
-        [(None, block.rows)] * len(shapes)
-        if block.axis is None
-        else _follow(equation, position, block)
-    )
+    is_spread = block.axis is None
+    places = [(None, block.rows)] * len(shapes) if is_spread else _follow(equation, position, block)
     if places is not None:
-        stacks = mapped(
-            lambda *values: apply_equation(equation, values), is_spread=block.axis is None
-        )
+        stacks = mapped(lambda *values: apply_equation(equation, values), is_spread=is_spread)
         return [_Block(stack, *place) for stack, place in zip(stacks, places, strict=True)]
     if (unsummed := _without_the_sum(equation, position, block.axis)) is not None:
         stack = mapped(unsummed, is_spread=True).reshape(block.rows.size, *shapes[0])
-        return [
-            _Block(stack.astype(equation.outvars[0].aval.dtype), None, block.rows.reshape(-1, 1))
-        ]
+        stack = stack.astype(equation.outvars[0].aval.dtype)
+        return [_Block(stack, None, block.rows.reshape(-1, 1))]
     if equation.primitive.name == "reshape" and block.stack.ndim == 2 and shapes[0][1:]:
         return [_unflatten(block, shapes[0], limit)]
     return _apply(equation, rest, {i: _spread(each, limit) for i, each in group.items()}, limit)
@@ -147,12 +141,8 @@ def _follow(
     assert axis is not None
     if name == "slice":
         stride = options["strides"] and options["strides"][axis]
-        return [
-            (
-                axis,
-                rows[:, options["start_indices"][axis] : options["limit_indices"][axis] : stride],
-            )
-        ]
+        start, limit = options["start_indices"][axis], options["limit_indices"][axis]
+        return [(axis, rows[:, start:limit:stride])]
     if name == "split":
         parts = np.split(rows, np.cumsum(options["sizes"])[:-1], axis=1)
         return [(axis, part if options["axis"] == axis else rows) for part in parts]
@@ -170,17 +160,14 @@ def _follow(
         new = axis - sum(other < axis for other in options["axes"])
     elif name == "squeeze" or (name == "reshape" and options["dimensions"] is None):
         outer = math.prod(before[:axis])
-        new = next(
-            (i for i, n in enumerate(after) if (math.prod(after[:i]), n) == (outer, before[axis])),
-            None,
-        )
+        same_length = [i for i, n in enumerate(after) if n == before[axis]]
+        new = next((i for i in same_length if math.prod(after[:i]) == outer), None)
     elif name == "dot_general":
         summed, batch = options["dimension_numbers"]
         order = [(position, i) for i in batch[position]]
         for side, atom in enumerate(equation.invars):
-            order += [
-                (side, i) for i in range(atom.aval.ndim) if i not in (*summed[side], *batch[side])
-            ]
+            paired = (*summed[side], *batch[side])
+            order += [(side, i) for i in range(atom.aval.ndim) if i not in paired]
         new = order.index((position, axis)) if (position, axis) in order else None
     return [(new, rows)] if new is not None and after[new] == before[axis] else None
 

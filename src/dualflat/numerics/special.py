@@ -291,10 +291,8 @@ def log_bessel(x: Array, tilt: Array | float = 0.0) -> Array:
 
 def log_bessel_of_square(square: Array) -> Array:
     """log I₀(√`square`), which is smooth at 0."""
-    series, x = (
-        _bessel_series(jnp.where(square < 1, square, 0)),
-        jnp.sqrt(jnp.where(square < 1, 1, square)),
-    )
+    series = _bessel_series(jnp.where(square < 1, square, 0))
+    x = jnp.sqrt(jnp.where(square < 1, 1, square))
     return jnp.where(square < 1, series, _scaled_bessel(x) + x)
 
 
@@ -320,8 +318,7 @@ def scaled_exponential_integral(x: Array) -> Array:
     """exp(x) E₁(x)."""
     nodes, weights = (a.astype(x.dtype) for a in EXPONENTIAL_RULE)
     small = jnp.minimum(x, 1)
-    series = small * polynomial(
-        [(-1) ** k / (k + 1) / math.factorial(k + 1) for k in range(18)], small
-    )
+    coefficients = [(-1) ** k / (k + 1) / math.factorial(k + 1) for k in range(18)]
+    series = small * polynomial(coefficients, small)
     close = jnp.exp(small) * (series - jnp.log(small) - jnp.euler_gamma)
     return jnp.where(x < 1, close, jnp.sum(weights / (x[..., None] + nodes), axis=-1))

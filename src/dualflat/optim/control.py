@@ -86,9 +86,8 @@ def search(
         predicted = move.time * (slope - move.time * curvature / 2)
         if geodesic and objective.corrections:
             goal = xp.where(move.time < 1, -xp.inf, 0.9 * predicted)
-            displacement, gain = _corrected(
-                objective, local, solve, v, (move.displacement, gain), goal
-            )
+            rough = move.displacement, gain
+            displacement, gain = _corrected(objective, local, solve, v, rough, goal)
             move = move._replace(displacement=displacement)
 
         # Below the rounding of the loss, only the gradient can tell that a step is good.

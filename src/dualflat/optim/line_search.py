@@ -49,18 +49,16 @@ def line_search(
     """
 
     def advance(before: _Bracket) -> _Bracket:
-        trial, best, stride = (
-            probe(before.time),
-            before.best,
-            jnp.ldexp(4 + here.time, before.trials),
-        )
+        trial, best = probe(before.time), before.best
+        stride = jnp.ldexp(4 + here.time, before.trials)
         is_sound = jnp.isfinite(trial.loss + trial.slope) & (trial.loss <= best.loss + noise)
         is_sound &= trial.loss <= here.loss + noise
         is_short = is_sound & (trial.slope < 0)
         is_better = is_sound & ((trial.loss < best.loss - noise) | is_short)
         is_flat = is_sound & (jnp.abs(trial.slope) <= -flatness * here.slope)
-        short, short_slope = select(is_short, (trial.time, trial.slope), before[1:3])
-        long, long_slope = select(is_short, before[3:5], (trial.time, trial.slope))
+        tried = trial.time, trial.slope
+        short, short_slope = select(is_short, tried, (before.short, before.short_slope))
+        long, long_slope = select(is_short, (before.long, before.long_slope), tried)
 
         share = jnp.where(long_slope > 0, short_slope / (short_slope - long_slope), 0)
         share = jnp.where(before.trials < 2, jnp.clip(share, 0.25, 0.9), 0.5)

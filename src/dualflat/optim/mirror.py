@@ -136,9 +136,8 @@ def _off_the_edge(potential: Potential, x: Array, inside: Array) -> Array:
     """The least change that undoes a rounding onto the side of a box."""
     if not isinstance(potential, FermiDirac):
         return jnp.zeros_like(x)
-    return jnp.where(
-        (x == potential.lower) | (x == potential.upper), jnp.nextafter(x, inside) - x, 0
-    )
+    is_on_edge = (x == potential.lower) | (x == potential.upper)
+    return jnp.where(is_on_edge, jnp.nextafter(x, inside) - x, 0)
 
 
 def _join(parts: list[Array]) -> Array:

@@ -44,9 +44,7 @@ def mirror_descent(
         leaves, structure = jax.tree.flatten(params)
         potentials = assign_potentials(potential, params, "params")
         dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
-        return MirrorState(
-            jnp.int32(0), jax.tree.unflatten(structure, dual), jnp.int32(0), jnp.int32(0)
-        )
+        return MirrorState(jnp.int32(0), structure.unflatten(dual), jnp.int32(0), jnp.int32(0))
 
     def update(
         grads: PyTree, state: MirrorState, params: PyTree = None

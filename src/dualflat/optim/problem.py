@@ -65,11 +65,8 @@ class Problem(eqx.Module):
         noise = 8 * epsilon(x) * (jnp.abs(loss) + jnp.abs(gradient * x).sum())
         gradient = near.tangential(gradient)
         steepness = jnp.sqrt(jnp.abs(near.pair(gradient, near.precondition(gradient))))
-        return (
-            near,
-            Reading(point, x, loss, gradient, steepness, near.gap(gradient), noise),
-            hessian,
-        )
+        here = Reading(point, x, loss, gradient, steepness, near.gap(gradient), noise)
+        return near, here, hessian
 
     def move(
         self, near: Neighbourhood, here: Reading, hessian: Linear, plan: Plan

@@ -52,9 +52,8 @@ def _has_rounded_away(problem: Problem, start: Array, end: Array, otherwise: Arr
     """
 
     def slope(t: Array) -> Array:
-        return jnp.abs(
-            jax.grad(problem.loss)(problem.space.position(end + t * (start - end)))
-        ).max()
+        x = problem.space.position(end + t * (start - end))
+        return jnp.abs(jax.grad(problem.loss)(x)).max()
 
     eps, zero = epsilon(end), jnp.zeros((), end.dtype)
     rim = bisect(lambda t: slope(t) == 0, zero, zero + 1)
@@ -78,12 +77,10 @@ def _judge(problem: Problem, state: Descent, suspects: Suspects) -> Descent:
         return ray, path(xp.exp(ray.departed))
 
     onward = xp.stack([here.point - state.anchor, state.momentum])
-    rays = xp.concatenate(
-        [onward, -onward, xp.stack([suspects.concave, -suspects.concave, suspects.downhill])]
-    )
-    rays *= (
-        REACH * or_one(norm(here.point) + norm(first.point)) / or_one(xp.abs(rays).max(1))[:, None]
-    )
+    suspected = xp.stack([suspects.concave, -suspects.concave, suspects.downhill])
+    rays = xp.concatenate([onward, -onward, suspected])
+    reach = REACH * or_one(norm(here.point) + norm(first.point))
+    rays *= reach / or_one(xp.abs(rays).max(1))[:, None]
     # The last ray goes very far, to where even the smallest weight has come back.
     rays *= xp.array([1] * 6 + [eps**-0.75], rays.dtype)[:, None]
     seen, ends = map_rows(lambda ray: explore(lambda t: here.point + t * ray), rays)

@@ -60,10 +60,8 @@ def two_charts(
     """
     measure = grids.batched(loss, "`loss`")
     points = _read_paths(paths, measure)
-    there, back = (
-        grids.batched(forward, "`forward`", (2,)),
-        grids.batched(inverse, "`inverse`", (2,)),
-    )
+    there = grids.batched(forward, "`forward`", (2,))
+    back = grids.batched(inverse, "`inverse`", (2,))
     names = read_names(names, 2, paths[next(iter(points))])
     other_names = read_names(other_names, 2, name="`other_names`") or ("s[0]", "s[1]")
     images, window = {name: there(path) for name, path in points.items()}, _around(points)
@@ -78,11 +76,10 @@ def two_charts(
     values, sources = measure(mesh), back(other)
     # Past the edge of the chart, an inverse such as a square can still give numbers.
     is_image = (np.abs(there(sources) - other) < 1e-3 * np.ptp(other, axis=(0, 1))).all(-1)
+    other_values = np.where(is_image, measure(sources), np.nan)
     levels, panels = _levels(values), canvas.two_panels(axes)
     _draw(panels[0], mesh, values, levels, points, names)
-    _draw(
-        panels[1], other, np.where(is_image, measure(sources), np.nan), levels, images, other_names
-    )
+    _draw(panels[1], other, other_values, levels, images, other_names)
     canvas.legend(panels[0])
     return panels
 

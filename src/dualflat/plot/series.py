@@ -133,9 +133,9 @@ def _eigenvalues(metric: Metric, count: int | None, name: Any) -> np.ndarray:
     if not isinstance(metric, Metric) or isinstance(metric, BatchedMetric):
         raise TypeError(f"{name!r} must be the Metric at one point, got {type(metric).__name__}.")
     size = metric.vector.size
-    values = np.asarray(
-        metric.eigenpairs((size if size <= 300 else 20) if count is None else count)[0]
-    )
+    if count is None:
+        count = size if size <= 300 else 20
+    values = np.asarray(metric.eigenpairs(count)[0])
     if not np.isfinite(values).all():
         raise DomainError(f"The eigenvalues of {name!r} are not finite.")
     return values

@@ -260,11 +260,9 @@ class Tsallis(Potential):
 
     @property
     def dual_domain(self) -> Domain:
-        return (
-            VECTOR
-            if self.q >= 1
-            else vectors(between(-np.inf, 1 / (1 - self.q), "below 1/(1 - q)"))
-        )
+        if self.q >= 1:
+            return VECTOR
+        return vectors(between(-np.inf, 1 / (1 - self.q), "below 1/(1 - q)"))
 
     def _value(self, x: Array) -> Array:
         return jnp.sum(x * self._bend(jnp.log(or_one(x))), axis=-1)
@@ -286,9 +284,8 @@ class Tsallis(Potential):
     def _divergence(self, x: Array, y: Array) -> Array:
         inside, k = (x > 0) & (y > 0), self.q - 1
         terms = self.q * power_gap(jnp.where(inside, x, 1), jnp.where(inside, y, 1), self.q)
-        at_edge = jnp.where(x == 0, y, x) ** self.q * jnp.where(
-            x == 0, 1, 1 / k if k > 0 else np.inf
-        )
+        factor = jnp.where(x == 0, 1, 1 / k if k > 0 else np.inf)
+        at_edge = jnp.where(x == 0, y, x) ** self.q * factor
         return jnp.where(inside, terms, at_edge).sum(-1)
 
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
