@@ -88,6 +88,8 @@ def test_maximum_entropy_for_a_loaded_die():
     twice = dfl.maximum_entropy(np.c_[faces, 2 * faces], [4.5, 9], prior=[0, 0, 0, 0.9, 0.1, 0])
     assert_allclose(twice.probs, [0, 0, 0, 0.5, 0.5, 0])
     assert_allclose(jax.grad(lambda m: dfl.maximum_entropy(faces, m).entropy())(4.5), -slope)
+    close = 6 - 1e-12
+    assert_allclose(dfl.maximum_entropy(faces, close).probs[4], 6 - close)
     for impossible in (6, 7):
         with pytest.raises(dfl.DomainError, match="infeasible"):
             dfl.maximum_entropy(faces, impossible)

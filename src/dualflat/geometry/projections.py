@@ -117,14 +117,14 @@ def maximum_entropy(
         )
     features = features.reshape(len(features), -1)
     means = _read_values(means, features.shape[1], features)
-    logits = (
-        jnp.zeros(len(features), features.dtype) if prior is None else Categorical(prior).logits
-    )
+    uniform = jnp.zeros(len(features), features.dtype)
+    logits = uniform if prior is None else Categorical(prior).logits
     # Centred features keep their digits, whatever their offset.
     centred, zeros = (features - means).T, jnp.zeros_like(means)
-    return Categorical(
-        logits=_slide(SimplexEntropy().conjugate, logits, centred, zeros, "`features`.T")
-    )
+    # Near an edge log Σ exp would end at 0, and the solver judges rounding by its size. Lowering
+    # the logits by 1 keeps it away from there.
+    lowered = _slide(SimplexEntropy().conjugate, logits - 1, centred, zeros, "`features`.T")
+    return Categorical(logits=lowered + 1)
 
 
 def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
