@@ -45,6 +45,15 @@ def test_mirror_descent_in_theta_is_natural_gradient_in_eta():
     )
 
 
+@pytest.mark.parametrize(
+    ("gradient", "expected"), [([1e12] * 3, [0.1, 0.3, 0.6]), ([0, 0, 1e12], [0.25, 0.75, 0])]
+)
+def test_huge_float32_gradients_keep_the_ratios_of_weights(gradient, expected):
+    weights, gradient = jnp.array([[0.1, 0.3, 0.6], gradient], jnp.float32)
+    new, _ = stepped(dfl.mirror_descent(dfl.potentials.SimplexEntropy(), 0.1), weights, gradient)
+    np.testing.assert_allclose(new, expected, atol=1e-6)
+
+
 @pytest.mark.jax_version
 def test_the_euclidean_potential_gives_gradient_descent():
     rate = optax.linear_schedule(0.3, 0.1, 3)

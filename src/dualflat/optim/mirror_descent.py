@@ -17,7 +17,7 @@ from dualflat.optim.transformations import (
     check_positive,
     difference,
 )
-from dualflat.potentials import Potential
+from dualflat.potentials import Potential, SimplexEntropy
 
 
 class MirrorState(NamedTuple):
@@ -44,7 +44,8 @@ def mirror_descent(
         leaves, structure = jax.tree.flatten(params)
         potentials = assign_potentials(potential, params, "params")
         dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
-        return MirrorState(jnp.int32(0), structure.unflatten(dual), jnp.int32(0), jnp.int32(0))
+        dual = jax.tree.unflatten(structure, dual)
+        return MirrorState(jnp.int32(0), dual, jnp.int32(0), jnp.int32(0))
 
     def update(
         grads: PyTree, state: MirrorState, params: PyTree = None
@@ -72,10 +73,13 @@ def _mirror_step(
     dual: list[Array],
     rate: Array,
 ) -> tuple[list[Array], list[Array], Array]:
+    is_finite = jnp.array([jnp.isfinite(g).all() for g in grads]).all()
+    grads = [_without_offset(*each, rate) for each in zip(potentials, grads, dual, strict=True)]
+
     def moved(time: Array) -> list[tuple[Potential, Array, Array]]:
         ends = []
         for p, g, y in zip(potentials, grads, dual, strict=True):
-            y = y - (time * rate * g.reshape(y.shape)).astype(y.dtype)
+            y = y - (time * rate * g).astype(y.dtype)
             y = (y + y.mT) / 2 if p.domain.ndim == 2 else y
             ends.append((p, p.conjugate._gradient(y), y))
         return ends
@@ -86,7 +90,6 @@ def _mirror_step(
         ]
         return jnp.array(inside).all()
 
-    is_finite = jnp.array([jnp.isfinite(g).all() for g in grads]).all()
     time = backtrack(is_inside, is_finite.astype(jnp.result_type(*dual)))
     ends = moved(time)
     updates = [
@@ -94,3 +97,15 @@ def _mirror_step(
     ]
     stepped = updates, [p._tangential(x, y) for p, x, y in ends]
     return *select(time > 0, stepped, (list(map(jnp.zeros_like, params)), dual)), time
+
+
+def _without_offset(potential: Potential, gradient: Array, y: Array, rate: Array) -> Array:
+    """The gradient in the shape of y. On the simplex, it is 0 for the weight that will be largest.
+
+    A common offset does not move the weights, but adding it to y would round them away.
+    """
+    gradient = gradient.reshape(y.shape)
+    if not isinstance(potential, SimplexEntropy):
+        return gradient
+    largest = jnp.argmax(y - rate * gradient, axis=-1, keepdims=True)
+    return gradient - jnp.take_along_axis(gradient, largest, axis=-1)
