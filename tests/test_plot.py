@@ -21,6 +21,7 @@ CHANCES = np.array([[0.68, 0.3, 0.02], [0.1, 0.2, 0.7]])
 Counts = dfl.exponential_family(
     lambda x: x, log_partition=lambda theta: jnp.exp(theta).sum(), event_shape=(2,)
 )
+FLAT = dfl.Geometry.from_potential(dfl.potentials.Euclidean())
 SHEARED = dfl.Geometry.from_model(lambda t: dfl.Normal(t[0] * t[1], t[1]))
 
 
@@ -63,6 +64,13 @@ def test_ellipses():
     (ring,) = drawn(plot.fisher_ellipses(SHEARED, [[3, 2]], 0.1)).values()
     u, v = (ring - [3, 2]).T
     assert_allclose(((2 * u + 3 * v) ** 2 + 2 * v**2) / 2**2 / 2, 0.1)
+
+
+def test_the_legend_is_clear_of_a_full_lattice():
+    ax = plot.fisher_ellipses(FLAT, np.indices((9, 9)).T, 0.1)
+    ax.figure.draw_without_rendering()
+    (outline,) = drawn(ax).values()
+    assert not ax.get_legend().get_window_extent().count_contains(ax.transData.transform(outline))
 
 
 @pytest.mark.parametrize("level", [1e-9, 0.3])

@@ -56,6 +56,8 @@ def fisher_ellipses(
         ax.fill(*ring.T, color=look["color"], alpha=0.12, linewidth=0)
     outline = np.pad(rings, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
     canvas.draw(ax, outline, f"½ g(v, v) = {level:g}" if label is None else label, **look)
+    top = rings[..., 1].max() + 0.15 * np.ptp(rings[..., 1])
+    ax.update_datalim([(points[0, 0], top)])  # A full lattice leaves no other room for the legend.
     return _finish(ax, points, names, look["color"])
 
 
