@@ -184,7 +184,8 @@ def test_paths_and_contours_in_two_charts():
 
 
 def test_convergence_hides_no_loss():
-    padded = dfl.Minimum(0, 1.0, 0.0, 0, 3, np.array([5, 2, 1, np.nan]), "a method")
+    history = np.array([5, 2, 1, np.nan])
+    padded = dfl.Minimum(0, status=0, steps=3, history=history, loss=1, gap=0, method="a method")
     ax = plot.convergence({"result": padded, "list": [9, 3, np.inf]})
     lines = drawn(ax)
     assert_allclose(lines["result"], [[0, 4], [1, 1], [2, 0]])
@@ -278,5 +279,5 @@ def test_importing_loads_no_extras_and_changes_no_setting():
     """Our dependencies come first, as they set variables and filters of their own."""
     run = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert 'pip install "dualflat[plot]"' in run.stdout
+    assert "needs matplotlib. Install it, or dualflat's extra `plot`" in run.stdout
     assert dfl.plot is sys.modules["dualflat.plot"]
