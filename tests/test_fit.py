@@ -84,7 +84,7 @@ def test_generalised_linear_models_match_statsmodels(name):
     assert_allclose(result.covariance, peer.cov_params(), rtol=1e-6)
     assert_allclose(result.stderr, peer.bse, rtol=1e-7)
     assert_allclose(result.log_likelihood, peer.llf, rtol=1e-12)
-    assert_allclose(result.aic, peer.aic, rtol=1e-12)
+    assert_allclose([result.aic, result.bic], [peer.aic, peer.bic_llf], rtol=1e-12)
     bread = np.linalg.inv(glm.hessian(peer.params, scale=1.0, observed=True))
     scores = glm.score_obs(peer.params, scale=1.0)
     assert_allclose(result.sandwich_covariance, bread @ scores.T @ scores @ bread, rtol=1e-6)

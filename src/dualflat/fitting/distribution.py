@@ -186,6 +186,7 @@ def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
         stderr=ravel_pytree(p)[1](poison(jnp.sqrt(variances), ~failed)),
         log_likelihood=log_likelihood,
         aic=2 * (rank - log_likelihood),
+        bic=rank * jnp.log(w.sum()) - 2 * log_likelihood,
         loss=-log_likelihood,
         rank=rank,
         is_identified=is_identified,
@@ -201,9 +202,7 @@ def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
 def _search(family: Any, x: Array, w: Array, fixed: dict[str, Array]) -> Result:
     """Run `fit` in coordinates that are 0 at a rough estimate and have no unit."""
     guess = {**_guess(family, x, w), **fixed}
-    origin = (
-        guess["loc"] if issubclass(family, LocationScale) else 0
-    )  # Keeps the digits of the spread.
+    origin = guess["loc"] if issubclass(family, LocationScale) else 0  # Keeps the spread's digits.
     domains = {name.lstrip("_"): domain for name, domain in family.domains.items()}
     free = {
         name: name if domains[name] is REAL else f"log({name})"

@@ -38,6 +38,10 @@ class Estimator(Objective):
 
     observations: int = eqx.field(static=True)
 
+    @property
+    def total_weight(self) -> Any:
+        return self.observations
+
     @abstractmethod
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Any]:
         """The log-likelihood, the number of parameters spent, and the covariance's factor."""
@@ -75,7 +79,7 @@ def estimate(
     sandwich &= not (is_concrete(solution) and solution.state.status == Status.INTERRUPTED)
     with np.errstate(all="ignore"):
         fields = _conclude(estimator, solution, parameters.unravel, sandwich)
-    for name in ("params", "stderr", "log_likelihood", "aic", "loss", "optional"):
+    for name in ("params", "stderr", "log_likelihood", "aic", "bic", "loss", "optional"):
         fields[name] = jax.device_put(
             jax.tree.map(lambda a: a.astype(estimator.dtype), fields[name])
         )
@@ -132,6 +136,7 @@ def _conclude(
         "stderr": unravel(known * xp.sqrt(dispersion * inverse.diagonal)),
         "log_likelihood": log_likelihood,
         "aic": 2 * (spent - log_likelihood),
+        "bic": spent * xp.log(estimator.total_weight) - 2 * log_likelihood,
         "loss": loss,
         "rank": inverse.rank,
         "is_identified": ~inverse.unidentified,

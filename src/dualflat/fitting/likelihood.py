@@ -101,6 +101,10 @@ class Likelihood(Estimator):
 
         return self._sum(products)
 
+    @property
+    def total_weight(self) -> Any:
+        return self.table.total
+
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> tuple[Array, Array, Any]:
         if self.log_prior is None:
             return -loss, inverse.rank, 1.0

@@ -85,6 +85,8 @@ class Result(Outcome):
     """The total, with all constants and without the prior."""
     aic: Array
     """2 (k − `log_likelihood`), for the rank k, or the effective number of parameters."""
+    bic: Array
+    """k log n − 2 `log_likelihood`, for n observations, each counted as often as its weight."""
     loss: Array
     """What was minimised: −log-likelihood − log-prior, or half the sum of squared residuals."""
     rank: Any

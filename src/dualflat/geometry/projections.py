@@ -20,15 +20,15 @@ from dualflat.numerics.arrays import Numbers, as_floats, as_inside, map_batch
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon, matmul
-from dualflat.numerics.newton import Outcome, solve_gradient
+from dualflat.numerics.newton import Ending, solve_gradient
 from dualflat.numerics.tracing import is_concrete
 from dualflat.potentials import Potential, SimplexEntropy
 from dualflat.potentials.base import as_potential
 
 _FAILURES = {
-    Outcome.BAD_START: "The point to project lies on the edge of the domain.",
-    Outcome.NOT_CONVEX: "The potential is not convex between the point and its projection.",
-    Outcome.UNREACHABLE: "The constraints are infeasible: they contradict each other, or hold only "
+    Ending.BAD_START: "The point to project lies on the edge of the domain.",
+    Ending.NOT_CONVEX: "The potential is not convex between the point and its projection.",
+    Ending.UNREACHABLE: "The constraints are infeasible: they contradict each other, or hold only "
     "outside the domain or on its edge.",
 }
 
@@ -81,13 +81,13 @@ def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tup
     sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
     errors = jnp.abs(matmul(directions, q.expectation) - values)
     missed = (errors > epsilon(z) ** 0.5 * (sizes + epsilon(z))).any()
-    outcome = jnp.where(missed, Outcome.UNREACHABLE, outcome)
+    outcome = jnp.where(missed, Ending.UNREACHABLE, outcome)
     return jax.tree.map(lambda a: poison(a, ~missed), q), outcome
 
 
 def _raise_for(outcome: Array) -> None:
-    if is_concrete(outcome) and outcome != Outcome.SOLVED:
-        raise DomainError(_FAILURES[Outcome(int(outcome))])
+    if is_concrete(outcome) and outcome != Ending.SOLVED:
+        raise DomainError(_FAILURES[Ending(int(outcome))])
 
 
 def bregman_projection(

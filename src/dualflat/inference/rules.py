@@ -211,12 +211,13 @@ def _mean_and_gap(halves: Regression) -> tuple[Regression, Regression]:
 
 
 def _natural_frame(p: ExponentialFamily) -> Array:
-    root = fisher_root(lambda theta: p._from_natural(theta, **p._fixed), p.natural)
+    """By Cholesky, so that it moves smoothly with p, and is NaN where p degenerates."""
+    root = fisher_root(p._with_natural, p.natural)
     return _frame(RootMetric(root).dense())
 
 
 def _chart(p: ExponentialFamily) -> Callable[[Array], ExponentialFamily]:
-    return lambda v: p._from_natural(p.natural + matmul(_natural_frame(p), v), **p._fixed)
+    return lambda v: p._with_natural(p.natural + matmul(_natural_frame(p), v))
 
 
 # A library call for each of many 1 × 1 matrices would cost far more than the arithmetic.

@@ -24,7 +24,7 @@ _MAX_TRIALS = 80
 Function = Callable[[Array], Array]
 
 
-class Outcome(IntEnum):
+class Ending(IntEnum):
     SOLVED = 0
     BAD_START = 1
     NOT_CONVEX = 2
@@ -35,7 +35,7 @@ class Outcome(IntEnum):
 def solve_gradient(
     f: Function, target: Array, start: Array, *, convex: bool = True
 ) -> tuple[Array, Array]:
-    """The vector x that minimises f(x) − target·x, or NaN, and the `Outcome`.
+    """The vector x that minimises f(x) − target·x, or NaN, and the `Ending`.
 
     f may be NaN or infinite outside its domain, and constant along some directions.
     """
@@ -55,7 +55,7 @@ def solve_gradient(
         solve_linear,
         has_aux=True,
     )
-    return poison(x, outcome == Outcome.SOLVED), outcome
+    return poison(x, outcome == Ending.SOLVED), outcome
 
 
 class _Curvature(NamedTuple):
@@ -133,12 +133,12 @@ def _iterate(f: Function, target: Array, start: Array, convex: bool) -> tuple[Ar
         outcome = jnp.select(
             [state.is_probing, ~stop | (regular & close), concave, ~finite & (state.steps == 0)],
             [
-                jnp.where(regular & stable, Outcome.SOLVED, Outcome.UNREACHABLE),
+                jnp.where(regular & stable, Ending.SOLVED, Ending.UNREACHABLE),
                 -1,
-                Outcome.NOT_CONVEX,
-                Outcome.BAD_START,
+                Ending.NOT_CONVEX,
+                Ending.BAD_START,
             ],
-            Outcome.UNREACHABLE,
+            Ending.UNREACHABLE,
         )
         return _Iterate(
             x=jnp.where(stop, x, x + time * direction),

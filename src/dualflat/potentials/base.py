@@ -25,17 +25,17 @@ from dualflat.numerics.domains import (
 from dualflat.numerics.errors import DomainError, check_size
 from dualflat.numerics.linalg import diagonal_scale, epsilon, generic
 from dualflat.numerics.matrices import pack, symmetric, unpack
-from dualflat.numerics.newton import Outcome, solve_gradient
+from dualflat.numerics.newton import Ending, solve_gradient
 from dualflat.numerics.special import as_divergence
 from dualflat.numerics.text import Printable, call, name_of
 from dualflat.numerics.tracing import Staged, compiled, is_concrete
 from dualflat.potentials.bregman import bregman
 
 FAILURES = {
-    Outcome.BAD_START: "no point was found where the potential and its derivatives are finite. "
+    Ending.BAD_START: "no point was found where the potential and its derivatives are finite. "
     "Give one as `start`",
-    Outcome.NOT_CONVEX: "the potential is not convex along the way",
-    Outcome.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's gradient, "
+    Ending.NOT_CONVEX: "the potential is not convex along the way",
+    Ending.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's gradient, "
     "or within rounding of the edge of that range",
 }
 
@@ -181,7 +181,7 @@ class Potential(Printable):
         return jax.lax.stop_gradient(points[jnp.argmax(finite * (1 + (curvature > 0)))])
 
     def _solve(self, y: Array) -> tuple[Array, Array]:
-        """`_inverse_gradient` by Newton's method, with the `Outcome`s."""
+        """`_inverse_gradient` by Newton's method, with the `Ending`s."""
         shape = self._point_shape(y)
         check_size(math.prod(shape), math.prod(shape), "The Hessian", "Use a closed form.")
         start = to_vector(self._start(shape, y.dtype))
@@ -239,7 +239,7 @@ class Potential(Printable):
 
     def _dual_fault(self, y: Array) -> str | None:
         solved = not jnp.isnan(compiled(self, "_inverse_gradient", y)).any()
-        return None if solved else FAILURES[Outcome.UNREACHABLE]
+        return None if solved else FAILURES[Ending.UNREACHABLE]
 
 
 def as_potential(given: Potential | Callable[[Array], Array]) -> Potential:
@@ -366,4 +366,4 @@ class FunctionPotential(Potential):
         return FunctionPotential(Staged(scalar, point), ndim=ndim, start=self.start)
 
     def _dual_fault(self, y: Array) -> str | None:
-        return FAILURES.get(Outcome(int(compiled(self, "_solve", y)[1])))
+        return FAILURES.get(Ending(int(compiled(self, "_solve", y)[1])))
