@@ -76,6 +76,7 @@ def test_the_other_results_show_what_they_found():
         **common,
         **dict.fromkeys(["log_likelihood", "aic", "bic", "collapsed", "empty", "floor"], 0),
         is_hard=False,
+        columns=None,
     )
     for outcome, found in [
         (least, f"'{NAME}': [0.333333, 2.0]"),

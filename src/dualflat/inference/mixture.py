@@ -67,8 +67,9 @@ class MixtureFit(Outcome):
     floor: Any
     """The least spread of a component. For a Gaussian, that is a variance for each column."""
     is_hard: bool = eqx.field(static=True)
-    columns: tuple[str, ...] | None = eqx.field(static=True)
     """Whether it was fitted with `hard=True`."""
+    columns: tuple[str, ...] | None = eqx.field(static=True)
+    """The names of the data's columns, if it had any."""
 
     def responsibilities(self, data: Numbers) -> Array:
         """For each row, the chance that each component made it. They are 0 or 1 if `hard`."""
