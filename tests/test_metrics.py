@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
@@ -38,6 +39,26 @@ def test_every_form_acts_like_its_matrix(form, transform):
     ]
     for operation, expected in cases:
         assert_allclose(transform(operation)(metric), expected, rtol=1e-9)
+
+
+TIED = {  # Orthonormal rows or columns make all the values of a spectrum equal.
+    "tall root": (dfl.RootMetric, np.linalg.qr(rng.normal(size=(9, 6)))[0]),
+    "wide root": (dfl.RootMetric, np.kron([1.0, 1.0], np.eye(3))),
+    "low rank": (lambda a: dfl.LowRankMetric(a, 1 + a[0] * a[1]), np.eye(3, 6)),
+    "kronecker": (lambda a: dfl.KroneckerMetric(a[:2, :2] + a[:2, :2].T, a @ a.T), np.eye(3)),
+    "singular kronecker": (lambda a: dfl.KroneckerMetric(np.eye(2), a @ a.T), np.ones((3, 1))),
+}
+
+
+@pytest.mark.jax_version
+@pytest.mark.parametrize("form", TIED)
+def test_a_solve_has_derivatives_where_its_spectrum_ties(form):
+    build, entries = TIED[form]
+    v = np.arange(6.0) ** 2 / 10
+    plain = jax.jit(lambda a, v: build(a).solve(v))
+    damped = jax.jit(lambda a, v, damping: build(a).solve(v, damping=damping))
+    check_grads(plain, (entries, v), order=1, eps=1e-6)
+    check_grads(damped, (entries, v, 0.3), order=1, modes=["rev"], eps=1e-6)
 
 
 def fisher(chart, point):

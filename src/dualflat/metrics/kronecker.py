@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from dualflat.metrics.base import Metric, check_damping, entries
 from dualflat.metrics.diagonal import DiagonalMetric
+from dualflat.metrics.implicit import differentiated_implicitly
 from dualflat.numerics.linalg import epsilon, finite_part, or_one
 
 Factor = tuple[Array, ...]
@@ -92,6 +93,7 @@ class KroneckerMetric(Metric):
         check_damping(damping)
         return self._log_det(damping)
 
+    @differentiated_implicitly
     @jax.jit
     def _solve(self, v: Array, damping: ArrayLike) -> Array:
         scaled, scale = self._scaled(damping)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -33,7 +34,10 @@ class LowRankMetric(Metric):
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         v = self._vetted(self._read(v, self.root.shape[1]), damping)
-        return self._solver(self._damped(damping))(v)
+        shift = self._damped(damping)
+        # Derivatives come from the product, as those of the spectrum are NaN where values tie.
+        product, solve = LowRankMetric(self.root, shift).mv, self._solver(shift)
+        return jax.lax.custom_linear_solve(product, v, lambda _, u: solve(u), symmetric=True)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         xp, shift = namespace(self.root), self.shift + damping

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dualflat.metrics.base import MAX_FRAME_DIMENSION, Inverse, Metric, Solve, entries
+from dualflat.metrics.implicit import differentiated_implicitly
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or_one
 
@@ -44,8 +45,11 @@ class RootMetric(Metric):
         return matmul(self.root.T, self.root)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
+        return self._solve(self._vetted(self._read(v, self.root.shape[1]), damping), damping)
+
+    @differentiated_implicitly
+    def _solve(self, v: Array, damping: ArrayLike) -> Array:
         samples, dimension = self.root.shape
-        v = self._vetted(self._read(v, dimension), damping)
         xp = namespace(self.root, v, damping)
         if samples >= dimension:
             damped = self._damped(damping)
