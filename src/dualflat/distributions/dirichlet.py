@@ -18,6 +18,7 @@ from dualflat.numerics.special import (
     digamma_gap,
     entropy_gap,
     gamma_deviance,
+    increment,
     log_gamma_gap,
     log_gamma_gap_bregman,
     log_ratio,
@@ -78,9 +79,9 @@ class Proportions(ExponentialFamily):
         growth = log_ratio(a, c, -difference)
         scaled = self.natural * (c / a)[..., -1:]
         of_means = entropy_gap(other.natural, scaled, growth[..., :-1] - growth[..., -1:]).sum(-1)
-        gaps = _less_total(log_gamma_gap_bregman(c, a, difference))
-        direct = _gaps_from_afar(*jax.lax.stop_gradient((self.natural, other.natural)))
-        return of_means + with_value(jnp.where(c[..., -1] > 100 * a[..., -1], direct, gaps), gaps)
+        gaps = log_gamma_gap_bregman(c, a, difference)
+        fixed = jax.lax.stop_gradient((gaps, self.natural, other.natural))
+        return of_means + with_value(_less_total_accurately(*fixed), _less_total(gaps))
 
     def _statistics(self, x: Array) -> Array:
         return self._centre_of(x)
@@ -203,15 +204,19 @@ def _less_total(x: Array) -> Array:
     return x[..., :-1].sum(-1) - x[..., -1]
 
 
-def _gaps_from_afar(a: Array, c: Array) -> Array:
-    """The Bregman terms of KL, where those of the total and of a dominant part would cancel."""
-    rest = -jnp.expm1(log_shares(a)) * _total(a)
-    by_slope = -rest * trigamma_gap(a + rest / 2)
-    slopes = digamma_gap(_with_total(a))
-    is_dominant = rest < epsilon(a) ** (1 / 3) * a
-    drops = jnp.where(is_dominant, by_slope, slopes[..., :-1] - slopes[..., -1:])
-    rise = log_gamma_gap(_with_total(c)) - log_gamma_gap(_with_total(a))
-    return _less_total(rise) - jnp.sum((c - a) * drops, axis=-1)
+def _less_total_accurately(gaps: Array, a: Array, c: Array) -> Array:
+    """`_less_total` of KL's Bregman terms, where those of the total and a dominant part cancel."""
+    is_top = jnp.arange(a.shape[-1]) == jnp.argmax(a, axis=-1, keepdims=True)
+    a_top, c_top = (jnp.where(is_top, x, 0).sum(-1) for x in (a, c))
+    a_rest, c_rest, others = (jnp.where(is_top, 0, x).sum(-1) for x in (a, c, gaps[..., :-1]))
+    terms = coordinates(
+        increment(log_gamma_gap, a_top, a_rest),
+        -increment(log_gamma_gap, c_top, c_rest),
+        (c_top - a_top) * increment(digamma_gap, a_top, a_rest),
+        (c_rest - a_rest) * digamma_gap(a_top + a_rest),
+    )
+    rounds_less = jnp.abs(terms).sum(-1) < gaps[..., -1]
+    return jnp.where(rounds_less, others + terms.sum(-1), _less_total(gaps))
 
 
 def _mean_logs(alpha: Array) -> Array:

@@ -58,7 +58,10 @@ class Weibull(Distribution):
         k, h = self.concentration, other.concentration
         growth = (h - k) / k
         bend = scalar_bregman(jax.lax.lgamma, h / k, jnp.ones_like(k), growth)
-        log_gamma = bend - jnp.euler_gamma * growth + log_ratio(h, k)  # log Γ(1 + h/k)
+        # Two forms of log Γ(1 + h/k), which is 0 both where h/k is 0 and where it is 1.
+        near_zero = _log_gamma_bend(h / k) - jnp.euler_gamma * h / k
+        near_one = bend - jnp.euler_gamma * growth + log_ratio(h, k)
+        log_gamma = jnp.where(h < k / 2, near_zero, near_one)
         return bend + exp_gap(h * log_ratio(self.scale, other.scale) + log_gamma)
 
     def _relative_to(self, anchor: Self) -> Self:

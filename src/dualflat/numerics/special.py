@@ -147,6 +147,13 @@ def power_gap(x: Array, y: Array, power: float) -> Array:
     return jnp.where(near, close, far) / power
 
 
+def increment(f: Callable[[Array], Array], x: Array, step: Array) -> Array:
+    """f(x + `step`) − f(x) for `step` ≥ 0, and an elementwise f that is analytic where Re x > 0."""
+    t, weights = gauss_legendre(12, x.dtype)
+    slopes = slope(f)(x[..., None] + t * jnp.minimum(step, x)[..., None])
+    return jnp.where(step <= x, step * jnp.sum(weights * slopes, axis=-1), f(x + step) - f(x))
+
+
 def scalar_bregman(
     f: Callable[[Array], Array], x: Array, y: Array, difference: Array | None = None
 ) -> Array:
