@@ -117,13 +117,35 @@ def test_draws_have_a_density_and_bad_members_have_none(family):
         assert np.isnan(values[-4:]).all()
 
 
-def test_beta_laws_that_lie_far_apart():
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_beta_laws_far_apart_or_with_a_dominant_part(dtype):
     def exact(a, b, c, d):
         total = loggamma(a + b) - loggamma(c + d) + (c + d - a - b) * digamma(a + b)
         return gamma_kl(a, 1, c, 1) + gamma_kl(b, 1, d, 1) + total
 
-    arguments = scattered(4, "f8")
-    assert_exact(np.asarray(between(dfl.Beta)(*arguments)), exact, arguments, floor=1)
+    dominated = np.array([[1.3e-10, 3e-5, 1.31e-10, 1e-3], [1, 5.72e-7, 0.45, 5.71e-7]], dtype)
+    arguments = np.hstack([scattered(4, dtype), dominated.T])
+    assert_exact(np.asarray(between(dfl.Beta)(*arguments)), exact, arguments, floor=1e-60)
+
+
+def test_the_gradient_of_kl_from_a_far_sharper_weibull():
+    slope = jax.grad(between(dfl.Weibull))(*np.float32([1, 1e11, 1, 1e4]))
+    assert_allclose(slope, float(1e4 * (mp.gamma(1 + mp.mpf(1e-7)) - 1)), 1e-5)
+
+
+@pytest.mark.parametrize("potential", [potentials.Burg(), potentials.OrthantEntropy()])
+def test_a_projection_meets_its_constraint_at_every_scale(potential):
+    for value in SCALES:
+        found = dfl.bregman_projection(potential, [0.2, 0.3, 0.5], [1, 0, 0], [value])
+        assert_allclose(found, [value, 0.3, 0.5], 1e-13)
+
+
+def test_a_projection_does_not_step_over_a_pole_of_the_conjugate():
+    rng = np.random.default_rng(1)
+    for _ in range(130):
+        (x, feasible), rows = rng.dirichlet(np.ones(5), 2), rng.normal(size=(3, 5))
+        found = dfl.bregman_projection(potentials.Tsallis(0.5), x, rows, rows @ feasible)
+        assert_allclose(rows @ found, rows @ feasible, atol=1e-13)
 
 
 def test_ties_and_missing_values():

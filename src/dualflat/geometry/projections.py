@@ -206,9 +206,14 @@ def _slide(
 def _solve(
     potential: Potential, origin: Array, directions: Array, values: Array
 ) -> tuple[Array, Array]:
-    def point(z: Array) -> Array:
-        return origin + jnp.tensordot(z, directions, 1, precision="highest")
+    def slide(origin: Array, _: None) -> tuple[Array, Array]:
+        def point(z: Array) -> Array:
+            return origin + jnp.tensordot(z, directions, 1, precision="highest")
 
-    start = jnp.zeros_like(values)
-    z, outcome = solve_gradient(lambda z: potential._value(point(z)), values, start)
-    return point(z), outcome
+        start = jnp.zeros_like(values)
+        z, outcome = solve_gradient(lambda z: potential._value(point(z)), values, start)
+        return point(z), outcome
+
+    # A point far smaller than the origin has lost digits, which a second slide from it restores.
+    x, (first, second) = jax.lax.scan(slide, origin, length=2)
+    return x, jnp.where(first == Ending.SOLVED, second, first)

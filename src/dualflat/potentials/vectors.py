@@ -275,7 +275,8 @@ class Tsallis(Potential):
         if power == 0:
             return jnp.exp(u)
         inside = power * u > -1
-        return jnp.where(inside, jnp.exp(jnp.log1p(jnp.where(inside, power * u, 0)) / power), 0)
+        x = jnp.exp(jnp.log1p(jnp.where(inside, power * u, 0)) / power)
+        return jnp.where(inside, x, 0 if power > 0 else jnp.nan)
 
     def _conjugate(self, y: Array) -> Array:
         x = self._inverse_gradient(y)
