@@ -56,12 +56,12 @@ class Weibull(Distribution):
 
     def _kl(self, other: Self) -> Array:
         k, h = self.concentration, other.concentration
-        growth = (h - k) / k
-        bend = scalar_bregman(jax.lax.lgamma, h / k, jnp.ones_like(k), growth)
-        # Two forms of log Γ(1 + h/k), which is 0 both where h/k is 0 and where it is 1.
-        near_zero = _log_gamma_bend(h / k) - jnp.euler_gamma * h / k
-        near_one = bend - jnp.euler_gamma * growth + log_ratio(h, k)
-        log_gamma = jnp.where(h < k / 2, near_zero, near_one)
+        growth, is_small = (h - k) / k, h < k / 2
+        # log Γ(1 + h/k) is 0 where h/k is 0 and where it is 1, so it is expanded about the nearer.
+        step = jnp.where(is_small, h / k, growth)
+        near = scalar_bregman(jax.lax.lgamma, h / k + is_small, jnp.ones_like(k), step)
+        bend = near - jnp.where(is_small, log_ratio(h, k) + jnp.euler_gamma, 0)
+        log_gamma = near - jnp.euler_gamma * step + jnp.where(is_small, 0, log_ratio(h, k))
         return bend + exp_gap(h * log_ratio(self.scale, other.scale) + log_gamma)
 
     def _relative_to(self, anchor: Self) -> Self:
