@@ -32,13 +32,15 @@ def differentiated_implicitly(solve: DampedSolve[M]) -> DampedSolve[M]:
             product = jax.grad(lambda u, g: jnp.sum(u * g.mv(u)) / 2)
             return jax.jvp(lambda g: product(u, g), (metric,), (d_metric,))[1]
 
-        def unsolved(u: Array) -> Array:
-            return jnp.where(damping > 0, 0, u - metric.mv(inverse(u))) / units
+        def split(u: Array) -> tuple[Array, Array]:
+            """The solution, and the part of u that it leaves unsolved."""
+            x = inverse(u)
+            return x, jnp.where(damping > 0, 0, u - metric.mv(x)) / units
 
-        x, null = inverse(v), unsolved(v)
-        # The terms in `null` and `unsolved` follow a null space as it turns, at a constant rank.
+        x, null = split(v)
+        # `turned` and `lost` follow a null space as it turns, at a constant rank.
         turned = units * inverse(change(null)) - d_units * null
-        lost = unsolved(change(inverse(units * x)) - d_units * x)
+        _, lost = split(change(inverse(units * x)) - d_units * x)
         return x, inverse(dv - change(x) - jnp.asarray(d_damping, x.dtype) * x + turned) + lost
 
     return lambda metric, v, damping: wrapped(metric, v, 1.0 * damping)
