@@ -19,6 +19,7 @@ from dualflat.numerics.special import (
     entropy_gap,
     gamma_deviance,
     increment,
+    is_largest,
     log_gamma_gap,
     log_gamma_gap_bregman,
     log_ratio,
@@ -206,7 +207,7 @@ def _less_total(x: Array) -> Array:
 
 def _less_total_accurately(gaps: Array, a: Array, c: Array) -> Array:
     """`_less_total` of KL's Bregman terms, where those of the total and a dominant part cancel."""
-    is_top = jnp.arange(a.shape[-1]) == jnp.argmax(a, axis=-1, keepdims=True)
+    is_top = is_largest(a)
     a_top, c_top = (jnp.where(is_top, x, 0).sum(-1) for x in (a, c))
     a_rest, c_rest, others = (jnp.where(is_top, 0, x).sum(-1) for x in (a, c, gaps[..., :-1]))
     terms = coordinates(

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution, computed
-from dualflat.distributions.integrals import (
-    check_integrable,
-    log_density,
-    rule_for,
-)
+from dualflat.distributions.flat import with_first
+from dualflat.distributions.integrals import check_integrable, node_masses, rule_for
 from dualflat.distributions.mixture import Mixture
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.derivatives import directional
@@ -24,7 +21,7 @@ from dualflat.potentials import Potential
 
 
 def _all_weights(w: Array) -> Array:
-    return jnp.concatenate([1 - w.sum(-1, keepdims=True), w], axis=-1)
+    return with_first(1 - w.sum(-1), w)
 
 
 class MixtureFamily(Potential):
@@ -82,7 +79,7 @@ def _tabulate(components: Distribution) -> tuple[Array, Array]:
     count = components.batch_shape[0]
     rule = rule_for(Mixture(jnp.full(count, 1 / count), components))
     check_size(count, len(rule.nodes), "The table of densities", "Use fewer components.")
-    masses = jnp.exp(jax.vmap(log_density, (0, None))(components, rule.nodes) + rule.log_weights)
+    masses = jax.vmap(node_masses, (0, None))(components, rule)
     # Masses this small add nothing, and their reciprocals would overflow in derivatives.
     masses = jnp.where(masses < jnp.finfo(masses.dtype).eps ** 3, 0, masses)
     return masses, jnp.sum(masses * jnp.where(masses > 0, rule.log_weights, 0), axis=-1)

@@ -26,7 +26,7 @@ from dualflat.numerics.control import first_that_holds, select, when, while_loop
 from dualflat.numerics.linalg import epsilon, generic, huge, namespace, or_one
 from dualflat.optim.control import secant_direction
 from dualflat.optim.driver import Report
-from dualflat.optim.state import RUNNING, Status
+from dualflat.optim.state import RUNNING, Status, blank_history
 
 _MAX_TRIALS = 11
 _MAX_FAILURES = 4
@@ -97,7 +97,7 @@ def ascend(
         draws=draws,
         status=xp.int32(RUNNING),
         steps=none,
-        history=xp.full(max_steps, xp.nan, blank.dtype),
+        history=blank_history(blank, max_steps),
         size=one,
         damping=0 * one,
         secant=(blank, blank),

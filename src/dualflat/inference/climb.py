@@ -19,7 +19,7 @@ from dualflat.inference.em import Projections, Visit, assemble, replace_members,
 from dualflat.numerics.control import first_that_holds, select, when, while_loop, with_entry
 from dualflat.numerics.linalg import epsilon, matmul, namespace, or_one
 from dualflat.optim.driver import Report
-from dualflat.optim.state import RUNNING, Status
+from dualflat.optim.state import RUNNING, Status, blank_history
 
 _MEMORY = 12
 _SLOW = 0.3  # The ratio of one stride to the last, from which a longer step is worth trying.
@@ -81,7 +81,7 @@ def climb(
         return noted(select(is_kept, kept, state._replace(radius=shrunk)))
 
     visit, none = em.visit(start), xp.int32(0)
-    trail, history = xp.stack([_entry(visit)] * _MEMORY), xp.full(max_steps, xp.nan, one.dtype)
+    trail, history = xp.stack([_entry(visit)] * _MEMORY), blank_history(one, max_steps)
     state = Climb(visit, xp.int32(RUNNING), none, history, xp.inf * one, trail, 0 * one, none)
     return while_loop(lambda state: state.status == RUNNING, advance, noted(state))
 

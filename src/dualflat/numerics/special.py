@@ -202,16 +202,21 @@ def safe_log1p(x: Array) -> Array:
 safe_log1p.defjvps(lambda tangent, _, x: tangent / jnp.where(x == -1, jnp.inf, 1 + x))
 
 
+def is_largest(x: Array) -> Array:
+    """True for exactly one entry along the last axis, also at a tie."""
+    return jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
+
+
 def log_softmax(logits: Array) -> Array:
     """Log-probabilities along the last axis, accurate also where one of them is nearly 0."""
-    is_top = jnp.arange(logits.shape[-1]) == jnp.argmax(logits, axis=-1, keepdims=True)
+    is_top = is_largest(logits)
     shifted = logits - jnp.sum(jnp.where(is_top, logits, 0), axis=-1, keepdims=True)
     return shifted - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(shifted)), -1, keepdims=True))
 
 
 def log_shares(x: Array) -> Array:
     """log(x / Σx) along the last axis, accurate also for a share that is nearly 1."""
-    is_top = jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
+    is_top = is_largest(x)
     top, rest = (jnp.sum(jnp.where(part, x, 0), -1, keepdims=True) for part in (is_top, ~is_top))
     return jnp.where(is_top, 0, safe_log(x / top)) - jnp.log1p(rest / top)
 
