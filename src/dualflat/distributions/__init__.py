@@ -9,20 +9,23 @@ from dualflat.distributions.dirichlet import Beta, Dirichlet
 from dualflat.distributions.flat import ExponentialFamily
 from dualflat.distributions.gamma import Exponential, Gamma, InverseGamma
 from dualflat.distributions.independent import Independent
+from dualflat.distributions.interval_censored import IntervalCensored
 from dualflat.distributions.inverse_gaussian import InverseGaussian
 from dualflat.distributions.kullback_leibler import kl
+from dualflat.distributions.limited import Censored, Truncated
 from dualflat.distributions.location_scale import Cauchy, Logistic, StudentT
 from dualflat.distributions.mixture import Mixture
 from dualflat.distributions.mixture_family import MixtureFamily
-from dualflat.distributions.modified import Censored, Hurdle, Truncated, ZeroInflated
 from dualflat.distributions.multivariate_normal import MultivariateNormal
 from dualflat.distributions.negative_binomial import NegativeBinomial
 from dualflat.distributions.normal import LogNormal, Normal
+from dualflat.distributions.ordinal import Ordinal
 from dualflat.distributions.paths import e_geodesic, m_geodesic, mixture_path
 from dualflat.distributions.poisson import Poisson
 from dualflat.distributions.von_mises import VonMises
 from dualflat.distributions.weibull import Weibull
 from dualflat.distributions.wishart import Wishart
+from dualflat.distributions.zeros import Hurdle, ZeroInflated
 
 __all__ = [
     "Bernoulli",
@@ -39,6 +42,7 @@ __all__ = [
     "Geometric",
     "Hurdle",
     "Independent",
+    "IntervalCensored",
     "InverseGamma",
     "InverseGaussian",
     "LogNormal",
@@ -49,6 +53,7 @@ __all__ = [
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
+    "Ordinal",
     "Poisson",
     "StudentT",
     "Truncated",

@@ -42,6 +42,8 @@ class Distribution(Printable):
     """The domain of each parameter, by field name."""
     has_smooth_draws: ClassVar[bool] = True
     """Whether the derivative of a continuous draw is an unbiased one for expectations."""
+    is_wrapper: ClassVar[bool] = False
+    """Whether it censors, truncates or inflates another distribution, which is its `base`."""
 
     @property
     @abstractmethod

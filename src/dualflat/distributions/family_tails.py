@@ -12,6 +12,7 @@ from dualflat.distributions.inverse_gaussian import InverseGaussian
 from dualflat.distributions.location_scale import Cauchy, Logistic, StudentT
 from dualflat.distributions.negative_binomial import NegativeBinomial
 from dualflat.distributions.normal import LogNormal, Normal
+from dualflat.distributions.ordinal import Ordinal
 from dualflat.distributions.poisson import Poisson
 from dualflat.distributions.weibull import Weibull
 from dualflat.numerics import tails
@@ -134,6 +135,11 @@ def _(p: Binomial, x: Array) -> Tails:
 @inside.register
 def _(p: Bernoulli, x: Array) -> Tails:
     return p.log_prob(x), p.log_prob(1 - x)
+
+
+@inside.register
+def _(p: Ordinal, x: Array) -> Tails:
+    return p.log_tails_at(x)
 
 
 @inside.register

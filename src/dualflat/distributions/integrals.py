@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution
+from dualflat.distributions.pieces import innermost, is_modified, limits_in
+from dualflat.distributions.piecewise import Emphasis, Layout, PiecewiseRule
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.control import same_structure
 from dualflat.numerics.derivatives import with_value
 from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.quadrature import (
-    Integrand,
     Quadrature,
     counting_rule,
     frozen,
@@ -31,9 +32,15 @@ from dualflat.numerics.quadrature import (
 from dualflat.numerics.special import entropy_gap
 from dualflat.numerics.tolerances import rounding_tolerance
 
+Rule = Quadrature | PiecewiseRule
+
 
 def is_integrable(*members: Distribution) -> bool:
-    """Whether one rule can cover them: they share a finite set, the counts, or an interval."""
+    """Whether one rule can cover them: their families share a finite set, counts or an interval."""
+    if is_modified(members):
+        if any(p.event_shape for p in members):
+            return False
+        members = tuple(map(innermost, members))
     if shared_points(*members) is not None:
         return True
     supports = [p.support for p in members]
@@ -43,11 +50,18 @@ def is_integrable(*members: Distribution) -> bool:
 
 def check_integrable(*members: Distribution) -> None:
     if not is_integrable(*members):
-        names = " and ".join(dict.fromkeys(type(p).__name__ for p in members))
+        names = " and ".join(dict.fromkeys(map(_name, members)))
+        inner = " For a modified distribution, that goes for the family inside it."
         raise TypeError(
             f"For {names} there is no closed form. Numerical integration needs univariate "
             "distributions that are all on the counts, or all on the same interval."
+            + inner
+            * is_modified(members)
         )
+
+
+def _name(p: Any) -> str:
+    return f"{type(p).__name__}({_name(p.base)})" if p.is_wrapper else type(p).__name__
 
 
 def shared_points(*members: Distribution) -> Array | None:
@@ -58,14 +72,29 @@ def shared_points(*members: Distribution) -> Array | None:
 
 
 def rule_for(
-    *members: Distribution, emphasis: Integrand | None = None, parts: int = 1
-) -> Quadrature:
+    *members: Distribution,
+    emphasis: Emphasis | None = None,
+    parts: int = 1,
+    reads_values: bool = True,
+) -> Rule:
     """One rule that covers several unbatched distributions. NaN if it misses mass of any.
 
-    It also adapts to the integrand whose logarithm is `emphasis`. More `parts` make it finer.
+    Read the members' densities at its nodes with `logs_at`.
+
+    Args:
+        emphasis: An integrand to which the rule also adapts.
+        parts: More than 1 make the rule finer.
+        reads_values: Whether the integrand reads the nodes themselves, and not only the densities.
     """
     check_integrable(*members)
+    if is_modified(members):
+        return Layout.of(*members).rule(emphasis, parts, reads_values)
     members, support, failed = jax.lax.stop_gradient(members), members[0].support, jnp.array(False)
+
+    def emphasised(x: Array) -> Array:
+        assert emphasis is not None
+        return emphasis(x, *(log_density(p, x) for p in members))
+
     if (points := shared_points(*members)) is not None:
         rule = point_rule(points)
     elif support.is_discrete:
@@ -75,7 +104,7 @@ def rule_for(
         assert support.bounds is not None
         panels = ladder(join(*(p.landmarks() for p in members)))
         if emphasis is not None:
-            integrand = on_line(frozen(emphasis, members[0].dtype), support.bounds)
+            integrand = on_line(frozen(emphasised, members[0].dtype), support.bounds)
             panels, error = refine(panels, integrand)
             failed = ~(error < tolerance(error))
         rule = interval_rule(panels.split(parts), support.bounds)
@@ -83,9 +112,24 @@ def rule_for(
     masses = jnp.where(masses > 0, masses, 0)
     useful = masses.sum(0) > 0
     if emphasis is not None:
-        useful |= is_weighty(jax.lax.stop_gradient(emphasis(rule.nodes)) + rule.log_weights)
+        useful |= is_weighty(jax.lax.stop_gradient(emphasised(rule.nodes)) + rule.log_weights)
     failed |= jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
     return rule.keep(useful).unless(failed)
+
+
+def logs_at(p: Distribution, rule: Rule) -> Array:
+    """A member's log-density at the nodes of a rule, against the measure that its weights have."""
+    return rule.logs(p) if isinstance(rule, PiecewiseRule) else log_density(p, rule.nodes)
+
+
+def log_stretch_of(rule: Rule) -> Array | float:
+    """What `logs_at` exceeds `log_prob` by, since a rule may be in another variable than x."""
+    return rule.log_stretch() if isinstance(rule, PiecewiseRule) else 0.0
+
+
+def escapes(p: Distribution, q: Distribution, rule: Rule) -> Array:
+    """Whether a limit or an atom leaves `p` some mass, however little, where `q` has none."""
+    return rule.escapes(p, q) if isinstance(rule, PiecewiseRule) else jnp.array(False)
 
 
 def line_rule(*members: Distribution, breaks: Array | None = None) -> tuple[Quadrature, Array]:
@@ -140,9 +184,9 @@ def log_density(p: Distribution, nodes: Array) -> Array:
     return jnp.where(is_inside, p.log_density(jnp.where(is_inside, nodes, first)), -jnp.inf)
 
 
-def node_masses(p: Distribution, rule: Quadrature) -> Array:
+def node_masses(p: Distribution, rule: Rule) -> Array:
     """The probability that each node of a rule stands for."""
-    return jnp.exp(log_density(p, rule.nodes) + rule.log_weights)
+    return jnp.exp(logs_at(p, rule) + rule.log_weights)
 
 
 def expect(p: Distribution, function: Callable[[Distribution, Array], Array]) -> Array:
@@ -156,7 +200,27 @@ def expect(p: Distribution, function: Callable[[Distribution, Array], Array]) ->
 
 
 def integrate_entropy(p: Distribution) -> Array:
-    return -expect(p, log_density)
+    """−E[log p(x)] for each member of a batch."""
+
+    def of_member(p: Distribution) -> Array:
+        rule = rule_for(p, reads_values=False)
+        logs = logs_at(p, rule)
+        return -rule.total(jnp.exp(logs + rule.log_weights) * (logs - log_stretch_of(rule)))
+
+    return map_batch(of_member, p.batch_shape, p)
+
+
+def weighted_scores(p: Distribution, tangent: Distribution) -> Array:
+    """For one member, the scores at the nodes of a rule, times the roots of the nodes' masses.
+
+    To move a limit is to move an atom or an end of the support, which has infinite length. So the
+    change of each limit follows as a further entry, with the largest factor that can be squared.
+    """
+    rule = rule_for(jax.lax.stop_gradient(p), reads_values=False)
+    logs, scores = jax.jvp(lambda p: logs_at(p, rule), (p,), (tangent,))
+    huge = float(jnp.finfo(logs.dtype).tiny) ** -0.5
+    moves = [huge * jnp.ravel(change) for change in limits_in(tangent)]
+    return jnp.concatenate([jnp.exp((logs + rule.log_weights) / 2) * scores, *moves])
 
 
 def integrate_kl(p: Distribution, q: Distribution) -> Array:
@@ -164,11 +228,12 @@ def integrate_kl(p: Distribution, q: Distribution) -> Array:
 
     def of_pair(p: Distribution, q: Distribution) -> Array:
         p, q = standardised(p, q)
-        rule = rule_for(p, q)
-        log_p, log_q = log_density(p, rule.nodes), log_density(q, rule.nodes)
+        rule = rule_for(p, q, reads_values=False)
+        log_p, log_q = logs_at(p, rule), logs_at(q, rule)
         mass_p, mass_q = jnp.exp(log_p + rule.log_weights), jnp.exp(log_q + rule.log_weights)
         change = jnp.where(mass_p > 0, log_q - log_p, jnp.inf)
-        return rule.total(entropy_gap(mass_p, mass_q, change))
+        total = rule.total(entropy_gap(mass_p, mass_q, change))
+        return jnp.where(escapes(p, q, rule), jnp.inf, total)
 
     return map_batch(of_pair, p.batch_shape, p, q)
 

@@ -19,8 +19,9 @@ from dualflat.distributions.integrals import (
     integrate_kl,
     log_density,
     rule_for,
+    weighted_scores,
 )
-from dualflat.distributions.modified import Modified
+from dualflat.distributions.pieces import Pieces, is_modified, pieces_of
 from dualflat.numerics.arrays import Numbers, Shape, map_batch
 from dualflat.numerics.control import any_in_batch, is_concrete
 from dualflat.numerics.domains import SIMPLEX, Domain, culprit
@@ -140,7 +141,7 @@ class Mixture(Distribution):
     def log_density(self, x: Array) -> Array:
         x = self._against_components(x)
         # A rule has nodes between the counts.
-        is_count = self.components.support.is_counts and not isinstance(self.components, Modified)
+        is_count = self.components.support.is_counts and not is_modified(self.components)
         return self._mixed(log_density(self.components, x) if is_count else self._log_probs(x))
 
     def log_density_on_line(self, u: Array) -> Array:
@@ -158,6 +159,10 @@ class Mixture(Distribution):
         rules = jax.vmap(masses_between, (0, None))(self.components, cuts)
         weights = rules.log_weights + safe_log(self.weights)[:, None]
         return concatenate(rules._replace(log_weights=weights))
+
+    def own_pieces(self) -> Pieces:
+        each = jax.vmap(pieces_of)(self.components).scaled(safe_log(self.weights)[:, None])
+        return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), each)
 
     def finite_support(self) -> Array | None:
         return self.components.finite_support()
@@ -203,15 +208,14 @@ class Mixture(Distribution):
 def _weighted_scores(p: Mixture, tangent: Mixture) -> Array:
     """The scores at the nodes of a rule, times the roots of the nodes' masses."""
 
-    def at(nodes: Array, log_weights: Array | float) -> Array:
-        logs, scores = jax.jvp(lambda p: log_density(p, nodes), (p,), (tangent,))
-        return jnp.exp((logs + log_weights) / 2) * scores
-
     def by_rule() -> Array:
-        rule = rule_for(p)
-        return at(rule.nodes, rule.log_weights)
+        return weighted_scores(p, tangent)
 
-    if not p.components.support.is_counts:
+    def by_sum() -> Array:
+        logs, scores = jax.jvp(lambda p: log_density(p, counts), (p,), (tangent,))
+        return jnp.pad(jnp.exp(logs / 2) * scores, (0, size - _FEW))
+
+    if not p.components.support.is_counts or is_modified(p):
         return by_rule()
     # Most counts are small, and then a short sum does the work of the rule's thousands of nodes.
     counts = jnp.arange(_FEW, dtype=p.dtype)
@@ -221,9 +225,7 @@ def _weighted_scores(p: Mixture, tangent: Mixture) -> Array:
     size = jax.eval_shape(rule_for, p).nodes.size
     if size <= _FEW:
         return by_rule()
-    return jax.lax.cond(
-        any_in_batch(~is_enough), by_rule, lambda: jnp.pad(at(counts, 0), (0, size - _FEW))
-    )
+    return jax.lax.cond(any_in_batch(~is_enough), by_rule, by_sum)
 
 
 class _Labelled(Mixture):

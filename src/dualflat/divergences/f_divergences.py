@@ -16,7 +16,7 @@ from jax import Array
 from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.base import computed
 from dualflat.distributions.flat import check_same_family
-from dualflat.distributions.integrals import log_density, rule_for, standardised
+from dualflat.distributions.integrals import Rule, escapes, logs_at, rule_for, standardised
 from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
 from dualflat.distributions.paths import on_geodesic
 from dualflat.distributions.validity import is_poisoned
@@ -142,8 +142,12 @@ def _closed_renyi(p: Any, q: Any, a: Array, is_fixed: bool) -> Array:
     return jnp.where(is_outside, jnp.inf, half(p, q, 1 - a) + half(q, p, a))
 
 
-def _logs(p: Distribution, q: Distribution, x: Array) -> tuple[Array, Array]:
-    return log_density(p, x), log_density(q, x)
+def _tabulate(
+    p: Distribution, q: Distribution, log_integrand: Callable[[Array, Array], Array]
+) -> tuple[Rule, Array, Array]:
+    """A rule that adapts to a function of the two log-densities, and those at its nodes."""
+    rule = rule_for(p, q, emphasis=lambda _, *logs: log_integrand(*logs), reads_values=False)
+    return rule, logs_at(p, rule), logs_at(q, rule)
 
 
 def _log_between(start: Array, end: Array, t: Array) -> Array:
@@ -155,8 +159,7 @@ def _log_between(start: Array, end: Array, t: Array) -> Array:
 
 
 def _integrated_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool) -> Array:
-    rule = rule_for(p, q, emphasis=lambda x: _log_between(*_logs(q, p, x), a))
-    log_p, log_q = _logs(p, q, rule.nodes)
+    rule, log_p, log_q = _tabulate(p, q, lambda log_p, log_q: _log_between(log_q, log_p, a))
 
     def half(start: Array, end: Array, t: Array) -> Array:
         def kl_at(t: Array) -> Array:
@@ -170,12 +173,12 @@ def _integrated_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool
 
     log_total = jax.nn.logsumexp(_log_between(log_q, log_p, a) + rule.log_weights)
     both = half(log_p, log_q, 1 - a) + half(log_q, log_p, a)
-    return jnp.where(jnp.isinf(log_total), jnp.inf, both)
+    is_infinite = ((a >= 1) & escapes(p, q, rule)) | ((a <= 0) & escapes(q, p, rule))
+    return jnp.where(jnp.isinf(log_total) | is_infinite, jnp.inf, both)
 
 
 def _jensen_shannon(p: Distribution, q: Distribution) -> Array:
-    rule = rule_for(p, q, emphasis=lambda x: jnp.log(_shannon_terms(*_logs(p, q, x), floor=1e-4)))
-    log_p, log_q = _logs(p, q, rule.nodes)
+    rule, log_p, log_q = _tabulate(p, q, lambda *logs: jnp.log(_shannon_terms(*logs, floor=1e-4)))
     return rule.total(_shannon_terms(log_p + rule.log_weights, log_q + rule.log_weights))
 
 
@@ -192,12 +195,10 @@ def _shannon_terms(log_p: Array, log_q: Array, floor: float = 0.0) -> Array:
 
 
 def _f_divergence(p: Distribution, q: Distribution, f: Staged) -> Array:
-    def emphasis(x: Array) -> Array:
-        log_p, log_q = _logs(p, q, x)
+    def emphasis(log_p: Array, log_q: Array) -> Array:
         return jnp.log(_f_terms(f, log_p, log_q)[0] + 1e-4 * (jnp.exp(log_p) + jnp.exp(log_q)))
 
-    rule = rule_for(p, q, emphasis=emphasis)
-    log_p, log_q = _logs(p, q, rule.nodes)
+    rule, log_p, log_q = _tabulate(p, q, emphasis)
     terms, doubts = _f_terms(f, log_p + rule.log_weights, log_q + rule.log_weights)
     total = without_curvature(rule.total(terms), ~_is_smooth_at_one(f, terms.dtype))
     return poison(total, doubts.sum() <= tolerance(total) * total)

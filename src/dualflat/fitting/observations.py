@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from dualflat.data.rows import Rows
 from dualflat.distributions.base import Distribution, levi_civita
-from dualflat.distributions.modified import has_fisher_metric
+from dualflat.distributions.pieces import is_modified
 from dualflat.fitting.covariance import Source
 from dualflat.fitting.model import Foreign
 from dualflat.geometry.pullback import Chart, christoffel, whitened_differential
@@ -104,9 +104,12 @@ class Likelihood(Observation):
 
     @staticmethod
     def of(model: Staged) -> "Likelihood":
-        """The model's likelihood, with the observed information if the expected is unknown."""
+        """The model's likelihood, with the observed information if the expected is unknown.
+
+        It is unknown for a modified response, since a row's limit may be set by its `y`.
+        """
         p = model.output_shapes
-        is_known = not isinstance(p, Foreign) and has_fisher_metric(p)
+        is_known = not isinstance(p, Foreign) and not is_modified(p)
         return Likelihood(model) if is_known else ObservedLikelihood(model)
 
     def rough(self) -> Observation | None:

@@ -45,7 +45,7 @@ class Scored(Observation):
         p, is_known = model.output_shapes, []
 
         def score(p: Any, y: Array) -> Array:
-            is_known.append(rule.has_divergence(p))
+            is_known.append(rule.steers_fit(p))
             return total_score(rule, p, y)
 
         def excess(p: Any, q: Any) -> Array:

@@ -18,6 +18,7 @@ from dualflat.data.reader import Data, read_data
 from dualflat.data.row_functions import rows_out_of_range, stage_rows
 from dualflat.distributions import Distribution
 from dualflat.distributions.integrals import is_integrable
+from dualflat.distributions.pieces import limits_in
 from dualflat.distributions.sample_spaces import Interval, Points
 from dualflat.geometry.densities import Counted, Integrated, Sampled, Summed
 from dualflat.geometry.sources import FamilySource, Source
@@ -50,6 +51,8 @@ def model_source(model: Model, data: Data | None, support: Support, point: Array
     row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
     facts = _inspect(model, point, row)
     name = f"For a point with {point.size} coordinates, the model"
+    if facts.has_limits:
+        _check_limits(model, point, row)
     if facts.is_closed:
         if data is None:
             return FamilySource(stage_checked(lambda t: model(t, None), point, name=name))
@@ -119,6 +122,7 @@ def _over_rows(model: Staged, rows: PyTree, t: Array) -> Distribution:
 class _Facts(NamedTuple):
     is_closed: bool
     has_log_prob: bool
+    has_limits: bool
     batch_shape: tuple[int, ...]
     event_shape: tuple[int, ...]
     dtype: Any
@@ -148,11 +152,29 @@ def _inspect(model: Model, point: Array, row: PyTree) -> _Facts:
         if hasattr(p, "sample") and not is_closed:
             dtype = jax.eval_shape(lambda key: _sample(p, key, ()), jax.random.key(0)).dtype
         shapes = (tuple(getattr(p, name, ())) for name in ("batch_shape", "event_shape"))
-        facts.append(_Facts(is_closed, hasattr(p, "log_prob"), next(shapes), next(shapes), dtype))
+        kinds = is_closed, hasattr(p, "log_prob"), is_ours and bool(limits_in(p))
+        facts.append(_Facts(*kinds, next(shapes), next(shapes), dtype))
 
     with without_batch_axis():
         jax.eval_shape(look, point, row)
     return facts[0]
+
+
+def _check_limits(model: Model, point: Array, row: PyTree) -> None:
+    """Refuse a model whose parameters move a limit of censoring or truncation."""
+
+    def changes(v: Array, t: Array, row: PyTree) -> list[Array]:
+        return jax.jvp(lambda t: limits_in(model(t, row)), (t,), (v,))[1]
+
+    def look(t: Array, row: PyTree) -> None:
+        if any(outputs_that_vary(lambda v: changes(v, t, row), t)):
+            raise DomainError(
+                "A limit of censoring or truncation depends on the model's parameters. It moves an "
+                "atom or an end of the support, so the model has no Fisher metric. Hold it fixed."
+            )
+
+    with without_batch_axis():
+        jax.eval_shape(look, point, row)
 
 
 def obeys_constraints(p: Any) -> Array:

@@ -14,7 +14,8 @@ from jax import Array
 from dualflat.distributions import Distribution, ExponentialFamily, Independent, Mixture, kl
 from dualflat.distributions.base import levi_civita
 from dualflat.distributions.derived import DerivedFamily
-from dualflat.distributions.integrals import log_density, rule_for
+from dualflat.distributions.integrals import logs_at, rule_for
+from dualflat.distributions.modified import Modified
 from dualflat.distributions.validity import is_poisoned
 from dualflat.geometry.local import Contrast, Embedded, LocalGeometry, Tensors
 from dualflat.geometry.pullback import (
@@ -84,7 +85,8 @@ class FamilySource(Source):
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         local = FamilyLocal(self.chart, point, parts=replica + 1)
-        return local.embedded if isinstance(local.anchor, DerivedFamily | Mixture) else local
+        is_integrated = isinstance(local.anchor, DerivedFamily | Mixture | Modified)
+        return local.embedded if is_integrated else local
 
     def divergence(self, a: Array, b: Array) -> Array:
         return kl(self.chart(a), self.chart(b)).sum()
@@ -170,7 +172,7 @@ class FamilyLocal(LocalGeometry):
         rules = map_batch(lambda p: rule_for(p, parts=self.parts), batch, standard)
 
         def at_nodes(p: Distribution, rule: Any) -> tuple[Array, Array]:
-            logs = log_density(p, rule.nodes)
+            logs = logs_at(p, rule)
             return jnp.exp(logs + rule.log_weights), logs
 
         return embedding(lambda t: map_batch(at_nodes, batch, member(t), rules))

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dualflat.distributions import Distribution
+from dualflat.distributions import Distribution, IntervalCensored
 from dualflat.distributions.integrals import (
+    Rule,
     is_integrable,
-    log_density,
     node_masses,
     rule_for,
-    shared_points,
 )
-from dualflat.distributions.modified import has_fisher_metric
 from dualflat.distributions.pairs import broadcast_pair, check_pair
+from dualflat.distributions.pieces import is_modified
+from dualflat.distributions.piecewise import is_finite
 from dualflat.distributions.validity import is_poisoned
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
@@ -26,7 +26,6 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import EXTENDED_REAL, first_index
 from dualflat.numerics.errors import ConvergenceError, DomainError
 from dualflat.numerics.linalg import or_one
-from dualflat.numerics.quadrature import Quadrature
 from dualflat.numerics.special import as_divergence
 from dualflat.staging.tracing import Staged, compiled
 
@@ -74,7 +73,15 @@ class ScoringRule:
         return self._checked(_evaluate(self._divergence, p, q), "The loss's divergence", p, q)
 
     def has_divergence(self, p: object) -> bool:
-        return isinstance(p, Distribution) and has_fisher_metric(p) and is_integrable(p)
+        """Whether `divergence` can be computed for this kind of prediction."""
+        return isinstance(p, Distribution) and is_integrable(p)
+
+    def steers_fit(self, p: object) -> bool:
+        """Whether a fit steps by the metric of the divergence, and not by the loss's Hessian.
+
+        A censored row's limit may be set by its response, which an expectation would ignore.
+        """
+        return self.has_divergence(p) and not is_modified(p)
 
     def excess(self, p: Any, q: Any, is_close: bool) -> Array:
         """The divergence. If the pair `is_close`, it serves only for the metric that steers a fit.
@@ -90,7 +97,7 @@ class ScoringRule:
                 rule = rule_for(p)
                 nodes = jnp.round(rule.nodes) if p.support.is_counts else rule.nodes
                 return rule.total(_weighted(change, p, rule, nodes))
-            return _expected(change, p, q)
+            return expected(change, p, q)
 
         return over_members(of_pair, p, q)
 
@@ -147,7 +154,7 @@ def refuse_kinks(places: Array) -> None:
 
 
 def _weighted(
-    function: Callable[[Array], Array], p: Distribution, rule: Quadrature, nodes: Array
+    function: Callable[[Array], Array], p: Distribution, rule: Rule, nodes: Array
 ) -> Array:
     """The terms of E[function(y)]. Far out, where no mass is left, a score may overflow."""
     masses = node_masses(p, rule)
@@ -155,10 +162,10 @@ def _weighted(
     return masses * jax.vmap(function)(nodes)
 
 
-def _expected(function: Callable[[Array], Array], p: Distribution, q: Distribution) -> Array:
+def expected(function: Callable[[Array], Array], p: Distribution, q: Distribution) -> Array:
     """E[function(y)] under `p`, for a function that varies where `p` or `q` has mass."""
     rule = rule_for(p, q)
-    if shared_points(p, q) is not None:
+    if is_finite(p) and is_finite(q):
         return rule.total(_weighted(function, p, rule, rule.nodes))
     if p.support.is_counts:
         between = partial(_between_counts, function, p.support.bounds)
@@ -166,8 +173,7 @@ def _expected(function: Callable[[Array], Array], p: Distribution, q: Distributi
     # A score can have kinks, as the absolute error has, and the panels must close in on those.
     size = jnp.abs(jax.lax.stop_gradient(_weighted(function, p, rule, rule.nodes))).sum()
 
-    def emphasis(y: Array) -> Array:
-        logs = log_density(p, y)
+    def emphasis(y: Array, logs: Array, _: Array) -> Array:
         sizes = jnp.hypot(jnp.vectorize(function)(y), or_one(size))
         return jnp.where(jnp.exp(logs) > 0, logs + jnp.log(sizes), -jnp.inf)
 
@@ -204,8 +210,8 @@ def over_members(function: Callable[..., Array], *members: Any) -> Array:
 
 
 def check_ours(p: object, loss: str) -> None:
-    if not (isinstance(p, Distribution) and has_fisher_metric(p)):
+    if not (isinstance(p, Distribution) and not isinstance(p, IntervalCensored)):
         raise TypeError(
             f"`{loss}` integrates over the distribution, so it needs one of dualflat's families, "
-            f"uncensored. It got a {type(p).__name__}."
+            f"whose values are observed and not only bracketed. It got a {type(p).__name__}."
         )

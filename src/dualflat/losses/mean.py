@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.distributions import Distribution
+from dualflat.distributions import Distribution, IntervalCensored
 from dualflat.losses.base import ScoringRule
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import finite_part
@@ -39,6 +39,9 @@ class _Bregman(ScoringRule):
     def has_divergence(self, p: object) -> bool:
         return eqx.is_array(p) or hasattr(p, "whiten")
 
+    def steers_fit(self, p: object) -> bool:
+        return self.has_divergence(p)
+
     def excess(self, p: Distribution | Array, q: Distribution | Array, is_close: bool) -> Array:
         return self._score(q, _mean(p))
 
@@ -60,6 +63,11 @@ class _Bregman(ScoringRule):
 
 
 def _mean(p: Distribution | Array) -> Array:
+    if isinstance(p, IntervalCensored):
+        raise TypeError(
+            "A Bregman loss compares a mean with a value, but an IntervalCensored observes only "
+            "an interval. Fit it by its likelihood."
+        )
     if isinstance(p, Distribution) and p.support.is_periodic:
         raise TypeError(
             f"The mean of a {type(p).__name__} is an angle, and a Bregman loss would depend on how "

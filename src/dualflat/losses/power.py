@@ -8,12 +8,20 @@ from jax import Array
 
 from dualflat.distributions import Distribution, MultivariateNormal, Normal
 from dualflat.distributions.cumulative import is_discrete
-from dualflat.distributions.integrals import centred, line_rule, log_density, rule_for
+from dualflat.distributions.integrals import (
+    Rule,
+    centred,
+    line_rule,
+    log_stretch_of,
+    logs_at,
+    rule_for,
+)
+from dualflat.distributions.pieces import is_modified
 from dualflat.losses.base import IntegralRule, ScoringRule, check_ours, over_members
 from dualflat.numerics.arrays import as_scalar_inside
 from dualflat.numerics.domains import POSITIVE
 from dualflat.numerics.matrices import log_det
-from dualflat.numerics.quadrature import Quadrature, log_stretch
+from dualflat.numerics.quadrature import log_stretch
 from dualflat.numerics.special import LOG_2PI, exp_gap
 
 
@@ -22,6 +30,8 @@ def density_power(power: float) -> ScoringRule:
 
     Each observation counts in proportion to p(y)^β. As β falls to 0 the fit becomes maximum
     likelihood. At 0.5, a normal mean keeps 84% of its efficiency.
+
+    For a distribution with both atoms and a density, the integral includes a term for each atom.
     """
     return _DensityPower(as_scalar_inside(POSITIVE, power, "`power`"))
 
@@ -66,15 +76,16 @@ class _DensityPower(IntegralRule):
         return rule.total(jnp.exp((1 + self.power) * logs + rule.log_weights))
 
     @staticmethod
-    def _tabulate(*members: Distribution) -> tuple[Quadrature, Array]:
+    def _tabulate(*members: Distribution) -> tuple[Rule, Array]:
         """A rule for integrals over x, and each member's log-density at its nodes."""
         bounds = members[0].support.bounds
-        if bounds is None or is_discrete(members[0]):
-            rule = rule_for(*members)
-            return rule, jnp.stack([log_density(p, rule.nodes) for p in members])
-        rule, logs = line_rule(*members)
-        rule, logs = jax.tree.map(jnp.ravel, rule), logs.reshape(len(members), -1)
-        stretch = log_stretch(bounds, rule.nodes)
+        if bounds is None or is_discrete(members[0]) or is_modified(members):
+            rule = rule_for(*members, reads_values=False)
+            logs, stretch = jnp.stack([logs_at(p, rule) for p in members]), log_stretch_of(rule)
+        else:
+            rule, logs = line_rule(*members)
+            rule, logs = jax.tree.map(jnp.ravel, rule), logs.reshape(len(members), -1)
+            stretch = log_stretch(bounds, rule.nodes)
         return rule._replace(log_weights=rule.log_weights + stretch), logs - stretch
 
     def _normal_overlap(self, p: Normal, q: Normal) -> Array:

@@ -21,13 +21,18 @@ from dualflat.distributions.integrals import (
     log_density,
     shared_points,
 )
+from dualflat.distributions.pieces import is_modified
+from dualflat.distributions.piecewise import Layout, is_finite, log_atoms
 from dualflat.losses.base import IntegralRule, check_ours, over_members
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import poison
+from dualflat.numerics.linalg import finite_part
 from dualflat.numerics.partial_sums import CountPanels, Tabulated, tabulate_masses
 from dualflat.numerics.quadrature import (
+    Bounds,
     Landmarks,
     Quadrature,
+    concatenate,
     join,
     ladder,
     point_rule,
@@ -54,7 +59,7 @@ class _Ranked(IntegralRule):
             if p.support.is_periodic:
                 widths, (first, second) = _half_circles(jnp.zeros((), p.dtype), p, q)
                 return jnp.sum(widths * (first - second) ** 2)
-            rule, _, (own, other) = _tabulate(*centred(p, q))
+            rule, _, (own, other), _ = _tabulate(*centred(p, q))
             is_low = own.below < own.above
             gaps = jnp.where(is_low, own.below - other.below, other.above - own.above)
             median = rule.nodes[jnp.argmin(jnp.abs(own.below - own.above))]
@@ -74,9 +79,9 @@ def _score(p: Any, y: Array) -> Array:
             widths, (chances,) = _half_circles(y, p)
             return jnp.sum(widths * chances**2)
         p, origin = p.centred_on(jax.lax.stop_gradient(p))
-        rule, is_below, (own,) = _tabulate(p, cut=y - origin)
+        rule, is_below, (own,), shift = _tabulate(p, cut=y - origin)
         tails = jnp.where(is_below, -own.below, own.above)
-        return 2 * rule.total(own.masses * tails * (rule.nodes - (y - origin)))
+        return 2 * rule.total(own.masses * tails * (rule.nodes - (y - origin - shift)))
 
     is_infinite = jnp.isinf(y)
     return jnp.where(is_infinite, jnp.inf, over_members(of_member, p, jnp.where(is_infinite, 0, y)))
@@ -93,20 +98,24 @@ class _Table(NamedTuple):
     is_below: Array
     """Which nodes stand for values up to the cut."""
     members: list[Tabulated]
+    origin: Array | float = 0.0
+    """The value that a node at 0 stands for."""
 
 
 def _tabulate(*members: Distribution, cut: Array | float = np.inf) -> _Table:
     """The members' masses and tails at common nodes, in panels that do not straddle the `cut`."""
     check_integrable(*members)
     cut = jax.lax.stop_gradient(jnp.asarray(cut, members[0].dtype))
-    if (points := shared_points(*members)) is not None:
+    if is_modified(members):
+        table = _of_pieces(Layout.of(*members), cut)
+    elif (points := shared_points(*members)) is not None:
         points = jnp.sort(points)
         columns = [tabulate_masses(jnp.exp(p.log_prob(points))[None]) for p in members]
         table = _Table(point_rule(points), points <= cut, columns)
     else:
         table = (_of_counts if members[0].support.is_counts else _of_densities)(members, cut)
-    table = jax.tree.map(jnp.ravel, table)
-    return table._replace(members=[*map(_unless_mass_is_missed, table.members)])
+    rule, is_below, columns = jax.tree.map(jnp.ravel, table[:3])
+    return _Table(rule, is_below, [*map(_unless_mass_is_missed, columns)], table.origin)
 
 
 def _unless_mass_is_missed(column: Tabulated) -> Tabulated:
@@ -128,17 +137,71 @@ def _of_counts(members: tuple[Distribution, ...], cut: Array) -> _Table:
 def _of_densities(members: tuple[Distribution, ...], cut: Array) -> _Table:
     bounds = ends(members[0])
     marks = jax.lax.stop_gradient(members[0]).landmarks()
-    centre, width = jnp.max(marks.centres), jnp.min(marks.widths)
-    far = np.arange(_SPAN, 0.42 * np.log(jnp.finfo(cut.dtype).max), _SPAN).astype(cut.dtype)
-    far = [width * np.sinh(np.r_[-far, far]), far, far[:0]][np.isfinite(bounds).sum()]
-    place = to_line(bounds, cut)
-    breaks = jnp.append(centre + far, jnp.where(jnp.isfinite(place), place, centre))
-    rule, logs = line_rule(*members, breaks=breaks)
+    rule, logs = line_rule(*members, breaks=_breaks(marks, bounds, to_line(bounds, cut)))
     columns = [tabulate_masses(jnp.exp(own + rule.log_weights)) for own in logs]
     reversed_columns = [Tabulated(masses, above, below) for masses, below, above in columns]
     rule = rule.onto(bounds)
     return _Table(
         rule, rule.nodes <= cut, select(runs_downwards(bounds), reversed_columns, columns)
+    )
+
+
+def _breaks(marks: Landmarks, bounds: Bounds, cut: Array) -> Array:
+    """The places on the line at which panels end: the `cut`, and steps far out into the tails."""
+    centre, width = jnp.max(marks.centres), jnp.min(marks.widths)
+    far = np.arange(_SPAN, 0.42 * np.log(jnp.finfo(cut.dtype).max), _SPAN).astype(cut.dtype)
+    far = [width * np.sinh(np.r_[-far, far]), far, far[:0]][np.isfinite(bounds).sum()]
+    return jnp.append(centre + far, jnp.where(jnp.isfinite(cut), cut, centre))
+
+
+def _of_pieces(layout: Layout, cut: Array) -> _Table:
+    """For modified distributions: a table of what lies between the knots, and then the knots."""
+    axis, knots = layout.axis, layout.knots
+    if all(map(is_finite, layout.members)):
+        places, rule = knots[:0], point_rule(knots[:0])
+        columns = [Tabulated(places, places, places) for _ in layout.members]
+    elif axis.bounds is None:
+        centres, widths = layout.landmarks()
+        # Beyond a limit, the masses may fall only exponentially, and so reach over more widths.
+        marks = join(Landmarks(centres, widths), Landmarks(centres, 4 * widths))
+        starts = jnp.concatenate([knots, knots + 1, jnp.floor(cut)[None] + 1])
+        panels = CountPanels.covering(marks, layout.top(), starts)
+        places, rule = panels.nodes(), point_rule(panels.nodes().ravel())
+        is_knot = (places[..., None] == knots).any(-1)
+        terms = (jnp.exp(axis.log_density(own, places)) for own in layout.pieces)
+        columns = [panels.tabulate(jnp.where(is_knot, 0, own)) for own in terms]
+    else:
+        breaks = _breaks(layout.landmarks(), axis.bounds, axis.place_of(cut))
+        whole = layout.rule(reads_values=False, breaks=breaks)
+        places = whole.places
+        log_weights, is_outer = (a[: places.size].reshape(places.shape) for a in whole[1:3])
+        offsets, is_huge, _ = axis.offsets_at(places)
+        rule = Quadrature(offsets, log_weights, is_outer | is_huge)
+        logs = (axis.log_density(own, places) for own in layout.pieces)
+        columns = [tabulate_masses(jnp.exp(own + log_weights)) for own in logs]
+    follows = places.ravel() > axis.place_of(knots)[:, None]
+    atoms = (jnp.exp(log_atoms(p, knots, layout.is_repeated())) for p in layout.members)
+    columns = [_with_atoms(*pair, follows) for pair in zip(columns, atoms, strict=True)]
+    rule = concatenate(rule, point_rule(finite_part(knots) - axis.origin))
+    return _Table(rule, rule.nodes <= cut - axis.origin, columns, axis.origin)
+
+
+def _with_atoms(column: Tabulated, atoms: Array, follows: Array) -> Tabulated:
+    """A column with some ordered atoms appended. `follows` says which nodes lie above each atom."""
+    masses, below, above = map(jnp.ravel, column)
+    own = Tabulated(*map(jnp.ravel, tabulate_masses(atoms[None])))
+
+    def total(is_counted: Array, values: Array, axis: int) -> Array:
+        return jnp.where(is_counted, values, 0).sum(axis)
+
+    return Tabulated(
+        jnp.append(masses, atoms),
+        jnp.append(
+            below + total(follows, atoms[:, None], 0), own.below + total(~follows, masses, 1)
+        ),
+        jnp.append(
+            above + total(~follows, atoms[:, None], 0), own.above + total(follows, masses, 1)
+        ),
     )
 
 

@@ -11,16 +11,18 @@ import numpy as np
 from jax import Array
 
 from dualflat import distributions
-from dualflat.distributions import Distribution, Mixture, Normal
+from dualflat.distributions import Distribution, Normal, Truncated
 from dualflat.distributions.cumulative import ends, is_discrete
 from dualflat.distributions.integrals import centred, line_rule, node_masses, rule_for
-from dualflat.distributions.modified import has_fisher_metric
-from dualflat.losses.base import IntegralRule, over_members
+from dualflat.distributions.pieces import innermost, is_modified
+from dualflat.losses.base import IntegralRule, expected, over_members
 from dualflat.numerics.arrays import map_batch
+from dualflat.numerics.control import is_concrete
 from dualflat.numerics.derivatives import slope
-from dualflat.numerics.domains import VECTOR
+from dualflat.numerics.domains import VECTOR, poison
+from dualflat.numerics.errors import DomainError
 from dualflat.numerics.kinks import find_kink
-from dualflat.numerics.linalg import generic
+from dualflat.numerics.linalg import finite_part, generic
 from dualflat.numerics.quadrature import log_stretch, onto, to_line
 
 _SEARCHED = 8
@@ -29,6 +31,17 @@ _SEARCHED = 8
 
 class _Hyvarinen(IntegralRule):
     needs_smooth_density = True
+
+    def divergence(self, p: Any, q: Any) -> Array:
+        if is_modified((p, q)):
+            _check_smooth(p)
+            _check_smooth(q)
+            if is_concrete(agree := _have_same_ends(p, q)) and not agree.all():
+                raise DomainError(
+                    "`hyvarinen` weights a score by the distances to the ends of the support, so "
+                    "it compares only distributions with the same ends. These have other limits."
+                )
+        return super().divergence(p, q)
 
     def excess(self, p: Distribution, q: Distribution, is_close: bool) -> Array:
         """Fisher's divergence ½ E[(∇ log p − ∇ log q)²], with the weight that the score has."""
@@ -39,14 +52,14 @@ class _Hyvarinen(IntegralRule):
         _check_smooth(q)
         if p.support.is_periodic != q.support.is_periodic:
             raise TypeError("`hyvarinen` cannot compare a density on a circle with one on a line.")
+        if is_modified((p, q)):
+            return over_members(_within_limits, p, q)
         return over_members(_on_circle if p.support.is_periodic else _on_line, p, q)
 
     def kink_search(self, p: Any) -> Callable[[Any, Array], Array] | None:
         """At a kink, the Laplacian has a point mass that no observation would meet."""
-        while isinstance(p, Mixture):
-            p = p.components
         # The families that the library exports are smooth. A user's own, or a function, may not be.
-        is_ours = type(p) in vars(distributions).values()
+        is_ours = type(innermost(p)) in vars(distributions).values()
         return None if is_ours else _kinks
 
 
@@ -96,16 +109,33 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
     return rule.total(terms) / 2 * _squared_width(p)
 
 
+def _within_limits(p: Distribution, q: Distribution) -> Array:
+    """The divergence of truncated densities, whose weight vanishes at their common limits."""
+
+    def half_square(y: Array) -> Array:
+        low, high = (jnp.where(jnp.isinf(end), 1, abs(y - finite_part(end))) for end in ends(p))
+        return (low * high * (slope(p.log_density)(y) - slope(q.log_density)(y))) ** 2 / 2
+
+    return poison(expected(half_square, p, q), _have_same_ends(p, q))
+
+
+def _have_same_ends(p: Distribution, q: Distribution) -> Array:
+    return jnp.logical_and(*map(jnp.equal, ends(p), ends(q)))
+
+
 def _check_smooth(p: object) -> None:
     if isinstance(p, Distribution):
-        is_smooth = has_fisher_metric(p) and not is_discrete(p)
+        whole = p
+        while isinstance(whole, Truncated):
+            whole = whole.base
+        is_smooth = not is_modified(whole) and not is_discrete(whole)
         is_allowed = is_smooth and (p.support.bounds is not None or p.support is VECTOR)
     else:
         is_allowed = "Real" in repr(getattr(p, "support", "Real"))  # As NumPyro names it.
     if not is_allowed:
         raise TypeError(
             f"`hyvarinen` needs a smooth density on all of Rⁿ, or one of dualflat's on an "
-            f"interval. It got a {type(p).__name__}."
+            f"interval, with no atoms or jumps. It got a {type(p).__name__}."
         )
 
 
@@ -147,10 +177,11 @@ def _plain_score(log_density: Callable[[Array], Array], y: Array) -> Array:
     return second + first**2 / 2
 
 
-def _squared_width(p: Distribution) -> float:
+def _squared_width(p: Distribution) -> Array:
     """The square of the ratio of the weight to the slope of the map from the line."""
     low, high = ends(p)
-    return (high - low) ** 2 if high - low < math.inf else 1.0
+    width = jnp.asarray(high - low, p.dtype)
+    return jnp.where(width < jnp.inf, width, 1) ** 2
 
 
 hyvarinen = _Hyvarinen(_score)

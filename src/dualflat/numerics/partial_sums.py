@@ -61,8 +61,8 @@ class CountPanels(NamedTuple):
     lengths: Array
 
     @classmethod
-    def covering(cls, landmarks: Landmarks, last: Array, start: Array) -> "CountPanels":
-        """The counts from 0 to `last`. One run begins at `start`.
+    def covering(cls, landmarks: Landmarks, last: Array, starts: Array) -> "CountPanels":
+        """The counts from 0 to `last`. A run begins at each of the `starts`.
 
         Runs are short near 0 and near narrow landmarks, where the terms need not be smooth.
         """
@@ -72,7 +72,7 @@ class CountPanels(NamedTuple):
         parts = [
             (jnp.round(centres)[:, None] + steps).ravel(),
             fixed,
-            start[None],
+            jnp.ravel(starts),
         ]
         edges = jnp.sort(jnp.round(jnp.concatenate(parts))).clip(
             0, jnp.minimum(last + 1, fixed[-1])

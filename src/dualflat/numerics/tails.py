@@ -78,7 +78,7 @@ def _across(start: Array, width: Array) -> tuple[Array, Array]:
     return start + width * _column(_FRACTIONS, start), _column(_LOG_SHARES, start) + logs
 
 
-def _decay_length(log_density: LogDensity, u: Array) -> Array:
+def decay_length(log_density: LogDensity, u: Array) -> Array:
     """About how far from u the density has changed by a factor of e."""
     first, second = jax.jvp(slope(log_density), (u,), (jnp.ones_like(u),))
     return jax.lax.stop_gradient(1 / (jnp.abs(first) + jnp.sqrt(jnp.abs(second))))
@@ -100,7 +100,7 @@ def masses_on_line(
     room = jnp.stack([knots[0] - first, last - knots[-1]])
     is_empty, is_open = ~(room > 0), room == jnp.inf
     room = jnp.where(is_empty | is_open, 1, room)
-    steps = jnp.fmin(_decay_length(log_density, edges), jnp.max(landmarks.widths))
+    steps = jnp.fmin(decay_length(log_density, edges), jnp.max(landmarks.widths))
     steps = jax.lax.stop_gradient(jnp.where(is_open, steps, jnp.minimum(steps, room)))
     is_in_range = _LONG_RULE[0] < float(jnp.finfo(edges.dtype).max) ** 0.3
     distances, widths = (_column(a[is_in_range], edges) for a in _LONG_RULE)
@@ -138,7 +138,7 @@ def of_log_concave(
     sign = jnp.where(is_lower, -1, 1)
     level = jnp.maximum(sign * (jnp.where(is_lower, *shoulders) - u), 0)
     level = jax.lax.stop_gradient(sign * level)  # All nodes move with u, as one.
-    step = jnp.maximum(_decay_length(log_density, u + level), 1 / jnp.where(is_lower, *rates))
+    step = jnp.maximum(decay_length(log_density, u + level), 1 / jnp.where(is_lower, *rates))
     step = jax.lax.stop_gradient(step)
     near, shares = _across(u, level)
     distances, widths = (_column(a, u) for a in _SHORT_RULE)

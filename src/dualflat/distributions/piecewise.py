@@ -1,0 +1,339 @@
+"""One rule for expectations under distributions that have atoms, or jumps in their density.
+
+The rule is a plain sum over the members' knots, and a quadrature of their pieces in which no panel
+straddles a knot. A density is integrated over the line (x itself, log x or logit x), so mass that
+lies within rounding of an end of the support is kept apart from an atom on that end.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from dualflat.distributions.cumulative import ends, log_atom
+from dualflat.distributions.pieces import Pieces, innermost, pieces_of
+from dualflat.distributions.validity import held_where
+from dualflat.execution.policy import lazy_jit
+from dualflat.numerics.control import same_structure
+from dualflat.numerics.linalg import epsilon, finite_part
+from dualflat.numerics.quadrature import (
+    Landmarks,
+    Quadrature,
+    concatenate,
+    counting_rule,
+    frozen,
+    join,
+    ladder,
+    log_stretch,
+    onto,
+    point_rule,
+    refine,
+    to_line,
+    tolerance,
+)
+from dualflat.numerics.tails import decay_length, log_sum
+from dualflat.numerics.tolerances import rounding_tolerance
+
+Emphasis = Callable[..., Array]
+"""The logarithm of an integrand, given x and each member's log-density there. Adding a number to
+all the log-densities must add it to the result, so that any variable of integration will do."""
+
+_CLEARANCE = 4
+"""A node between the counts lies at least so far from a knot. Nearer ones weigh under 1e-17."""
+
+
+class Axis(eqx.Module):
+    """The variable of integration: the count, or an increasing map of x − origin onto the line."""
+
+    anchor: Any
+    """The member of a family on which all pieces are centred, or `None`."""
+    origin: Array
+    bounds: tuple[float, float] | None = eqx.field(static=True)
+    """The ends of the families' interval, or `None` if the families are discrete."""
+
+    @property
+    def sign(self) -> int:
+        """−1 if the families' own line runs downwards, and otherwise 1."""
+        return -1 if self.bounds and self.bounds[0] == -math.inf < self.bounds[1] < math.inf else 1
+
+    def place_of(self, x: Array) -> Array:
+        """The place of x on this axis. It is infinite at an end of the interval, and beyond."""
+        if self.bounds is None:
+            return x
+        x, (low, high) = x - self.origin, self.bounds
+        is_inside, some = (x > low) & (x < high), onto(self.bounds, jnp.zeros_like(x))[0]
+        place = self.sign * to_line(self.bounds, jnp.where(is_inside, x, some))
+        return jnp.where(is_inside, place, jnp.where(x <= low, -jnp.inf, jnp.inf))
+
+    def offsets_at(self, places: Array) -> tuple[Array, Array, Array]:
+        """x − origin at some places, where its square overflows, and where it rounds to an end."""
+        nowhere = jnp.zeros(places.shape, bool)
+        if self.bounds is None:
+            return places, nowhere, nowhere
+        on_line = Quadrature(self.sign * places, places, nowhere)
+        x, _, is_huge = on_line.onto(self.bounds)
+        tiny = float(jnp.finfo(x.dtype).tiny)
+        low, high = (
+            end if math.isinf(end) else end + side * (epsilon(x) * abs(end) + tiny)
+            for end, side in zip(self.bounds, (1, -1), strict=True)
+        )
+        is_lost = (x < low) | (x > high)
+        return jnp.where(is_lost, stop_gradient(x).clip(low, high), x), is_huge, is_lost
+
+    def log_stretch(self, places: Array) -> Array:
+        """The logarithm of the slope of x along this axis."""
+        if self.bounds is None:
+            return jnp.zeros_like(places)
+        return log_stretch(self.bounds, self.sign * places)
+
+    def covers(self, pieces: Pieces, places: Array) -> Array:
+        """For each piece along a first axis, whether its density is positive at some places."""
+        lower, upper = (self.place_of(stop_gradient(a)) for a in (pieces.lower, pieces.upper))
+        is_used = ~(pieces.log_weights == -jnp.inf) & ((lower < upper) | (self.bounds is None))
+        lower, upper, is_used = (a.reshape(-1, *[1] * places.ndim) for a in (lower, upper, is_used))
+        return is_used & (places >= lower) & (places <= upper)
+
+    def log_density(self, pieces: Pieces, places: Array) -> Array:
+        """The log-density of the sum of the pieces along this axis."""
+        if pieces.families.finite_support() is not None:
+            return jnp.full_like(places, -jnp.inf)
+
+        def of_piece(family: Any, log_weight: Array, is_inside: Array) -> Array:
+            # Far out, the derivatives of a log-density overflow, so only its value is kept there.
+            fixed = self._of_family(*stop_gradient((family, places)))
+            fixed = jnp.where(fixed < jnp.inf, fixed, -jnp.inf)
+            is_tame = is_inside & (fixed > -(float(jnp.finfo(fixed.dtype).max) ** 0.25))
+            harmless = stop_gradient(places).ravel()[fixed.argmax()]
+            logs = self._of_family(family, jnp.where(is_tame, places, harmless))
+            return log_weight + jnp.where(is_tame, logs, jnp.where(is_inside, fixed, -jnp.inf))
+
+        covers = self.covers(pieces, places)
+        return log_sum(jax.vmap(of_piece)(pieces.families, pieces.log_weights, covers))
+
+    def landmarks(self, pieces: Pieces) -> Landmarks:
+        """Where the pieces have their mass. A mode that is cut off gives way to the nearer end."""
+
+        def of_piece(family: Any, lower: Array, upper: Array) -> Landmarks:
+            centres, widths = join(self._centred(family).landmarks())
+            centres = self.sign * centres
+            nearest = jnp.clip(centres, self.place_of(lower), self.place_of(upper))
+            nearest = jnp.where(jnp.isfinite(nearest), nearest, centres)
+            decay = decay_length(lambda u: self._of_family(family, u), nearest)
+            decay = jnp.fmin(jnp.where(decay > 0, decay, widths), widths + abs(nearest - centres))
+            decay = jnp.maximum(decay, 1) if self.bounds is None else decay
+            return Landmarks(nearest, jnp.where(nearest == centres, widths, decay))
+
+        pieces = stop_gradient(pieces)
+        return join(jax.vmap(of_piece)(pieces.families, pieces.lower, pieces.upper))
+
+    def _centred(self, family: Any) -> Any:
+        return family if self.anchor is None else family.centred_on(self.anchor)[0]
+
+    def _of_family(self, family: Any, places: Array) -> Array:
+        if self.bounds is None:
+            return family.log_density(places)
+        return self._centred(family).log_density_on_line(self.sign * places)
+
+
+class PiecewiseRule(NamedTuple):
+    """A `Quadrature` whose first nodes stand for the `places`, and whose last are the `knots`.
+
+    Its weights are lengths along the `axis`, and 1 for a knot.
+    """
+
+    nodes: Array
+    log_weights: Array
+    is_outer: Array
+    axis: Axis
+    places: Array
+    """For a density, it has a column for each panel."""
+    knots: Array
+
+    def total(self, terms: Array) -> Array:
+        """The sum of weighted terms along the last axis, or NaN if it has not converged."""
+        return Quadrature(*self[:3]).total(terms)
+
+    def logs(self, p: Any) -> Array:
+        """A member's log-density along the axis, and then the log-probabilities of the knots.
+
+        The entries of the nodes that have no weight are 0.
+        """
+        is_unused = self.log_weights == -jnp.inf
+        atoms = log_atoms(p, self.knots, is_unused[self.places.size :])
+        logs = jnp.append(self.axis.log_density(pieces_of(p), self.places), atoms)
+        return jnp.where(is_unused, 0, logs)
+
+    def log_stretch(self) -> Array:
+        """What `logs` exceeds the log-density of x by, at each node that has a weight."""
+        stretch = jnp.append(self.axis.log_stretch(self.places), jnp.zeros_like(self.knots))
+        return jnp.where(self.log_weights == -jnp.inf, 0, stretch)
+
+    def escapes(self, p: Any, q: Any) -> Array:
+        """Whether `p` has any mass, however little, where `q` has none."""
+        p, q, places, knots = stop_gradient((p, q, self.places.ravel(), self.knots))
+        places = jnp.round(places) if self.axis.bounds is None else places
+        own, other = (self.axis.covers(pieces_of(a), places).any(0) for a in (p, q))
+        if self.axis.bounds is None:
+            own &= jnp.isfinite(places) & (places[:, None] != knots).all(1)
+        is_unused = self.log_weights[places.size :] == -jnp.inf
+        atoms = [log_atoms(a, knots, is_unused) > -jnp.inf for a in (p, q)]
+        return (own & ~other).any() | (atoms[0] & ~atoms[1]).any()
+
+
+@lazy_jit
+def log_atoms(p: Any, knots: Array, is_unused: Array) -> Array:
+    """One member's log-probability of each knot, or −∞ for a knot that is not in use."""
+    logs = log_atom(held_where(is_unused, p), held_where(is_unused, finite_part(knots)))
+    return jnp.where(is_unused, -jnp.inf, logs)
+
+
+class Layout(NamedTuple):
+    """Several unbatched members, taken apart along one axis."""
+
+    members: tuple[Any, ...]
+    pieces: list[Pieces]
+    axis: Axis
+    knots: Array
+    """Those of all the members, in increasing order."""
+
+    @classmethod
+    def of(cls, *members: Any) -> "Layout":
+        """The layout of members whose families are all discrete, or all on the same interval."""
+        pieces = [pieces_of(p) for p in members]
+        families = [jax.tree.map(lambda a: a[0], stop_gradient(own.families)) for own in pieces]
+        first, zero = families[0], jnp.zeros((), members[0].dtype)
+        knots = jnp.concatenate([own.knots for own in pieces])
+        if first.support.is_discrete or first.finite_support() is not None:
+            if not all(map(is_finite, members)):  # Each run of counts then follows a knot.
+                knots = jnp.append(knots, zero)
+            return cls(members, pieces, Axis(None, zero, None), jnp.sort(stop_gradient(knots)))
+        anchor = first if all(same_structure(first, other) for other in families) else None
+        origin = zero if anchor is None else anchor.centred_on(anchor)[1]
+        low, high = ends(first)
+        return cls(
+            members, pieces, Axis(anchor, origin, (float(low), float(high))), jnp.sort(knots)
+        )
+
+    def landmarks(self) -> Landmarks:
+        """Where the members have their mass, along the axis."""
+        return join(*map(self.axis.landmarks, self.pieces))
+
+    def top(self) -> Array:
+        """The greatest value at which any piece has mass."""
+        return stop_gradient(jnp.concatenate([own.upper for own in self.pieces])).max()
+
+    def is_repeated(self) -> Array:
+        """Which knots are infinite, or equal to the one before."""
+        return jnp.isinf(self.knots) | jnp.append(False, self.knots[1:] == self.knots[:-1])
+
+    def rule(
+        self,
+        emphasis: Emphasis | None = None,
+        parts: int = 1,
+        reads_values: bool = True,
+        breaks: Array | None = None,
+    ) -> PiecewiseRule:
+        """A rule that covers the members. Its weights are NaN if it misses mass of any.
+
+        Args:
+            emphasis: An integrand to which the panels adapt. They are then in no order.
+            parts: How many parts each panel is cut into.
+            reads_values: Whether the integrand reads x itself, and not only the densities.
+            breaks: More places that no panel may straddle.
+        """
+        axis, knots, is_repeated = self.axis, self.knots, self.is_repeated()
+        failed = jnp.array(False)
+        if all(map(is_finite, self.members)):
+            between = point_rule(knots[:0])
+        elif axis.bounds is None:
+            between = self._between_counts(parts)
+        else:
+            between, failed = self._between_reals(emphasis, parts, breaks)
+        offsets, is_huge, is_lost = axis.offsets_at(between.nodes)
+        is_outer = between.is_outer | ((is_huge | is_lost) & reads_values)
+        rule = concatenate(
+            Quadrature(offsets + axis.origin, between.log_weights, is_outer),
+            point_rule(finite_part(knots))._replace(
+                log_weights=jnp.where(is_repeated, -jnp.inf, jnp.zeros_like(knots))
+            ),
+        )
+        whole = PiecewiseRule(*rule, axis, between.nodes, knots)
+        logs = jnp.stack([stop_gradient(whole).logs(p) for p in stop_gradient(self.members)])
+        masses = jnp.exp(logs + stop_gradient(rule.log_weights))
+        failed |= ~(jnp.abs(masses.sum(1) - 1) <= tolerance(masses)).all()
+
+        # A node is dropped once its logarithms have lost half of their digits. An integrand must
+        # have died out well before that place.
+        top, depth = logs.max(0), 1 / rounding_tolerance(logs)
+        is_knot = jnp.arange(len(top)) >= between.nodes.size
+        is_useful = jnp.where(is_knot, top > -jnp.inf, top > -depth)
+        rule = rule._replace(
+            log_weights=jnp.where(is_useful, rule.log_weights, -jnp.inf),
+            is_outer=rule.is_outer | (~is_knot & (top < -(depth**0.5))),
+        )
+        return PiecewiseRule(*rule.unless(failed), axis, between.nodes, knots)
+
+    def _between_counts(self, parts: int) -> Quadrature:
+        """The sum over the run of counts that follows each knot."""
+        centres, widths = self.landmarks()
+
+        def of_run(first: Array, last: Array) -> Quadrature:
+            is_empty = ~(first <= last) | (first <= 0) | (first == jnp.inf)
+            first, length = jnp.where(is_empty, 0, first), jnp.where(is_empty, 0, last - first)
+            nodes, log_weights, is_outer = counting_rule(
+                Landmarks(centres - first, widths), length, parts
+            )
+            is_clear = jnp.minimum(nodes, length - nodes) >= _CLEARANCE
+            is_used = (
+                (is_clear | (nodes == jnp.round(nodes))) & (log_weights > -jnp.inf) & ~is_empty
+            )
+            nodes = first + jnp.where(is_used, nodes, 0)
+            return Quadrature(nodes, jnp.where(is_used, log_weights, -jnp.inf), is_outer)
+
+        lasts = jnp.minimum(jnp.append(self.knots[1:] - 1, jnp.inf), self.top())
+        return concatenate(jax.vmap(of_run)(self.knots + 1, lasts))
+
+    def _between_reals(
+        self, emphasis: Emphasis | None, parts: int, breaks: Array | None
+    ) -> tuple[Quadrature, Array]:
+        """The quadrature along the line, and whether it has failed to adapt to the `emphasis`."""
+        axis, failed = self.axis, jnp.array(False)
+        edges = axis.place_of(self.knots)
+        panels = ladder(
+            self.landmarks(), breaks=edges if breaks is None else jnp.append(edges, breaks)
+        )
+        if emphasis is not None:
+
+            def integrand(places: Array) -> Array:
+                logs = (axis.log_density(own, places) for own in self.pieces)
+                return emphasis(axis.offsets_at(places)[0] + axis.origin, *logs)
+
+            panels, error = refine(panels, frozen(integrand, edges.dtype))
+            failed = error >= tolerance(error)  # It is NaN if all the mass lies on the knots.
+        return _following(panels.split(parts).rule(), edges), failed
+
+
+def is_finite(p: Any) -> bool:
+    """Whether all the values of a distribution are knots."""
+    return innermost(p).finite_support() is not None
+
+
+def _following(rule: Quadrature, edges: Array) -> Quadrature:
+    """The same rule, whose nodes move with the `edges` on either side of them.
+
+    An integral then has the right derivatives in a limit of censoring or truncation.
+    """
+    fixed = stop_gradient(edges)
+    moves = jnp.pad(finite_part(edges) - finite_part(fixed), 1)
+    cell = jnp.sum(rule.nodes[..., None] > fixed, -1)
+    fixed = jnp.pad(fixed, 1, constant_values=(-jnp.inf, jnp.inf))
+    low, width, below, above = fixed[cell], jnp.diff(fixed)[cell], moves[cell], moves[cell + 1]
+    is_closed = jnp.isfinite(width)
+    rate = jnp.where(is_closed, above - below, 0) / jnp.where(is_closed, width, 1)
+    shift = jnp.where(is_closed, below + rate * (rule.nodes - finite_part(low)), below + above)
+    return rule._replace(nodes=rule.nodes + shift, log_weights=rule.log_weights + jnp.log1p(rate))
