@@ -1,6 +1,6 @@
 """Ordered categories, by cumulative logits."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -99,13 +99,6 @@ class Ordinal(Distribution):
 
     def kl_to(self, other: Self) -> Array:
         return self._categorical().kl_to(other._categorical())
-
-    @classmethod
-    def estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
-        raise TypeError(
-            "An Ordinal's `cuts` and `loc` cannot both be estimated from one sample. Use `fit` "
-            "with `Ordinal(cuts)` as the model, or fit a `Categorical`."
-        )
 
     def _categorical(self) -> Categorical:
         return Categorical(logits=self.log_probs)

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from dualflat.distributions import ExponentialFamily, Independent
-from dualflat.fitting.observations import Likelihood
+from dualflat.fitting.observations import Likelihood, ObservedLikelihood
 from dualflat.fitting.scoring import DivergenceScore, Scored
 from dualflat.fitting.terms import RowSum
 from dualflat.losses import ScoringRule
@@ -45,12 +45,22 @@ def with_mixture_connection(objective: Any) -> Objective:
     return Sum((rows.with_observation(scored),), objective.dtype)
 
 
+def _with_expected_information(objective: Any) -> Objective:
+    """The same objective with the Fisher metric, if it has one and was fitted by the Hessian."""
+    rows = objective.terms[0]
+    if not (isinstance(rows, RowSum) and isinstance(rows.observation, ObservedLikelihood)):
+        return objective
+    expected = Likelihood.of(rows.observation.model, needs_expected=True)
+    return Sum((rows.with_observation(expected),), objective.dtype)
+
+
 def traced_connection(objective: Objective, point: Array, frame: Array) -> Array:
     """tr(G⁻¹ Γ), for G⁻¹ = frame frameᵀ."""
     return map_rows(lambda axis: objective.connection(point, axis), frame.T).sum(0)
 
 
 def bias(objective: Objective, point: Array, dispersion: Array) -> Array:
+    objective = _with_expected_information(objective)
     inverse = objective.expand(point, robust=True).metric.invert()
     if inverse.frame is None:
         raise ValueError("The bias needs at least as many observations as parameters.")

@@ -168,7 +168,9 @@ def fit(
             parameters, lambda *given: _traceable(model(*given)), row, first.tables
         )
     smooth = mended(staged)
-    observation = Scored.of(smooth, rule, example[1]) if rule else Likelihood.of(smooth)
+    observation = (
+        Scored.of(smooth, rule, example[1]) if rule else Likelihood.of(smooth, reduce_bias)
+    )
     limits = read_limits(bounds, fixed, parameters)
     rows = RowSum.over(
         dataset, observation, start, example, chunk_size=chunk_size, progress=progress

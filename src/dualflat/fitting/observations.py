@@ -11,8 +11,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dualflat.data.rows import Rows
+from dualflat.distributions import Independent, Ordinal
 from dualflat.distributions.base import Distribution, levi_civita
-from dualflat.distributions.pieces import is_modified
+from dualflat.distributions.pieces import innermost, is_modified
 from dualflat.fitting.covariance import Source
 from dualflat.fitting.model import Foreign
 from dualflat.geometry.pullback import Chart, christoffel, whitened_differential
@@ -103,14 +104,17 @@ class Likelihood(Observation):
     is_rough: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def of(model: Staged) -> "Likelihood":
+    def of(model: Staged, needs_expected: bool = False) -> "Likelihood":
         """The model's likelihood, with the observed information if the expected is unknown.
 
-        It is unknown for a modified response, since a row's limit may be set by its `y`.
+        It is unknown for a modified response, since a row's limit may be set by its `y`. An ordinal
+        response gets the observed one too, as is usual, unless the caller `needs_expected`.
         """
         p = model.output_shapes
         is_known = not isinstance(p, Foreign) and not is_modified(p)
-        return Likelihood(model) if is_known else ObservedLikelihood(model)
+        is_ordinal = isinstance(innermost(p.entries if isinstance(p, Independent) else p), Ordinal)
+        is_expected = is_known and (needs_expected or not is_ordinal)
+        return Likelihood(model) if is_expected else ObservedLikelihood(model)
 
     def rough(self) -> Observation | None:
         p = self.model.output_shapes
@@ -137,7 +141,7 @@ class Likelihood(Observation):
 
 
 class ObservedLikelihood(Observed, Likelihood):
-    """The negative log-likelihood of a censored or foreign response, with its Hessian."""
+    """The negative log-likelihood of a modified, ordinal or foreign response, with its Hessian."""
 
 
 def _rough(p: Distribution) -> Distribution:

@@ -228,7 +228,8 @@ class Result(Outcome):
         y = to_jax(read_data(x, y, None, ("x", "y"), self.loss.dtype).y, self.loss.dtype)
         p = self.predict(model, np.zeros(len(y)) if x is None else x)
         y = y.reshape(p.batch_shape) if y.size == np.prod(p.batch_shape) else y
-        p = p if p.batch_shape == y.shape else p[(..., *[None] * (y.ndim - len(p.batch_shape)))]
+        missing = y.ndim - len(p.batch_shape) - len(p.event_shape)
+        p = p[(..., *[None] * missing)] if missing > 0 else p
         return questions.quantile_residuals(p, y, jax.random.key(0) if key is None else key)
 
     def to_frame(self, level: float = 0.95, *, effects: bool = False) -> Any:

@@ -46,6 +46,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
     integrable = has_support and (isinstance(p, DerivedFamily) or p.support.bounds is not None)
     if integrable:
         nodes, masses = map(np.asarray, _weighted_nodes(p))
+        nodes, masses = nodes[masses != 0], masses[masses != 0]
 
     def integrated(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
         values = np.asarray(f(nodes))

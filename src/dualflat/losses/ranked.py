@@ -183,7 +183,9 @@ def _of_pieces(layout: Layout, cut: Array) -> _Table:
     atoms = (jnp.exp(log_atoms(p, knots, layout.is_repeated())) for p in layout.members)
     columns = [_with_atoms(*pair, follows) for pair in zip(columns, atoms, strict=True)]
     rule = concatenate(rule, point_rule(finite_part(knots) - axis.origin))
-    return _Table(rule, rule.nodes <= cut - axis.origin, columns, axis.origin)
+    # A node between the counts stands for the nearest one.
+    values = jnp.round(rule.nodes) if layout.members[0].support.is_counts else rule.nodes
+    return _Table(rule, values <= cut - axis.origin, columns, axis.origin)
 
 
 def _with_atoms(column: Tabulated, atoms: Array, follows: Array) -> Tabulated:

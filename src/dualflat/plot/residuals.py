@@ -8,7 +8,7 @@ import scipy
 from jax import Array
 from matplotlib.axes import Axes
 
-from dualflat.distributions import Distribution
+from dualflat.distributions import Distribution, IntervalCensored
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import Numbers
 from dualflat.plot import canvas
@@ -35,9 +35,8 @@ def diagnostics(
     holds each ordered residual with a chance of 95%.
     """
     residuals = np.asarray(result.quantile_residuals(model, x, y, key))
-    medians = np.asarray(
-        result.predict(model, np.zeros(len(residuals)) if x is None else x).quantile(0.5)
-    )
+    p = result.predict(model, np.zeros(len(residuals)) if x is None else x)
+    medians = np.asarray((p.base if isinstance(p, IntervalCensored) else p).quantile(0.5))
     medians = np.broadcast_to(medians.T, residuals.T.shape).T
     left, right = canvas.two_panels(axes)
     ranks = np.arange(1, residuals.size + 1)
