@@ -87,7 +87,8 @@ class IntervalCensored(Distribution):
         lower, upper = (jnp.broadcast_to(x[..., end], shape) for end in (0, 1))
         is_exact = lower == upper
         exact = held_where(~is_exact, self.base).log_prob(held_where(~is_exact, lower))
-        cuts = Cuts.around(*(on_limits(self.base, held_where(is_exact, a)) for a in (lower, upper)))
+        lower, upper = (on_limits(self.base, held_where(is_exact, end)) for end in (lower, upper))
+        cuts = Cuts.around(lower, upper)
         return jnp.where(is_exact, exact, log_chances(held_where(is_exact, self.base), cuts)[1])
 
     def rough(self) -> Distribution:

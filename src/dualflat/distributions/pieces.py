@@ -71,6 +71,16 @@ def innermost(p: Any) -> Any:
     return p
 
 
+def chances_in(p: Any) -> list[Array]:
+    """The mixtures' weights and the zeros' chances in a nesting, of those not given as logits."""
+    if not is_composite(p):
+        return []
+    if not p.is_wrapper:
+        return [p.weights, *chances_in(p.components)]
+    own = p.gate.parameters.get("probs") if hasattr(p, "gate") else None
+    return [*([] if own is None else [own, 1 - own]), *chances_in(p.base)]
+
+
 def wrappers_in(tree: Any) -> list[Any]:
     """Every censored, truncated or inflated distribution in a pytree, however deep it lies."""
 

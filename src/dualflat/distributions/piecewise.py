@@ -16,10 +16,11 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from dualflat.distributions.cumulative import ends, log_atom
-from dualflat.distributions.pieces import Pieces, innermost, pieces_of
+from dualflat.distributions.pieces import Pieces, chances_in, innermost, pieces_of
 from dualflat.distributions.validity import held_where
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import same_structure
+from dualflat.numerics.derivatives import without_slope
 from dualflat.numerics.linalg import epsilon, finite_part
 from dualflat.numerics.quadrature import (
     Landmarks,
@@ -156,7 +157,7 @@ class PiecewiseRule(NamedTuple):
 
     def total(self, terms: Array) -> Array:
         """The sum of weighted terms along the last axis, or NaN if it has not converged."""
-        return Quadrature(*self[:3]).total(terms)
+        return Quadrature(*self[:3]).total(terms) + kink_where_tied(self.knots)
 
     def logs(self, p: Any) -> Array:
         """A member's log-density along the axis, and then the log-probabilities of the knots.
@@ -166,7 +167,7 @@ class PiecewiseRule(NamedTuple):
         is_unused = self.log_weights == -jnp.inf
         atoms = log_atoms(p, self.knots, is_unused[self.places.size :])
         logs = jnp.append(self.axis.log_density(pieces_of(p), self.places), atoms)
-        return jnp.where(is_unused, 0, logs)
+        return jnp.where(is_unused, 0, logs + no_slope_on_edge(p))
 
     def log_stretch(self) -> Array:
         """What `logs` exceeds the log-density of x by, at each node that has a weight."""
@@ -316,6 +317,24 @@ class Layout(NamedTuple):
             panels, error = refine(panels, frozen(integrand, edges.dtype))
             failed = error >= tolerance(error)  # It is NaN if all the mass lies on the knots.
         return _following(panels.split(parts).rule(), edges), failed
+
+
+def kink_where_tied(knots: Array) -> Array:
+    """0, with an infinite second derivative along any change that parts two equal knots.
+
+    An integral has a kink or a jump there, which the nodes of one rule cannot show.
+    """
+    is_tied = jnp.isfinite(knots[1:]) & (knots[1:] == knots[:-1])
+    gaps = jnp.where(is_tied, jnp.diff(finite_part(knots)), 0)
+    return jnp.sum((float(jnp.finfo(knots.dtype).max) ** 0.75 * gaps) ** 2)
+
+
+def no_slope_on_edge(p: Any) -> Array | int:
+    """0, with a NaN derivative in any weight or chance of `p` that is exactly 0.
+
+    The piece or the atom that such a weight would bring in has no nodes, so its share is unknown.
+    """
+    return sum(jnp.where(a == 0, without_slope(a, a == 0), 0).sum() for a in chances_in(p))
 
 
 def is_finite(p: Any) -> bool:

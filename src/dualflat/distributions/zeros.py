@@ -5,6 +5,7 @@ from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution
@@ -89,7 +90,14 @@ class _WithZeros(Modified):
         base = self.base
         if not base.support.is_discrete:  # A density can have a pole at 0.
             base, x = held_where(is_zero, base), held_where(is_zero, x + jnp.zeros_like(other))
-        at_zero = log_sum(jnp.stack([structural, other + self._log_kept_zero()]))
+        drawn = other + self._log_kept_zero()
+        at_zero = log_sum(jnp.stack([structural, drawn]))
+        if (probs := self.gate.parameters.get("probs")) is not None:
+            # A chance of 0 has no logarithm, so it keeps its derivative only as a factor.
+            is_edge = (probs == 0) & (drawn > np.log(jnp.finfo(self.dtype).tiny))
+            at_zero += jnp.log1p(
+                jnp.where(is_edge, probs, 0) / jnp.exp(jnp.where(is_edge, drawn, 0))
+            )
         return jnp.where(is_zero, at_zero, other + of_base(base, x) - self._log_kept())
 
     def own_chances(self, cuts: Cuts) -> Array:

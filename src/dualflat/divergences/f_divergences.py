@@ -178,7 +178,7 @@ def _integrated_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool
 
 
 def _jensen_shannon(p: Distribution, q: Distribution) -> Array:
-    rule, log_p, log_q = _tabulate(p, q, lambda *logs: jnp.log(_shannon_terms(*logs, floor=1e-4)))
+    rule, log_p, log_q = _tabulate(p, q, lambda a, b: jnp.log(_shannon_terms(a, b, floor=1e-4)))
     return rule.total(_shannon_terms(log_p + rule.log_weights, log_q + rule.log_weights))
 
 

@@ -22,7 +22,13 @@ from dualflat.distributions.integrals import (
     shared_points,
 )
 from dualflat.distributions.pieces import is_modified
-from dualflat.distributions.piecewise import Layout, is_finite, log_atoms
+from dualflat.distributions.piecewise import (
+    Layout,
+    is_finite,
+    kink_where_tied,
+    log_atoms,
+    no_slope_on_edge,
+)
 from dualflat.losses.base import IntegralRule, check_ours, over_members
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import poison
@@ -59,11 +65,11 @@ class _Ranked(IntegralRule):
             if p.support.is_periodic:
                 widths, (first, second) = _half_circles(jnp.zeros((), p.dtype), p, q)
                 return jnp.sum(widths * (first - second) ** 2)
-            rule, _, (own, other), _ = _tabulate(*centred(p, q))
+            rule, _, (own, other), _, kink = _tabulate(*centred(p, q))
             is_low = own.below < own.above
             gaps = jnp.where(is_low, own.below - other.below, other.above - own.above)
             median = rule.nodes[jnp.argmin(jnp.abs(own.below - own.above))]
-            return 2 * rule.total((median - rule.nodes) * gaps * (own.masses - other.masses))
+            return 2 * rule.total((median - rule.nodes) * gaps * (own.masses - other.masses)) + kink
 
         return over_members(of_pair, p, q)
 
@@ -79,7 +85,7 @@ def _score(p: Any, y: Array) -> Array:
             widths, (chances,) = _half_circles(y, p)
             return jnp.sum(widths * chances**2)
         p, origin = p.centred_on(jax.lax.stop_gradient(p))
-        rule, is_below, (own,), shift = _tabulate(p, cut=y - origin)
+        rule, is_below, (own,), shift, _ = _tabulate(p, cut=y - origin)
         tails = jnp.where(is_below, -own.below, own.above)
         return 2 * rule.total(own.masses * tails * (rule.nodes - (y - origin - shift)))
 
@@ -100,6 +106,8 @@ class _Table(NamedTuple):
     members: list[Tabulated]
     origin: Array | float = 0.0
     """The value that a node at 0 stands for."""
+    kink: Array | float = 0.0
+    """The members' `kink_where_tied`."""
 
 
 def _tabulate(*members: Distribution, cut: Array | float = np.inf) -> _Table:
@@ -115,7 +123,7 @@ def _tabulate(*members: Distribution, cut: Array | float = np.inf) -> _Table:
     else:
         table = (_of_counts if members[0].support.is_counts else _of_densities)(members, cut)
     rule, is_below, columns = jax.tree.map(jnp.ravel, table[:3])
-    return _Table(rule, is_below, [*map(_unless_mass_is_missed, columns)], table.origin)
+    return _Table(rule, is_below, [*map(_unless_mass_is_missed, columns)], *table[3:])
 
 
 def _unless_mass_is_missed(column: Tabulated) -> Tabulated:
@@ -180,12 +188,15 @@ def _of_pieces(layout: Layout, cut: Array) -> _Table:
         logs = (axis.log_density(own, places) for own in layout.pieces)
         columns = [tabulate_masses(jnp.exp(own + log_weights)) for own in logs]
     follows = places.ravel() > axis.place_of(knots)[:, None]
-    atoms = (jnp.exp(log_atoms(p, knots, layout.is_repeated())) for p in layout.members)
+    atoms = (
+        jnp.exp(log_atoms(p, knots, layout.is_repeated())) + no_slope_on_edge(p)
+        for p in layout.members
+    )
     columns = [_with_atoms(*pair, follows) for pair in zip(columns, atoms, strict=True)]
     rule = concatenate(rule, point_rule(finite_part(knots) - axis.origin))
     # A node between the counts stands for the nearest one.
     values = jnp.round(rule.nodes) if layout.members[0].support.is_counts else rule.nodes
-    return _Table(rule, values <= cut - axis.origin, columns, axis.origin)
+    return _Table(rule, values <= cut - axis.origin, columns, axis.origin, kink_where_tied(knots))
 
 
 def _with_atoms(column: Tabulated, atoms: Array, follows: Array) -> Tabulated:
