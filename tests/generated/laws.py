@@ -195,6 +195,13 @@ def categorical(*weights):
     return _counts(lambda k: chances[int(k)], tails, len(chances) - 1, 1, 1)
 
 
+def ordinal(loc, first, gap):
+    """Four categories, whose cuts are 0, 1 and 3 gaps beyond the first."""
+    variable = logistic(loc, mp.mpf(1))
+    cuts = [-INF, first, first + gap, first + 3 * gap, INF]
+    return categorical(*(variable.chance(*pair) for pair in pairwise(cuts)))
+
+
 class Piece(NamedTuple):
     """`weight` times a family's mass on `low` < x ≤ `high`."""
 

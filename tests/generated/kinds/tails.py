@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 
 import jax
 import mpmath as mp
@@ -95,6 +96,13 @@ FAMILIES = {
         lambda *w: dfl.Categorical(logits=jax.numpy.log(jax.numpy.stack(w, -1))),
         laws.categorical,
         lambda c: list(np.exp(5 * c.rng.normal(size=4))),
+    ),
+    "ordinal": (
+        lambda loc, first, gap: dfl.Ordinal(
+            jax.numpy.stack([first, first + gap, first + 3 * gap], -1), loc
+        ),
+        laws.ordinal,
+        lambda c: [c.rng.normal() * c.pick("reach", [1, 30]), c.rng.normal(), shape(c, 20)],
     ),
 }
 # Each wrapper, and the same change to a reference.
@@ -263,19 +271,46 @@ def check_derivatives(problem, _, law):
     assert_allclose(found * last, (change / (2 * step) * last).astype(float), 1e-5, 1e-6)
 
 
+def check_intervals(problem, _, law):
+    """Of `IntervalCensored`: wide, narrow, open and exact intervals, and a derivative."""
+    last, x = problem.parameters[-1], np.sort(problem.points())
+    exact = [a for a in x if law.is_atom(a) or a not in problem.root.ends][:1]
+    narrow = x[2] + max((x[3] - x[2]) * 1e-6, abs(x[2]) * 1e-6)
+    pairs = [*pairwise(x), (x[0], x[-1]), (x[2], narrow), (-np.inf, x[0]), (x[-1], np.inf)]
+    pairs = [(a, b) for a, b in pairs if a < b] + [(a, a) for a in exact] + [(-np.inf, np.inf)]
+    pairs = np.array((pairs * 11)[:11])
+
+    def logs(law):
+        chances = (law.probability(a) if a == b else law.within(a, b).mass() for a, b in pairs)
+        return np.array([mp.log(chance) for chance in chances])
+
+    def ours(last):
+        return dfl.IntervalCensored(problem.build(last)).log_prob(pairs)
+
+    wanted = logs(law)
+    assert_logs_close(ours(last), wanted, 1)
+    if problem.case.flag("differentiated", 0.25):
+        pairs = np.where(wanted[:, None] > -400, pairs, [-np.inf, np.inf])
+        step = last * mp.mpf(1e-9) * (1 - last if last < 1 else 1)
+        change = (logs(problem.law(last + step)) - logs(problem.law(last - step))).sum()
+        found = lazy_jit(jax.grad(lambda last: ours(last).sum()))(last)
+        assert_allclose(found * last, float(change / (2 * step) * last), 1e-5, 1e-5)
+
+
 CHECKS = {
     "tails": check_tails,
     "density": check_density,
     "quantiles": check_quantiles,
     "moments": check_moments,
     "derivatives": check_derivatives,
+    "intervals": check_intervals,
 }
 
 
 def run(case):
     with mp.workdps(laws.DIGITS):
         problem = Problem(case)
-        check = case.pick("check", CHECKS, [5, 4, 2, 3, 1])
+        check = case.pick("check", CHECKS, [5, 4, 2, 3, 1, 3])
         is_compiled = check is not check_derivatives and case.flag("compiled", 0.04)
         try:
             law = problem.law(problem.parameters[-1])
