@@ -11,7 +11,7 @@ from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.pieces import innermost, is_modified, limits_in
-from dualflat.distributions.piecewise import Emphasis, Layout, PiecewiseRule
+from dualflat.distributions.piecewise import Emphasis, Partition, PiecewiseRule
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.control import same_structure
 from dualflat.numerics.derivatives import with_value
@@ -88,7 +88,7 @@ def rule_for(
     """
     check_integrable(*members)
     if is_modified(members):
-        return Layout.of(*members).rule(emphasis, parts, reads_values)
+        return Partition.of(*members).rule(emphasis, parts, reads_values)
     members, support, failed = jax.lax.stop_gradient(members), members[0].support, jnp.array(False)
 
     def emphasised(x: Array) -> Array:

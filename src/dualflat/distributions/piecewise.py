@@ -193,7 +193,7 @@ def log_atoms(p: Any, knots: Array, is_unused: Array) -> Array:
     return jnp.where(is_unused, -jnp.inf, logs)
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
     """Several unbatched members, taken apart along one axis."""
 
     members: tuple[Any, ...]
@@ -203,8 +203,8 @@ class Layout(NamedTuple):
     """Those of all the members, in increasing order."""
 
     @classmethod
-    def of(cls, *members: Any) -> "Layout":
-        """The layout of members whose families are all discrete, or all on the same interval."""
+    def of(cls, *members: Any) -> "Partition":
+        """The partition of members whose families are all discrete, or all on the same interval."""
         pieces = [pieces_of(p) for p in members]
         families = [jax.tree.map(lambda a: a[0], stop_gradient(own.families)) for own in pieces]
         first, zero = families[0], jnp.zeros((), members[0].dtype)

@@ -23,7 +23,7 @@ from dualflat.distributions.integrals import (
 )
 from dualflat.distributions.pieces import is_modified
 from dualflat.distributions.piecewise import (
-    Layout,
+    Partition,
     is_finite,
     kink_where_tied,
     log_atoms,
@@ -115,7 +115,7 @@ def _tabulate(*members: Distribution, cut: Array | float = np.inf) -> _Table:
     check_integrable(*members)
     cut = jax.lax.stop_gradient(jnp.asarray(cut, members[0].dtype))
     if is_modified(members):
-        table = _of_pieces(Layout.of(*members), cut)
+        table = _of_pieces(Partition.of(*members), cut)
     elif (points := shared_points(*members)) is not None:
         points = jnp.sort(points)
         columns = [tabulate_masses(jnp.exp(p.log_prob(points))[None]) for p in members]
@@ -162,40 +162,40 @@ def _breaks(marks: Landmarks, bounds: Bounds, cut: Array) -> Array:
     return jnp.append(centre + far, jnp.where(jnp.isfinite(cut), cut, centre))
 
 
-def _of_pieces(layout: Layout, cut: Array) -> _Table:
+def _of_pieces(partition: Partition, cut: Array) -> _Table:
     """For modified distributions: a table of what lies between the knots, and then the knots."""
-    axis, knots = layout.axis, layout.knots
-    if all(map(is_finite, layout.members)):
+    axis, knots = partition.axis, partition.knots
+    if all(map(is_finite, partition.members)):
         places, rule = knots[:0], point_rule(knots[:0])
-        columns = [Tabulated(places, places, places) for _ in layout.members]
+        columns = [Tabulated(places, places, places) for _ in partition.members]
     elif axis.bounds is None:
-        centres, widths = layout.landmarks()
+        centres, widths = partition.landmarks()
         # Beyond a limit, the masses may fall only exponentially, and so reach over more widths.
         marks = join(Landmarks(centres, widths), Landmarks(centres, 4 * widths))
         starts = jnp.concatenate([knots, knots + 1, jnp.floor(cut)[None] + 1])
-        panels = CountPanels.covering(marks, layout.top(), starts)
+        panels = CountPanels.covering(marks, partition.top(), starts)
         places, rule = panels.nodes(), point_rule(panels.nodes().ravel())
         is_knot = (places[..., None] == knots).any(-1)
-        terms = (jnp.exp(axis.log_density(own, places)) for own in layout.pieces)
+        terms = (jnp.exp(axis.log_density(own, places)) for own in partition.pieces)
         columns = [panels.tabulate(jnp.where(is_knot, 0, own)) for own in terms]
     else:
-        breaks = _breaks(layout.landmarks(), axis.bounds, axis.place_of(cut))
-        whole = layout.rule(reads_values=False, breaks=breaks)
+        breaks = _breaks(partition.landmarks(), axis.bounds, axis.place_of(cut))
+        whole = partition.rule(reads_values=False, breaks=breaks)
         places = whole.places
         log_weights, is_outer = (a[: places.size].reshape(places.shape) for a in whole[1:3])
         offsets, is_huge, _ = axis.offsets_at(places)
         rule = Quadrature(offsets, log_weights, is_outer | is_huge)
-        logs = (axis.log_density(own, places) for own in layout.pieces)
+        logs = (axis.log_density(own, places) for own in partition.pieces)
         columns = [tabulate_masses(jnp.exp(own + log_weights)) for own in logs]
     follows = places.ravel() > axis.place_of(knots)[:, None]
     atoms = (
-        jnp.exp(log_atoms(p, knots, layout.is_repeated())) + no_slope_on_edge(p)
-        for p in layout.members
+        jnp.exp(log_atoms(p, knots, partition.is_repeated())) + no_slope_on_edge(p)
+        for p in partition.members
     )
     columns = [_with_atoms(*pair, follows) for pair in zip(columns, atoms, strict=True)]
     rule = concatenate(rule, point_rule(finite_part(knots) - axis.origin))
     # A node between the counts stands for the nearest one.
-    values = jnp.round(rule.nodes) if layout.members[0].support.is_counts else rule.nodes
+    values = jnp.round(rule.nodes) if partition.members[0].support.is_counts else rule.nodes
     return _Table(rule, values <= cut - axis.origin, columns, axis.origin, kink_where_tied(knots))
 
 
