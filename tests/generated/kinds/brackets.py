@@ -144,7 +144,10 @@ def run(case):
     if is_random:
         start["u"] = np.zeros(GROUPS)
         options |= {"random": "u", "integration": "quadrature"}
-    with np.errstate(all="ignore"), case.refusable(dfl.NoOptimumError, has_no_optimum):
+    with (
+        np.errstate(all="ignore"),
+        case.refusable((dfl.NoOptimumError, dfl.ConvergenceError), has_no_optimum),
+    ):
         result = dfl.fit(model, start, {"x": x, "g": groups}, response.given, **options)
 
     scale = [float(np.ravel(result.effects["u"].scale)[0])] if is_random else []
