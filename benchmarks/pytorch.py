@@ -173,6 +173,31 @@ def fine_tuning(seed, names=FINE_TUNING):
     table("Fine-tuning", header, rows)
 
 
+def milliseconds(optimizer, steps=20):
+    """The mean cost of a step, over as many as hold one renewal of the eigenvectors."""
+    for _ in range(5):
+        optimizer.step()
+    start = clock()
+    for _ in range(steps):
+        optimizer.step()
+    return f"{1e3 * (clock() - start) / steps:.1f}"
+
+
+def step_by_width(_seed):
+    """The optimizer's step alone, on the four matrices of each of a transformer's blocks."""
+    rows = []
+    for width, blocks in [(64, 4), (384, 2), (1024, 1)]:
+        shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+        matrices = [0.02 * torch.randn(shape, device=DEVICE) for shape in shapes * blocks]
+        for matrix in matrices:
+            matrix.grad = torch.randn_like(matrix)
+        costs = [milliseconds(make(matrices)) for make in (torch.optim.Muon, WhitenedGradient)]
+        torch.set_float32_matmul_precision("medium")
+        rows.append([width, blocks, *costs, milliseconds(WhitenedGradient(matrices))])
+        torch.set_float32_matmul_precision("highest")
+    table("A step, in ms", ["width", "blocks", "Muon", "ours", "ours, medium precision"], rows)
+
+
 def step_cost(_seed):
     """With 2,048 tokens a step, over 20 steps that hold one renewal of the eigenvectors."""
     model, (x, y) = problem("distilbert/distilbert-base-uncased", 32)
@@ -192,4 +217,4 @@ def step_cost(_seed):
     table("A step of distilbert", ["", "forward and backward (s)", "optimizer (s)"], rows)
 
 
-BENCHMARKS = [llama, large_llama, fine_tuning, step_cost]
+BENCHMARKS = [llama, large_llama, fine_tuning, step_by_width, step_cost]

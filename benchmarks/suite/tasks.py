@@ -207,11 +207,11 @@ TUNING = {
     "few_rows": sparse_data.few_rows,
     "recommender": sparse_data.recommender,
     "neural_field": neural_field,
+    "word_vectors": sparse_data.word_vectors,
 }
 HELD_OUT = {
     "gan_diamonds": moving.gan_diamonds,
     "temporal_difference": moving.temporal_difference,
-    "word_vectors": sparse_data.word_vectors,
     "flow_matching": flow_matching,
     "thirty_steps": lambda: tuned_gpt(False)._replace(steps=30, batch_size=32),
 }

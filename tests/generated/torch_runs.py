@@ -33,9 +33,11 @@ class Run:
         self.optimizer = WhitenedGradient(groups, total_steps)
         self.scheduler = SCHEDULERS[scheduler](self.optimizer)
 
-    def step(self, gradients):
+    def step(self, gradients, is_sparse=False):
         for parameter, a in zip(self.net, gradients, strict=True):
             parameter.grad = None if a is None else torch.as_tensor(a).to(parameter)
+            if is_sparse and a is not None and parameter.ndim == 2 and not parameter.is_complex():
+                parameter.grad = parameter.grad.to_sparse(1)
         self.optimizer.step()
         self.optimizer.zero_grad()
         if self.scheduler:
@@ -91,7 +93,7 @@ def _tensor(array, name):
     return tensor.to(torch.promote_types(dtype, torch.cfloat) if tensor.is_complex() else dtype)
 
 
-def play(script, dtypes, recipe, resume=None, is_idle_none=False):
+def play(script, dtypes, recipe, resume=None, is_idle_none=False, is_sparse=False):
     """The leaves at the start and after each step."""
     leaves = [*map(_tensor, script.start, dtypes)]
     run = Run(leaves, *recipe)
@@ -99,6 +101,7 @@ def play(script, dtypes, recipe, resume=None, is_idle_none=False):
     for step, gradients in enumerate(script.gradients):
         run = resume(run) if step in script.pauses else run
         is_absent = script.idle[step] & is_idle_none
-        run.step([None if flag else a for flag, a in zip(is_absent, gradients, strict=True)])
+        pairs = zip(is_absent, gradients, strict=True)
+        run.step([None if flag else a for flag, a in pairs], is_sparse)
         path.append(run.leaves())
     return path

@@ -31,6 +31,17 @@ class Script(NamedTuple):
 
         return self._replace(start=each(self.start), gradients=[*map(each, self.gradients)])
 
+    def with_idle_rows(self):
+        """In each step, only a fifth of the rows of each matrix keep their gradient."""
+        rng = np.random.default_rng(0)
+
+        def thinned(a):
+            if a.ndim != 2:
+                return a
+            return np.where(rng.permutation(len(a))[:, None] <= len(a) // 5, a, 0)
+
+        return self._replace(gradients=[[*map(thinned, step)] for step in self.gradients])
+
 
 def draw_complex(case, script):
     """The script with some complex leaves, or as it is. It changes no other choice of a seed."""

@@ -116,6 +116,21 @@ def test_a_sparse_gradient_counts_as_its_dense_form():
     assert torch.equal(tables[0].weight[7:], X[7:])
 
 
+def test_rows_that_no_batch_reads_do_not_change_a_tables_steps():
+    found = []
+    for height in (101, 10_007):
+        table = nn.Embedding.from_pretrained(torch.ones(height, 6), freeze=False, sparse=True)
+        optimizer = WhitenedGradient(table.parameters())
+        for step in range(25):
+            optimizer.zero_grad()
+            rows, before = torch.tensor([step % 7, 3, 3, 9]), table.weight.detach().clone()
+            (table(rows) - X[rows]).square().sum().backward()
+            optimizer.step()
+            assert (table.weight != before).any(1).nonzero()[:, 0].equal(rows.unique())
+        found.append(table.weight[:10])
+    torch.testing.assert_close(*found)
+
+
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
     net = network()
     train(net, optimizer := WhitenedGradient(net.parameters(), weight_decay=0.1), 7)

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 from dualflat.torch import WhitenedGradient
@@ -74,6 +75,10 @@ def train(net, rows, make, *resumptions):
         optimizer.step()
         if step % 8 == 7 and step // 8 < len(resumptions):
             optimizer = resumptions[step // 8](net, optimizer, make)
+    if isinstance(next(net.parameters()), DTensor):
+        tensors = [a for entry in optimizer.state.values() for a in entry.values() if a.numel() > 1]
+        held = sum(a.to_local().untyped_storage().nbytes() for a in tensors)
+        assert held < 0.6 * sum(a.numel() * a.itemsize for a in tensors)  # At most 4 rows of 7.
     return torch.cat([whole(p.detach()).flatten() for p in net.parameters()])
 
 

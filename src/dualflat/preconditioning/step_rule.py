@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import mul
 from typing import Any, NamedTuple
 
-from dualflat.preconditioning.stacks import Array, blend, dot, magnitude, quotient
+from dualflat.preconditioning.stacks import Array, blend, dot, length, magnitude, quotient
 
 MOMENTUM = 0.9
 SHORT_MEMORY, LONG_MEMORY = 0.8, 0.98
@@ -226,6 +226,7 @@ def sized(
     *,
     longest: Array | None = None,
     pool: Pool = tuple,
+    moving: Sequence[Array | None] | None = None,
 ) -> tuple[list[Array], Array, Pace]:
     """The steps to subtract, each times its stack's share, and the new state.
 
@@ -234,25 +235,24 @@ def sized(
 
     Args:
         longest: The most that a direction may be multiplied by, if its length has a meaning.
+        moving: For each stack, `None` or a 1 for each row that moves. The other rows count neither
+            in a leaf's size nor in the root mean square of its step.
     """
-    sizes = [_size(xp, leaves) for leaves in pace.courses]
-    lengths = [magnitude(xp, direction) for direction in directions]
-    entries = [direction.shape[1] * direction.shape[2] for direction in directions]
+    pairs = zip(pace.courses, moving or [None] * len(directions), strict=True)
+    sizes, entries = zip(*(_size(xp, leaves, rows) for leaves, rows in pairs), strict=True)
+    lengths = [length(xp, direction) for direction in directions]
 
     def total(values: Iterable[Array]) -> Array:
-        return xp.sqrt(sum(n * xp.sum(a**2) for n, a in zip(entries, values, strict=True)))
+        return xp.linalg.vector_norm(xp.concat([*values]))
 
     def limited(gains: Iterable[Array]) -> list[Array]:
         return [gain if longest is None else xp.minimum(gain, longest) for gain in gains]
 
-    norms = (
-        pool([n**0.5 * a for n, a in zip(entries, rms, strict=True)]) for rms in (sizes, lengths)
-    )
-    pairs = zip(*norms, strict=True)
+    pairs = zip(pool(sizes), pool(lengths), strict=True)
     gains = [is_taken * quotient(xp, pace.rate * size, length) for size, length in pairs]
     on_noise, gains = limited(gains), [*map(mul, shares, limited(map(mul, signals, gains)))]
-    count = sum(n * len(direction) for n, direction in zip(entries, directions, strict=True))
-    adam_rate = total(map(mul, on_noise, lengths)) / count**0.5 / ADAM_STEP
+    count = xp.sum(xp.concat(entries))
+    adam_rate = quotient(xp, total(map(mul, on_noise, lengths)), xp.sqrt(count)) / ADAM_STEP
 
     products = (
         xp.sum(a * b, axis=(1, 2), keepdims=True)
@@ -263,11 +263,18 @@ def sized(
     pace = pace._replace(
         steps=pace.steps + (is_taken > 0),
         slope=blend(pace.slope, xp.abs(slope), (1 - SHORT_MEMORY) * is_taken),
-        relative_step=total(map(mul, gains, lengths)) / total(sizes),
+        relative_step=quotient(xp, total(map(mul, gains, lengths)), total(sizes)),
         courses=[a._replace(travel=a.travel + b) for a, b in zip(pace.courses, steps, strict=True)],
     )
     return steps, adam_rate, pace
 
 
-def _size(xp: Any, course: Course) -> Array:
-    return xp.minimum(xp.hypot(course.start_size, magnitude(xp, course.travel)), course.room)
+def _size(xp: Any, course: Course, moving: Array | None) -> tuple[Array, Array]:
+    """Return each leaf's size as a Frobenius norm, and the number of entries that it covers."""
+    _, rows, columns = course.travel.shape
+    travel, entries = course.travel, xp.full_like(course.room, rows * columns)
+    if moving is not None:
+        travel, entries = travel * moving, columns * xp.sum(moving, axis=1, keepdims=True)
+    root = xp.sqrt(entries)
+    size = xp.hypot(root * course.start_size, length(xp, travel))
+    return xp.minimum(size, root * course.room), entries

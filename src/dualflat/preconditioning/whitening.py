@@ -8,13 +8,15 @@ of QR iteration now and then. In between, the eigenvalues are simply the diagona
 """
 
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 from array_api_compat import device
 
-from dualflat.preconditioning import step_rule
+from dualflat.preconditioning import step_rule, tables
 from dualflat.preconditioning.stacks import Array, blend, length, quotient
 from dualflat.preconditioning.step_rule import MOMENTUM, Pace, with_momentum
+from dualflat.preconditioning.tables import TableRows
 
 MEMORY = 0.95
 DAMPING = 1e-4
@@ -69,41 +71,39 @@ def whiten(
     is_taken: Array,
     damping: Array,
     memory: Any = MOMENTUM,
+    table: TableRows | None = None,
 ) -> tuple[Array, Whitening, Array]:
-    """The direction, the new statistics, and the length of the momentum that was whitened.
+    """Return the direction, the new statistics, and the length of the momentum that was whitened.
 
     A gradient that is not taken must be zero.
     """
-
-    def roots(values: Array) -> Array:
-        return (xp.abs(values) + damping) ** -0.5
-
-    if state.left.basis is None and state.right.basis is not None:  # It is as tall as a table.
-        damping = damping + _sparseness(xp, gradient)
     left, right, share = state.left, state.right, (1 - MEMORY) * is_taken
+    moving = None if table is None else table.moving
+
+    def row_scales(values: Array) -> Array:
+        extra = 0 if table is None else tables.ROW_DAMPING * table.is_sparse
+        return (xp.abs(values) + (damping + extra)) ** -0.5
+
+    def column_scales(values: Array) -> Array:
+        scales = (xp.abs(values) + damping).mT ** -0.5
+        return scales if table is None else xp.where(table.is_sparse > 0, 1.0, scales)
+
     gradient = _rotated(xp, _transposed(left.basis), gradient, _transposed(right.basis))
     # A factor is divided by only once it has seen this gradient, so no quotient can be huge.
-    seen = ((roots(_diagonal(xp, left)) ** 2).mT @ gradient**2).mT
-    columns = roots(blend(_diagonal(xp, right), _unit(xp, seen), share))
-    left = _observe(xp, left, gradient * columns.mT, share)
-    rows = roots(_diagonal(xp, left))
+    seen = ((row_scales(_diagonal(xp, left)) ** 2).mT @ gradient**2).mT
+    columns = column_scales(blend(_diagonal(xp, right), _unit(xp, seen), share))
+    left = _observe(xp, left, gradient * columns, share, moving)
+    rows = row_scales(_diagonal(xp, left))
     right = _observe(xp, right, (gradient * rows).mT, share)
 
-    momentum, ahead = with_momentum(state.momentum, gradient, is_taken, memory)
+    is_fed = is_taken if moving is None else is_taken * moving
+    momentum, ahead = with_momentum(state.momentum, gradient, is_fed, memory)
+    if moving is not None:
+        ahead *= moving
     before = length(xp, ahead)
     ahead *= rows
-    ahead *= roots(_diagonal(xp, right)).mT
+    ahead *= column_scales(_diagonal(xp, right))
     return _rotated(xp, left.basis, ahead, right.basis), Whitening(momentum, left, right), before
-
-
-def _sparseness(xp: Any, gradient: Array) -> Array:
-    """The extra damping of each matrix: max(0, rows of zeros / other rows − 1) in its gradient.
-
-    It damps the whitening of a table of embeddings. With few examples for each row, the weak
-    directions of such a table are noise, and raising them would only memorise it.
-    """
-    is_used = xp.astype(xp.any(gradient != 0, axis=2, keepdims=True), gradient.dtype)
-    return xp.clip(quotient(xp, 1.0, xp.mean(is_used, axis=1, keepdims=True)) - 2, min=0.0)
 
 
 def step(
@@ -114,25 +114,39 @@ def step(
     shares: Sequence[Any],
     memories: Sequence[Any],
     total_steps: Any,
+    heights: Sequence[int] | None = None,
 ) -> tuple[list[Array], Array, Pace, list[Whitening]]:
-    """What `step_rule.sized` returns for the whitened gradients, and the new statistics.
+    """Return what `step_rule.sized` does for the whitened gradients, and the new statistics.
 
     Args:
         shares: For each stack, the multiplier of its steps.
         memories: For each stack, the coefficient of its momentum.
+        heights: For each stack, the number of rows of its matrices. It is needed if the arrays
+            of a sparse table are cut down to the rows that have a gradient.
     """
     gradients, is_taken, pace = step_rule.tame(xp, pace, gradients)
     pace = step_rule.adapt(xp, pace, gradients, is_taken, total_steps)
     # Near an optimum a gradient's weak directions are all noise, and must not be raised.
     damping = DAMPING + 1 / (1 + (pace.reach / step_rule.GENTLE) ** 2)
-    found = [
-        whiten(xp, state, gradient, is_taken, damping, memory)
-        for state, gradient, memory in zip(states, gradients, memories, strict=True)
-    ]
+    heights = heights or [gradient.shape[1] for gradient in gradients]
+    found, moving, strides = [], [], []
+    for state, gradient, memory, height in zip(states, gradients, memories, heights, strict=True):
+        table = tables.of(xp, gradient, height) if may_be_table(state) else None
+        found.append(whiten(xp, state, gradient, is_taken, damping, memory, table))
+        moving.append(None if table is None else table.moving)
+        strides.append(1 if table is None else tables.STRIDE**table.is_sparse)
     directions, states, momenta = zip(*found, strict=True)
     signals, pace = step_rule.signals(xp, pace, [length(xp, a) for a in gradients], momenta)
-    steps = step_rule.sized(xp, pace, gradients, directions, signals, shares, is_taken)
+    signals = [*map(mul, signals, strides)]
+    steps = step_rule.sized(
+        xp, pace, gradients, directions, signals, shares, is_taken, moving=moving
+    )
     return *steps, list(states)
+
+
+def may_be_table(state: Whitening) -> bool:
+    """Whether the matrices are so tall that each of their rows has statistics of its own."""
+    return state.left.basis is None
 
 
 def is_due(calls: Any) -> Any:
@@ -176,8 +190,13 @@ def _realigned(
     return Factor(moments, basis), turn
 
 
-def _observe(xp: Any, factor: Factor, rows: Array, share: Array) -> Factor:
-    """Each gradient counts alike, whatever its size, as in Tyler's estimator of scatter."""
+def _observe(
+    xp: Any, factor: Factor, rows: Array, share: Array, moving: Array | None = None
+) -> Factor:
+    """Return the factor with a gradient's rows in its average, or only those that are `moving`.
+
+    Each gradient counts alike, whatever its size, as in Tyler's estimator of scatter.
+    """
     blocks = xp.reshape(rows, (*factor.moments.shape[:3], -1))
     if factor.basis is None:
         moments = xp.sum(blocks**2, axis=-1, keepdims=True)
@@ -185,6 +204,9 @@ def _observe(xp: Any, factor: Factor, rows: Array, share: Array) -> Factor:
         moments = blocks @ blocks.mT
     diagonal = _diagonal(xp, factor._replace(moments=moments))
     mean = xp.mean(diagonal, axis=1, keepdims=True)[..., None]
+    if moving is not None:
+        mean = quotient(xp, mean, xp.mean(moving, axis=1, keepdims=True)[..., None])
+        share = share * moving[..., None]
     moments = blend(factor.moments, quotient(xp, moments, mean), share * (mean > 0))
     return factor._replace(moments=moments)
 

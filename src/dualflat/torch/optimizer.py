@@ -10,12 +10,13 @@ from typing import Any
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import ParamsT
 
 from dualflat.preconditioning import advice, step_rule, whitening
-from dualflat.preconditioning.stacks import from_real
 from dualflat.torch import ranks
+from dualflat.torch.sparse import Excerpt, touched_part
 from dualflat.torch.state import ParameterStack, StackedState, overwrite
 
 
@@ -131,10 +132,13 @@ class WhitenedGradient(torch.optim.Optimizer):
         kind = state.device.type
         has_autocast = torch.amp.is_autocast_available(kind)
         with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
+            stacks = [*map(touched_part, state.stacks)]
             if whitening.is_due(int(state.calls)):
-                self._realign(state)
-            self._descend(state)
+                # A sparse table's step is the same in any basis.
+                self._realign([stack for stack in stacks if not isinstance(stack, Excerpt)])
+            self._descend(state.pace, stacks)
         state.calls += 1
+        self._shard()
 
     def _current_state(self) -> StackedState:
         """The stacks behind `state`. A parameter joins with its first gradient."""
@@ -161,6 +165,15 @@ class WhitenedGradient(torch.optim.Optimizer):
             self.state[parameter].clear()
             self.state[parameter].update(entry)
 
+    def _shard(self) -> None:
+        """Keep only this rank's share of the state of sharded parameters, until the next step."""
+        sharded = [p for p in self.state if isinstance(p, DTensor)]
+        for parameter in sharded:
+            entry = self.state[parameter]
+            entry.update({name: ranks.share_of(a, parameter) for name, a in entry.items()})
+        if sharded:
+            self._stacked = None
+
     def _check_schedule(self, state: StackedState) -> None:
         total = self.total_steps
         if self._has_plateau_scheduler is None:
@@ -175,39 +188,39 @@ class WhitenedGradient(torch.optim.Optimizer):
             self._has_warned_of_overrun = True
             advice.warn_of_overrun(total)
 
-    def _realign(self, state: StackedState) -> None:
-        mesh = getattr(state.stacks[0].parameters[0], "device_mesh", None)
-        group = self.process_group
-        if group is None and mesh is not None:
-            group = mesh.get_group(mesh.ndim - 1)
-        orthogonalise = partial(ranks.orthogonalise, group=group)
-        # Only a switch for the whole process turns TF32 off, but it never touches float64.
-        dtype = torch.float64 if state.device.type == "cuda" else None
-        for stack in state.stacks:
+    def _realign(self, stacks: list[ParameterStack]) -> None:
+        for stack in stacks:
+            group, mesh = self.process_group, getattr(stack.parameters[0], "device_mesh", None)
+            if group is None and mesh is not None:
+                group = mesh.get_group(mesh.ndim - 1)
+            orthogonalise = partial(ranks.orthogonalise, group=group)
+            # Only a switch for the whole process stops float32 products from being rounded to
+            # TF32 or bfloat16, but it never touches float64. Other devices may lack that type.
+            momentum = stack.whitening.momentum
+            dtype = torch.float64 if momentum.is_cuda or momentum.is_cpu else None
             overwrite(stack.whitening, whitening.realign(xp, stack.whitening, orthogonalise, dtype))
 
-    def _descend(self, state: StackedState) -> None:
-        stacks, total = state.stacks, self.total_steps
-        decay = step_rule.decay(xp, state.pace, None if self._has_plateau_scheduler else total)
+    def _descend(self, pace: step_rule.Pace, stacks: list[ParameterStack]) -> None:
+        total, pace = self.total_steps, pace._replace(courses=[stack.course for stack in stacks])
+        decay = step_rule.decay(xp, pace, None if self._has_plateau_scheduler else total)
         rates = [
             group["lr"] * (1 if "initial_lr" in group else decay) for group in self.param_groups
         ]
         whitenings = [stack.whitening for stack in stacks]
-        steps, adam_rate, pace, new = whitening.step(
+        steps, adam_rate, *new = whitening.step(
             xp,
-            state.pace,
+            pace,
             whitenings,
             [stack.gradients() for stack in stacks],
             [rates[stack.group] for stack in stacks],
             [_memory(stack, self.param_groups[stack.group]["momentum"]) for stack in stacks],
             total,
+            [stack.height for stack in stacks],
         )
-        overwrite((state.pace, whitenings), (pace, new))
+        overwrite((pace, whitenings), new)
         for stack, step in zip(stacks, steps, strict=True):
-            weight_decay = self.param_groups[stack.group]["weight_decay"]
-            _move(
-                stack, step, weight_decay * adam_rate * rates[stack.group] if weight_decay else None
-            )
+            shrinkage = self.param_groups[stack.group]["weight_decay"]
+            stack.move(step, shrinkage * adam_rate * rates[stack.group] if shrinkage else None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore a run, with its `total_steps`. The state is copied, in at least float32."""
@@ -233,6 +246,7 @@ class WhitenedGradient(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self._expose(*loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._shard()
         if asked not in (None, self.total_steps):
             warnings.warn(
                 f"The saved run has `total_steps={self.total_steps}`, which replaces the {asked} "
@@ -281,14 +295,3 @@ def _memory(stack: ParameterStack, momentum: Any) -> Any:
         return momentum
     full = partial(stack.course.room.new_full, (1, 1))
     return torch.stack([full(1 if p.grad is None else momentum) for p in stack.parameters])
-
-
-def _move(stack: ParameterStack, steps: Tensor, shrinkage: Tensor | None) -> None:
-    """Subtract its step, and `shrinkage` times itself, from each parameter that has a gradient."""
-    moves = stack.layout.unstack(xp, [steps], stack.parameters)
-    for parameter, move in zip(stack.parameters, moves, strict=True):
-        if parameter.grad is not None:
-            move = from_real(xp, move, parameter)
-            if shrinkage is not None:
-                move = move + shrinkage * ranks.whole(parameter).to(move.device)
-            parameter.sub_(ranks.placed_like(parameter, move.to(parameter.device)))

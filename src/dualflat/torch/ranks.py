@@ -4,7 +4,7 @@ import array_api_compat.torch as xp
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dualflat.preconditioning import cholesky_qr
 
@@ -15,12 +15,24 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def placed_like(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """A tensor that every rank has whole, as the shards that the parameter has."""
+    """Return a tensor that every rank has whole, as the shards that the parameter has."""
     if not isinstance(parameter, DTensor):
         return tensor
+    return _replicated(tensor, parameter).redistribute(placements=parameter.placements)
+
+
+def share_of(tensor: Tensor, parameter: DTensor) -> Tensor:
+    """Return a copy of a tensor, cut along its longest axis among the parameter's ranks."""
+    if tensor.numel() <= 1:
+        return tensor
+    cut = Shard(tensor.shape.index(max(tensor.shape)))
+    placements = [own if own.is_replicate() else cut for own in parameter.placements]
+    return _replicated(tensor, parameter).redistribute(placements=placements).clone()
+
+
+def _replicated(tensor: Tensor, parameter: DTensor) -> DTensor:
     mesh = parameter.device_mesh
-    replicated = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-    return replicated.redistribute(mesh, parameter.placements)
+    return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
 
 
 def orthogonalise(matrices: Tensor, group: dist.ProcessGroup | None) -> Tensor:

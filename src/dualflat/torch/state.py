@@ -2,7 +2,7 @@
 
 `optimizer.state` is the only record of a run. Its tensors are views of stacks, which a step updates
 in place. Whenever someone replaces, adds or removes an entry or a parameter, the stacks are built
-again from the entries.
+again from the entries. Under FSDP2 the entries are shards, and the stacks exist only in a step.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dualflat.preconditioning import step_rule, whitening
-from dualflat.preconditioning.stacks import Stacks, as_matrix, as_real, real_shape
+from dualflat.preconditioning.stacks import Stacks, as_matrix, as_real, from_real, real_shape
 from dualflat.preconditioning.step_rule import Course
 from dualflat.preconditioning.whitening import Whitening
 from dualflat.torch import ranks
@@ -32,12 +32,24 @@ class ParameterStack:
     group: int
     parameters: list[Tensor]
     layout: Stacks
+    height: int
+    """The number of rows of each matrix."""
     course: Course
     whitening: Whitening
 
     def gradients(self) -> Tensor:
         """The stacked gradients, with zeros for a parameter that has none."""
         return _stacked(self.layout, [p.grad for p in self.parameters], self.course.travel)
+
+    def move(self, steps: Tensor, shrinkage: Tensor | None) -> None:
+        """Subtract its step, and `shrinkage` times itself, from each parameter with a gradient."""
+        moves = self.layout.unstack(xp, [steps], self.parameters)
+        for parameter, move in zip(self.parameters, moves, strict=True):
+            if parameter.grad is not None:
+                move = from_real(xp, move, parameter)
+                if shrinkage is not None:
+                    move = move + shrinkage * ranks.whole(parameter).to(move.device)
+                parameter.sub_(ranks.placed_like(parameter, move.to(parameter.device)))
 
 
 class StackedState:
@@ -110,9 +122,8 @@ def _first_stack(
     like = torch.empty((), dtype=_precision(parameters[0]), device=device)
     # Only a new parameter's values are read, since reading a shard makes all ranks communicate.
     start = _stacked(layout, [None if p in old else p.detach() for p in parameters], like)
-    return ParameterStack(
-        group, parameters, layout, step_rule.course(xp, start), whitening.init(xp, start)
-    )
+    states = step_rule.course(xp, start), whitening.init(xp, start)
+    return ParameterStack(group, parameters, layout, start.shape[1], *states)
 
 
 def _stacked(layout: Stacks, tensors: Sequence[Tensor | None], like: Tensor) -> Tensor:
@@ -141,7 +152,7 @@ def _restore(tensors: Mapping[str, Tensor], parameter: Tensor, entry: Entry) -> 
                 f"The state was saved for a parameter of another shape than "
                 f"{tuple(parameter.shape)}: its `{name}` must have the shape {tuple(tensor.shape)}."
             )
-        tensor.copy_(value.detach())
+        tensor.copy_(ranks.whole(value.detach()))
 
 
 def _upgraded(entry: Entry) -> Entry:

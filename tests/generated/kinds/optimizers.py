@@ -64,7 +64,18 @@ def in_pytorch(case):
     recipe = case.note("groups", groups), total_steps, scheduler
     resume, is_none = case.pick("resumed by", runs.RESUMPTIONS), case.flag("idle as None")
     play = partial(runs.play, dtypes=dtypes, recipe=recipe, resume=resume, is_idle_none=is_none)
-    check_run(play, script, has_weight_decay=decay and not is_none)
+    is_sparse = case.aside("idle rows", 0.3)
+    script = script.with_idle_rows() if is_sparse else script
+    check_run(partial(play, is_sparse=is_sparse), script, has_weight_decay=decay and not is_none)
+    if is_sparse:
+        exact = partial(play, script, dtypes=["float64"] * len(shapes))
+        assert_same_end(script, exact(is_sparse=True), exact(is_sparse=False))
+
+
+def assert_same_end(script, path, other):
+    for start, found, expected in zip(script.start, path[-1], other[-1], strict=True):
+        travel = abs(expected - start).max(initial=0)
+        assert_allclose(found, expected, rtol=1e-12, atol=1e-6 * travel)
 
 
 def player(optimizer, dtype=float, **extra):
@@ -99,6 +110,7 @@ def whitened_gradient(case):
     optimizer = dfl.whitened_gradient(
         total_steps=total_steps, learning_rate=rate, weight_decay=decay, momentum=momentum
     )
+    script = script.with_idle_rows() if case.aside("idle rows", 0.3) else script
     path = check_run(player(optimizer, dtype), script, decay)
     if HAS_TORCH and dtype == "float64":
         group = {"params": range(len(shapes)), "lr": rate, "weight_decay": decay}
@@ -107,10 +119,7 @@ def whitened_gradient(case):
         other = play(
             script._replace(pauses=set()), [dtype] * len(shapes), ([group], total_steps, "none")
         )
-        for start, found, expected in zip(script.start, path[-1], other[-1], strict=True):
-            assert_allclose(
-                found, expected, rtol=1e-12, atol=1e-6 * abs(expected - start).max(initial=0)
-            )
+        assert_same_end(script, path, other)
 
 
 def natural_gradient(case):
