@@ -58,7 +58,8 @@ nav:
       - Which optimizer?: choosing.md
   - Tasks:
       - Fit a model: fitting.md
-      - Test and bound a fit: likelihoods.md
+      - Test and predict: inference.md
+      - Censor, bound and cluster: likelihoods.md
       - Fit groups and smooths: effects.md
       - Change the loss: losses.md
       - Solve a differential equation: equations.md

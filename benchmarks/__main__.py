@@ -9,7 +9,9 @@ import jax
 jax.config.update("jax_enable_x64", True)
 
 from benchmarks import (  # noqa: E402
+    convex,
     corpus,
+    coverage,
     crossed,
     equations,
     families,
@@ -40,7 +42,9 @@ MODULES = [
     latent,
     crossed,
     losses,
+    convex,
     corpus,
+    coverage,
     families,
     geometry,
     minimize,

@@ -18,6 +18,7 @@ HARD = [
     ("equations", 120),  # Coefficients of 1e-4, which must not swamp their equation's trace
     ("fits", 93),  # An active bound on an intercept beside a Unix time
     ("fits", 930320),  # A sparse fit with a copied column beside a year and its square
+    ("hermitian", 7),  # A singular minimum, in lists
     ("intervals", 810018),  # A profile whose trial begins too far from its minimum
     ("minima", 910130),  # A logarithmic tail that ends in rounding
     # Singular covariances in a `MultivariateNormal`, with a slope on the calendar year
@@ -25,6 +26,7 @@ HARD = [
     ("mixed", 770089),  # A gradient where an autoregression has no variance
     ("mixed", 770433),  # A log scale that starts at 6e-11
     ("mixed", 770280),  # A trial at a correlation of 1, where the factor has no derivative
+    *[("small_samples", seed) for seed in (3, 6)],
 ]
 
 

@@ -8,7 +8,7 @@ import scipy.stats as st
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from dualflat.fitting.questions import quantile_residuals
+from dualflat.fitting.questions.residuals import quantile_residuals
 
 
 def test_zeros_are_added_to_the_atom_of_a_censored_base():

@@ -26,7 +26,7 @@ def test_every_family_recovers_itself(name):
     assert 0 < result.log_likelihood - p.log_prob(data).sum() < 12
     for key, value in result.params.parameters.items():
         assert (abs(value - getattr(p, key)) <= 4 * result.stderr.parameters[key]).all()
-    assert len(result.summary().splitlines()) == 4 + len(result.covariance)
+    assert len(result.summary().split("\n\n")[1].splitlines()) == 1 + len(result.covariance)
 
 
 def test_a_gamma_fit_needs_no_start_in_any_unit():

@@ -5,6 +5,7 @@ refused falsely.
 """
 
 import argparse
+import math
 import os
 import secrets
 import sys
@@ -44,7 +45,7 @@ def main():
 
     batches = []
     for kind, share in shares.items():
-        count = -(-options.count * share // sum(shares.values()))
+        count = math.ceil(options.count * share / sum(shares.values()))
         problems = [(kind, first + i) for i in range(count)]
         batches += [problems[i : i + BATCH] for i in range(0, count, BATCH)]
     with ThreadPoolExecutor(options.jobs) as pool:

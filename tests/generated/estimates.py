@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from numpy.testing import assert_allclose
 
 from tests.generated.reference import Local, largest_leverage, sandwich_root
+from tests.generated.responses import FAMILIES, Response
 
 
 class Judged(NamedTuple):
@@ -21,6 +23,16 @@ class Judged(NamedTuple):
     freedom: float
     may_lack_errors: bool
     """Whether the sandwich is right to withhold some errors."""
+    exact: tuple | None
+    """In a normal linear model: which parameters are coefficients, the observations, and the
+    degrees of freedom that the coefficients leave."""
+
+    def reference(self):
+        """For each parameter, the degrees of freedom of its t, and the factor on its error."""
+        if self.exact is None:
+            return np.full(len(self.point), self.freedom), np.ones(len(self.point))
+        is_coefficient, count, spare = self.exact
+        return np.where(is_coefficient, [[spare], [np.sqrt(count / spare)]], [[np.inf], [1]])
 
 
 def judge_estimate(case, problem, likelihood, result, tolerance):
@@ -60,7 +72,21 @@ def judge_estimate(case, problem, likelihood, result, tolerance):
             largest_leverage(likelihood, point, local, problem.clusters) > 0.99
             or (np.linalg.norm(root, axis=1) < 1e-4 * np.linalg.norm(model_root, axis=1)).any()
         )
-    return Judged(point, local, is_bound, model_root, root, freedom, may_lack_errors)
+    exact = _exact_t(problem, likelihood, is_bound)
+    return Judged(point, local, is_bound, model_root, root, freedom, may_lack_errors, exact)
+
+
+def _exact_t(problem, likelihood, is_bound):
+    """`Judged.exact`, if the fit is a plain one of normal responses with one free scale."""
+    is_plain = not problem.options.keys() - {"weights", "bounds", "fixed"}
+    if not is_plain or problem.response != Response(FAMILIES["normal"]):
+        return None
+    spread = likelihood.matrices["spread"][likelihood.weights > 0]
+    is_scale = spread.any(0) & ~likelihood.is_fixed & ~is_bound
+    if is_scale.sum() != 1 or np.ptp(spread[:, is_scale]):
+        return None
+    count, rank = likelihood.weights.sum(), likelihood.basis(likelihood.is_fixed)[0].shape[1]
+    return ~is_scale, count, count - rank + 1
 
 
 def assert_errors(errors, judged, slopes, tolerance, is_model_based=False):
@@ -73,3 +99,10 @@ def assert_errors(errors, judged, slopes, tolerance, is_model_based=False):
         expected = np.where(np.isnan(errors), np.nan, expected)
     scale = np.where(model_based > 0, model_based, 1)
     assert_allclose(errors / scale, expected / scale, rtol=tolerance, atol=tolerance / 10)
+
+
+def check_path(result, start):
+    """Assert that a result's iterates lead from the start to the estimate."""
+    leaves = (jax.tree.leaves(tree) for tree in (result.iterates, start, result.params))
+    for path, first, last in zip(*leaves, strict=True):
+        assert_allclose(path[np.array([0, -1])], [first, last], rtol=1e-6)

@@ -129,7 +129,7 @@ def test_a_fit_has_the_geometry_of_the_expected_loss(rule, model):
 
     geometry = dfl.Geometry.from_divergence(lambda a, b: rule.divergence(model(a), model(b)).sum())
     result = dfl.fit(model, t, None, [2.0], loss=rule, max_steps=1, throw=False)
-    objective = vars(result)["_problem"].objective
+    objective = result.kept.optimum.objective
     metric = objective.expand(t, robust=False).metric.dense()
     assert_allclose(metric, geometry.metric(t).dense(), rtol=1e-6, atol=1e-8)
     assert_allclose(objective.connection(t, v), geometry.connection(t, v, -1), 1e-6, 1e-8)

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from dualflat.data.parameters import read_parameters
 from dualflat.equations.uncertainty import MAX_PARAMETERS, ConstrainedCovariance
-from dualflat.fitting import questions
+from dualflat.fitting.questions import wald
 from dualflat.numerics.errors import SizeError
 from dualflat.numerics.text import Text
 from dualflat.solve.results import Outcome
@@ -34,7 +34,7 @@ class EquationsResult(Outcome):
     _covariance: ConstrainedCovariance | None
     _units: np.ndarray
 
-    def derive(self, function: Callable[[PyTree], PyTree]) -> questions.Derived:
+    def derive(self, function: Callable[[PyTree], PyTree]) -> wald.Derived:
         """A function of the parameters, with the standard error that the data's noise gives it.
 
         The error is NaN for a value that the measurements do not determine, and for one on which
@@ -64,7 +64,7 @@ class EquationsResult(Outcome):
             start=jax.device_put(np.asarray(given.start) / self._units),
             unravel=lambda point: given.unravel(point * self._units),
         )
-        return questions.derive(function, scaled, self._covariance)
+        return wald.derive(function, scaled, self._covariance)
 
     def summary(self) -> Text:
         """Each equation's residual at the start and at the end, and why the run ended."""

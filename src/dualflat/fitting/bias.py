@@ -13,12 +13,24 @@ from dualflat.fitting.observations import Likelihood, ObservedLikelihood
 from dualflat.fitting.scoring import DivergenceScore, Scored
 from dualflat.fitting.terms import RowSum
 from dualflat.losses import ScoringRule
-from dualflat.metrics import Inverse, RootMetric
-from dualflat.numerics.control import first_that_holds, map_rows, select, when
-from dualflat.numerics.linalg import finite_part, inverse_cholesky, matmul, namespace, or_one
-from dualflat.numerics.tolerances import acceptance_tolerance, rank_tolerance, rounding_tolerance
+from dualflat.metrics import DenseMetric, Inverse, RootMetric
+from dualflat.numerics.control import PlainModule, first_that_holds, map_rows, select, when
+from dualflat.numerics.linalg import (
+    finite_part,
+    generic,
+    inverse_cholesky,
+    matmul,
+    namespace,
+    or_one,
+)
+from dualflat.numerics.tolerances import (
+    acceptance_tolerance,
+    difference_step,
+    rank_tolerance,
+    rounding_tolerance,
+)
 from dualflat.solve.driver import Method, Step
-from dualflat.solve.objective import Objective, Sum
+from dualflat.solve.objective import Expansion, Objective, Sum
 from dualflat.solve.status import RUNNING, STOPPED, Cause
 
 _LEAST_SHARE = 1 / 16
@@ -172,3 +184,62 @@ def adjusted_gradient(objective: Objective, point: Array) -> Array:
     _, gradient, metric, *_ = objective.expand(point, robust=False)
     frame = inverse_cholesky(metric.dense())
     return gradient - traced_connection(with_mixture_connection(objective), point, frame) / 2
+
+
+class JeffreysPenalised(PlainModule, Objective):
+    """The loss less ½ log det G, whose minimum is Firth's estimate if the link is canonical."""
+
+    objective: Objective
+    mixture: Objective
+    frame: Array
+    """A root of G⁻¹ at the estimate. The determinant is taken among its columns."""
+
+    @property
+    def dtype(self) -> Any:
+        return self.objective.dtype
+
+    def loss(self, point: Array) -> Array:
+        expansion = self.objective.expand(point, robust=True)
+        return expansion.loss - self._roots(expansion)[0]
+
+    def gradient(self, point: Array) -> Array:
+        return self.expand(point, robust=True).gradient
+
+    def expand(self, point: Array, *, robust: bool) -> Expansion:
+        own = self.objective.expand(point, robust=True)
+        log_root, frame = self._roots(own)
+        return own._replace(
+            loss=own.loss - log_root,
+            gradient=own.gradient - traced_connection(self.mixture, point, frame) / 2,
+            metric=own.metric if robust else DenseMetric(own.metric.dense()),
+            magnitude=own.magnitude + abs(log_root),
+        )
+
+    def hessian(self, point: Array, frame: Array) -> Array:
+        step, metric = difference_step(point), self.objective.expand(point, robust=True).metric
+
+        def product(axis: Array) -> Array:
+            length = step / or_one(matmul(axis, metric.mv(axis))) ** 0.5
+            ahead, behind = (self.gradient(point + sign * length * axis) for sign in (1, -1))
+            return (ahead - behind) / (2 * length)
+
+        matrix = matmul(map_rows(product, frame.T), frame)
+        return (matrix + matrix.T) / 2
+
+    def is_level_at(self, point: Array) -> Array:
+        """Return whether the loss's slope is 0 there, which the adjusted score does not show."""
+        step = difference_step(point) * matmul(self.frame, generic(point.shape, point.dtype))
+        change = abs(self.loss(point + step) - self.loss(point - step)) / difference_step(point)
+        return change < acceptance_tolerance(point) ** 0.5
+
+    def _roots(self, expansion: Expansion) -> tuple[Array, Array]:
+        """Return ½ log det G and a root of G⁻¹, among the columns of `frame`."""
+        xp, root = (
+            namespace(expansion.loss),
+            matmul(cast(RootMetric, expansion.metric).root, self.frame),
+        )
+        unseen = xp.diag(~self.frame.any(0)).astype(root.dtype)
+        triangle = xp.linalg.qr(xp.vstack([root, unseen]), mode="r")
+        diagonal = abs(triangle.diagonal())
+        inverse = xp.linalg.inv(finite_part(triangle) + xp.diag(~(diagonal > 0)))
+        return xp.log(diagonal).sum(), matmul(self.frame, inverse)

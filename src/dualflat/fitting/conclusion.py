@@ -43,6 +43,9 @@ class Statistics(NamedTuple):
     """The factor by which the inverse metric becomes the covariance."""
     freedom: ArrayLike = np.inf
     """The degrees of freedom with which that factor is known."""
+    gain: ArrayLike = 0.0
+    """What the information criteria add to the log-likelihood, if it integrates over directions
+    that they count as parameters."""
 
 
 class Mixed(NamedTuple):
@@ -57,6 +60,8 @@ class Mixed(NamedTuple):
     """Why it failed, if the reason is peculiar to random effects."""
     objection: Exception | None
     """The error for a fit that has converged, but that cannot tell its variances apart."""
+    conditional: Any = None
+    """The `Conditional` of a fit that has converged."""
 
 
 class Endpoint(NamedTuple):
@@ -206,7 +211,7 @@ def conclude(
     """
     estimator, point, direction, inverse, sides, objective, run, *_ = ending
     xp, mixed = namespace(point), ending.mixed
-    log_likelihood, spent, dispersion, freedom = ending.statistics
+    log_likelihood, spent, dispersion, freedom, gain = ending.statistics
     trusts_model = spent is not None and clusters is None
     spent = spent if trusts_model else log_likelihood * xp.nan
     numbers = {
@@ -214,8 +219,8 @@ def conclude(
         "direction": direction,
         "loss": ending.loss,
         "log_likelihood": log_likelihood,
-        "aic": 2 * (spent - log_likelihood),
-        "bic": spent * xp.log(estimator.observations[1]) - 2 * log_likelihood,
+        "aic": 2 * (spent - log_likelihood - gain),
+        "bic": spent * xp.log(estimator.observations[1]) - 2 * (log_likelihood + gain),
     }
     fields = device_put(jax.tree.map(lambda a: a.astype(estimator.dtype), numbers))
     optional: dict[str, object] = {"sides": sides} if isinstance(objective, Bounded) else {}

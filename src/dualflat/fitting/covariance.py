@@ -12,7 +12,8 @@ from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.arrays import on_host
 from dualflat.numerics.control import device_put
 from dualflat.numerics.errors import SizeError, check_size
-from dualflat.numerics.linalg import finite_part, matmul, namespace
+from dualflat.numerics.linalg import finite_part, matmul, namespace, scaled_eigh
+from dualflat.numerics.tolerances import rank_tolerance
 
 Source = Literal["expected", "observed", "sandwich"]
 Product = Callable[[np.ndarray], np.ndarray]
@@ -52,6 +53,18 @@ class Covariance(eqx.Module):
         xp = namespace(variances, slopes)
         return xp.sqrt(xp.where(((slopes != 0) & ~is_known).any(1), xp.nan, abs(variances)))
 
+    def root_of(self, slopes: np.ndarray) -> np.ndarray:
+        """Return a square root of the covariance of functions, whose gradients are the rows."""
+        return self.root_of_matrix(slopes @ np.asarray(self.product(slopes.T)))
+
+    @staticmethod
+    def root_of_matrix(matrix: Any) -> Any:
+        """Return a square root of a covariance, without the directions that are only rounding."""
+        values, axes, units = scaled_eigh(matrix)
+        is_kept = values > rank_tolerance(matrix)
+        root = units[:, None] * axes[:, is_kept] * np.sqrt(values[is_kept])
+        return root * (matrix.diagonal() > 0)[:, None]
+
     def dense(self) -> Array:
         """C as a matrix, with NaN in the rows and columns of unknown parameters."""
         matrix, is_known = self._matrix(), on_host(self.is_known)
@@ -89,6 +102,9 @@ class RootCovariance(Covariance):
     def product(self, columns: Any) -> Array:
         root = finite_part(on_host(self.root))
         return matmul(root, matmul(root.T, columns))
+
+    def root_of(self, slopes: np.ndarray) -> np.ndarray:
+        return slopes @ np.asarray(finite_part(on_host(self.root)))
 
     def _quadratic(self, slopes: Array) -> Array:
         return (matmul(slopes, on_host(self.root)) ** 2).sum(1)

@@ -32,7 +32,9 @@ from dualflat.divergences.quantiles import check_on_line
 from dualflat.execution.policy import is_plain, lazy_jit
 from dualflat.fitting.covariance import MatrixCovariance
 from dualflat.fitting.fit import fit
+from dualflat.fitting.questions.ratio import checksum
 from dualflat.fitting.result import Result
+from dualflat.fitting.small_sample import OneScale
 from dualflat.fitting.transport import fit_quantiles, nearest
 from dualflat.fitting.uncertainty import uncertainty
 from dualflat.numerics.arrays import (
@@ -218,6 +220,9 @@ def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
     p = family.estimate(x, w / w.sum(), **fixed)
     log_likelihood, failed = jnp.sum(w * p.log_prob(x)), is_poisoned(p)
     covariance, rank, is_identified = uncertainty(p, w.sum(), failed)
+    optional = {"responses": checksum(x, w)}
+    if family is Normal:  # Its parameters are the mean and then the scale.
+        optional["small_sample"] = OneScale.of(w.sum(), 1, covariance.variances.at[0].set(0))
     return Result(
         params=p,
         uncertainty=covariance,
@@ -231,7 +236,7 @@ def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
         direction=jax.tree.map(jnp.zeros_like, p),
         steps=jnp.int32(0),
         history=jnp.zeros(0, x.dtype),
-        optional={},
+        optional=optional,
         observations=len(x),
         labels=(None,) * len(jax.tree.leaves(p)),
     )

@@ -1,5 +1,6 @@
 """What a result says of its random effects."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ MATTERS = 0.1
 """The `Accuracy.size` from which an approximation is too rough."""
 FEW_DRAWS = 20
 """The effective size below which an importance sample confirms nothing."""
+NO_VARIANCE = 1e-6
+"""If the data explain less than this share of an effect's variance, that variance counts as 0."""
 _METHODS = ("exact", "laplace", "quadrature")
 UNCHECKED = np.full(8 + BATCHES, np.nan)
 """The packed `Accuracy` of a fit that failed before its integral was checked."""
@@ -29,10 +32,9 @@ class Autoregression(NamedTuple):
     scale: Array
     correlation: Array
 
-    def following(self, leaf: Array, count: int, key: Array | None) -> Array:
-        """So many more times of a vector, or more series of a matrix: their mean, or a draw."""
-        shape = (count, *leaf.shape[1:])
-        noise = jnp.zeros(shape) if key is None else self.scale * jax.random.normal(key, shape)
+    def following(self, leaf: Array, normals: Array) -> Array:
+        """Return more times of a vector, or more series of a matrix, from standard normal noise."""
+        noise = self.scale * normals
 
         def step(last: Array, noise: Array) -> tuple[Array, Array]:
             value = self.correlation * last + jnp.sqrt(1 - self.correlation**2) * noise
@@ -184,28 +186,39 @@ def leaf_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def is_effect(like: PyTree, effects: dict[str, Effects]) -> np.ndarray:
-    """For each of the flat parameters."""
+def is_effect(like: PyTree, effects: dict[str, Effects], batch_axes: int = 0) -> np.ndarray:
+    """Return whether each of the flat parameters is a random effect."""
     leaves = jax.tree.leaves_with_path(like)
-    return np.repeat(
-        [leaf_name(path) in effects for path, _ in leaves], [a.size for _, a in leaves]
-    )
+    sizes = [math.prod(a.shape[batch_axes:]) for _, a in leaves]
+    return np.repeat([leaf_name(path) in effects for path, _ in leaves], sizes)
+
+
+def new_shapes(effects: dict[str, Effects], new: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    """Return the shape of the levels that `new` adds to each of its leaves."""
+    for name in new.keys() - effects.keys():
+        raise ValueError(f"`new` names {name!r}, but the random leaves are {list(effects)}.")
+    counts = {name: check_count(new[name], "new") for name in effects if name in new}
+    return {name: (count, *effects[name].mode.shape[1:]) for name, count in counts.items()}
 
 
 def with_new_groups(
-    params: PyTree, effects: dict[str, Effects], new: dict[str, int], key: Array | None
+    params: PyTree,
+    effects: dict[str, Effects],
+    new: dict[str, int],
+    normals: dict[str, Array] | None,
 ) -> PyTree:
-    """With more levels on those leaves: at their law's mean, or drawn from it with a key."""
-    for name in new.keys() - effects.keys():
-        raise ValueError(f"`new` names {name!r}, but the random leaves are {list(effects)}.")
+    """Return the parameters with more levels on some random leaves.
+
+    They are drawn by means of standard normal numbers in the `new_shapes`, or are at their mean.
+    """
+    shapes = new_shapes(effects, new)
 
     def extended(path: Any, leaf: Any) -> Any:
         if (name := leaf_name(path)) not in new:
             return leaf
-        law, shape = effects[name].law, (check_count(new[name], "new"), *leaf.shape[1:])
-        own_key = None if key is None else jax.random.fold_in(key, [*effects].index(name))
+        law, noise = effects[name].law, np.zeros(shapes[name]) if normals is None else normals[name]
         if isinstance(law, Autoregression):
-            return jnp.concatenate([leaf, law.following(leaf, shape[0], own_key)])
+            return jnp.concatenate([leaf, law.following(leaf, jnp.asarray(noise))])
         if effects[name].range is not None:
             raise ValueError(
                 f"`new` cannot extend the field {name!r}. Put the new places among its `places` "
@@ -213,7 +226,9 @@ def with_new_groups(
             )
         if law is None or np.ndim(law.mean) >= leaf.ndim:
             raise ValueError(f"The levels of {name!r} do not share one law, so a new one has none.")
-        law = law.broadcast_to(shape[: len(shape) - len(law.event_shape)])
-        return jnp.concatenate([leaf, law.mean if own_key is None else law.sample(own_key)])
+        if isinstance(law, Normal):
+            return jnp.concatenate([leaf, law.mean + law.scale * noise])
+        offsets = jnp.linalg.cholesky(law.covariance) @ noise[..., None]
+        return jnp.concatenate([leaf, law.mean + offsets[..., 0]])
 
     return jax.tree.map_with_path(extended, params)

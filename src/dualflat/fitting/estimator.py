@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from dualflat.data.parameters import Labels, Parameters
 from dualflat.data.rows import row_kernel
+from dualflat.distributions import Normal
 from dualflat.fitting.active_set import bounded_ending
-from dualflat.fitting.bias import Firth, with_mixture_connection
+from dualflat.fitting.bias import Firth, JeffreysPenalised, with_mixture_connection
 from dualflat.fitting.bounds import Bounded, Limits
 from dualflat.fitting.conclusion import (
     Endpoint,
@@ -31,23 +34,25 @@ from dualflat.fitting.derivatives import (
 )
 from dualflat.fitting.explain import explain_cause
 from dualflat.fitting.profile import Optimum
-from dualflat.fitting.result import Result
+from dualflat.fitting.questions.bootstrap import Refitting
+from dualflat.fitting.result import Kept, Result
+from dualflat.fitting.small_sample import of_normal_response
 from dualflat.fitting.terms import RowSum
 from dualflat.fitting.warm_start import warmed_up
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.arrays import on_host
 from dualflat.numerics.batches import lazy_vmap
-from dualflat.numerics.control import is_concrete, select, when
+from dualflat.numerics.control import device_put, is_concrete, select, when
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import matmul, namespace
-from dualflat.solve.driver import Method, Run, check_max_steps, solve, start_for
+from dualflat.solve.driver import Run, check_max_steps, check_observable, solve, start_for
 from dualflat.solve.implicit import constant
 from dualflat.solve.methods.levenberg_marquardt.method import (
     LevenbergMarquardt,
     SampleSpaceMarquardt,
 )
 from dualflat.solve.objective import Form, Objective, Sum
-from dualflat.solve.results import deliver, has_failed
+from dualflat.solve.results import deliver, has_failed, stacked_path
 from dualflat.solve.status import Cause, code
 
 _REMEDY = "For a problem of this size, use `minimize` or `natural_gradient`."
@@ -61,9 +66,25 @@ class Settings(NamedTuple):
     geodesic: bool
     reduce_bias: bool
     sandwich: bool
+    iterates: list[Any] | None = None
+    """A list that gets the flat parameters after each step."""
 
-    def solve(self, method: Method, start: Any) -> tuple[Run, Any]:
-        return solve(method, start, max_steps=self.max_steps, progress=self.progress)
+    def solve(self, method: Any, start: Any) -> tuple[Run, Any]:
+        def observe(state: Any) -> None:
+            cast(list, self.iterates).append(_parameters_in(method, state))
+
+        watcher = None if self.iterates is None else observe
+        return solve(
+            method, start, max_steps=self.max_steps, progress=self.progress, observe=watcher
+        )
+
+
+def _parameters_in(method: Any, state: Any) -> Any:
+    """Return the flat parameters at a method's state. A mixed model's search knows its own."""
+    if not hasattr(method, "objective"):
+        return method.parameters_in(state)
+    is_bounded = isinstance(method.objective, Bounded)
+    return method.objective.at(state.point)[1] if is_bounded else state.point
 
 
 class FitProblem(NamedTuple):
@@ -77,7 +98,7 @@ class FitProblem(NamedTuple):
 
     def without_progress(self) -> "FitProblem":
         """The same problem with no progress bar, for a fit that a transformation repeats."""
-        return self._replace(settings=self.settings._replace(progress=False))
+        return self._replace(settings=self.settings._replace(progress=False, iterates=None))
 
     def analysed(self) -> "FitProblem":
         """The problem as Python solves it, once its arrays can be read."""
@@ -101,7 +122,24 @@ def solve_problem(problem: FitProblem) -> FlatFit:
     is_robust = settings.sandwich and ending.certified
     robust = estimator.sandwich(ending, clusters) if is_robust else None
     result, dispersion = conclude(ending, robust, clusters)
+    if _has_normal_errors(problem) and ending.mixed is None and ending.certified:
+        rows, inverse = estimator.terms[0], ending.inverse
+        scale = of_normal_response(rows, ending.point, inverse.diagonal, inverse.rank)
+        result = replace(result, optional=result.optional | {"small_sample": device_put(scale)})
     return FlatFit(result, dispersion, Anchor.of(ending), ending.mixed)
+
+
+def _has_normal_errors(problem: FitProblem) -> bool:
+    """Return whether the fit is by plain maximum likelihood, of a normal response."""
+    rows, settings = problem.estimator.terms[0], problem.settings
+    is_plain = problem.estimator.is_maximum_likelihood and not (
+        settings.sandwich or settings.reduce_bias
+    )
+    return (
+        is_plain
+        and isinstance(rows, RowSum)
+        and type(rows.observation.model.output_shapes) is Normal
+    )
 
 
 _solve_traced = lazy_vmap(solve_problem)
@@ -128,6 +166,10 @@ class Estimator(Sum):
         """The estimator that solves a problem whose arrays can be read."""
         return self
 
+    def with_rows(self, rows: RowSum) -> Any:
+        """Return the same estimator for other rows."""
+        return replace(self, terms=(rows, *self.terms[1:]))
+
     def solve_traced(self, problem: FitProblem) -> FlatFit:
         """The solution of a problem under `jit` or `vmap`."""
         return _solve_traced(problem)
@@ -144,7 +186,7 @@ class Estimator(Sum):
         method, data = self.solver(objective, geodesic=settings.geodesic), self.terms[0]
 
         def with_rows(rows: RowSum) -> Objective:
-            other = replace(self, terms=(rows, *self.terms[1:]))
+            other = self.with_rows(rows)
             return Bounded(other, objective.chart) if isinstance(objective, Bounded) else other
 
         has_rows = namespace(z) is np and isinstance(data, RowSum)
@@ -261,39 +303,46 @@ def estimate(
     explain: Callable[[Result, Any], str] = explain_cause,
     present: Callable[[Result, Parameters], Result] = shaped,
     columns: Labels = (),
+    responses: Array | None = None,
     limits: Limits | None = None,
     clusters: Any = None,
     sandwich: bool = False,
     geodesic: bool = True,
     reduce_bias: bool = False,
     max_steps: int = 1000,
+    iterates: bool = False,
     progress: bool = False,
     throw: bool = True,
 ) -> Result:
     """The estimate with its standard errors, or its failure, which `explain` puts into words.
 
     `present` turns a result over the solver's flat parameters into the one that the user gets.
+    `responses` is their checksum, by which two results can tell that they have the same.
     """
     if isinstance(data := estimator.terms[0], RowSum) and not data.observation.is_likelihood:
         estimator, sandwich = MEstimator(estimator.terms, estimator.dtype), True
     sandwich |= clusters is not None
     if reduce_bias:
         with_mixture_connection(estimator)  # It refuses some responses, and should before the fit.
-    flags = map(bool, (progress, geodesic, reduce_bias, sandwich))
+    flags: Any = map(bool, (progress, geodesic, reduce_bias, sandwich))
     settings = Settings(check_max_steps(max_steps), *flags)
     given = FitProblem(estimator, limits, parameters.start, clusters, settings)
     problem = constant(given)
     problem = problem._replace(start=start_for(problem, problem.start, throw))
+    visited = [problem.start] if iterates else None
     with np.errstate(all="ignore"):
         if namespace(problem.start) is np:
             problem = problem.analysed()
+            problem = problem._replace(settings=settings._replace(iterates=visited))
             result, dispersion, anchor, mixed = solve_problem(problem)
         else:
+            check_observable(iterates)
             result, dispersion, anchor, mixed = problem.estimator.solve_traced(problem)
         count = estimator.observations[0]
         flat = replace(
             result,
             observations=int(count) if is_concrete(count) else count,
+            optional=result.optional | ({} if responses is None else {"responses": responses}),
             columns=columns,
             route=estimator.route,
             is_maximum_likelihood=estimator.is_maximum_likelihood
@@ -303,19 +352,36 @@ def estimate(
         if has_failed(flat) and not message:
             explain = explain if is_concrete(given) else explain_cause  # It may read the data.
             message = explain(shaped(flat, parameters), problem.estimator)
-    result = deliver(present(replace(flat, message=message), parameters), throw)
+    result = present(replace(flat, message=message), parameters)
+    if visited is not None:
+
+        def presented(point: Array) -> PyTree:
+            return eqx.filter(present(replace(flat, params=point), parameters).params, eqx.is_array)
+
+        result = replace(result, iterates=stacked_path([*visited, flat.params], presented))
+    result = deliver(result, throw)
     if throw and mixed and mixed.objection:
         raise mixed.objection
     if not is_concrete(given):
         followed = estimator.differentiable(given, FlatFit(flat, anchor=anchor))
         followed = present(followed, parameters)
         result = replace(result, **{name: getattr(followed, name) for name in DIFFERENTIATED})
-    if mixed is not None:
-        return result.with_problem(mixed.problem)
-    if reduce_bias or anchor is None:
+    if anchor is None or (reduce_bias and anchor.frame is None):
         return result
-    point = on_host(flat.params)
-    return result.with_problem(Optimum(problem.estimator, problem.limits, point, dispersion))
+
+    def refit(rows: RowSum) -> Result:
+        start = parameters.start if mixed else flat.params  # A mixed fit makes its own start.
+        other = FitProblem(estimator.with_rows(rows), limits, start, None, settings)
+        with np.errstate(all="ignore"):
+            found = solve_problem(other.without_progress().analysed()).result
+        return deliver(present(found, parameters), throw=False)
+
+    point, objective = on_host(flat.params), problem.estimator
+    if reduce_bias and anchor.frame is not None:
+        objective = JeffreysPenalised(objective, with_mixture_connection(objective), anchor.frame)
+    optimum = mixed.problem if mixed else Optimum(objective, problem.limits, point, dispersion)
+    refitting = Refitting(estimator.terms[0], point, refit, settings.progress)
+    return result.keeping(Kept(optimum, refitting, mixed and mixed.conditional))
 
 
 def _unless_kinked(ending: Endpoint, limits: Limits | None) -> Endpoint:

@@ -26,6 +26,7 @@ from dualflat.fitting.model import (
     stage_scalar,
 )
 from dualflat.fitting.observations import Likelihood
+from dualflat.fitting.questions.ratio import checksum
 from dualflat.fitting.result import Result
 from dualflat.fitting.robust import read_clusters
 from dualflat.fitting.scoring import Scored, total_score, unless_kinked
@@ -72,6 +73,7 @@ def fit(
     clusters: Any = None,
     survey_weights: Numbers | None = None,
     max_steps: int = 1000,
+    iterates: bool = False,
     geodesic: bool = True,
     chunk_size: int | None = None,
     dtype: DTypeLike | None = None,
@@ -115,6 +117,7 @@ def fit(
         sandwich: Also compute standard errors that stay valid when the model is wrong. Intervals
             and P-values then use those.
         max_steps: The most evaluations of the metric.
+        iterates: Keep the points on the way as `result.iterates`, to plot the path.
         geodesic: Follow the geodesic to second order. With `False`, steps are straight.
         chunk_size: How many rows to process at once. It affects only time and memory.
         dtype: `jnp.float32` to work without float64, and get fewer digits.
@@ -203,12 +206,14 @@ def fit(
         explain=partial(explain, dataset=dataset),
         present=shaped if laws is None else estimator.present,
         columns=first.tables,
+        responses=None if dataset.is_streamed else checksum(first.y, first.weights),
         limits=limits,
         clusters=read_clusters(clusters, dataset) if is_clustered else None,
         sandwich=sandwich,
         geodesic=geodesic,
         reduce_bias=reduce_bias,
         max_steps=max_steps,
+        iterates=iterates,
         progress=progress,
         throw=throw,
     )

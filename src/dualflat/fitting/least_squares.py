@@ -129,6 +129,7 @@ def least_squares(
     fixed: PyTree = None,
     sandwich: bool = False,
     max_steps: int = 1000,
+    iterates: bool = False,
     geodesic: bool = True,
     chunk_size: int | None = None,
     dtype: DTypeLike | None = None,
@@ -199,6 +200,7 @@ def least_squares(
         sandwich=sandwich,
         geodesic=geodesic,
         max_steps=max_steps,
+        iterates=iterates,
         progress=progress,
         throw=throw,
     )

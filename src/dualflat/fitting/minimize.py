@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from dualflat.data.parameters import Parameters, read_parameters
 from dualflat.fitting.explain import explain_minimum
+from dualflat.fitting.hermitian import as_symmetric
 from dualflat.fitting.model import stage_scalar
 from dualflat.fitting.result import Minimum
 from dualflat.geometry.faults import raise_for_point
@@ -26,10 +27,10 @@ from dualflat.numerics.errors import check_size, solver_dtype
 from dualflat.numerics.linalg import epsilon, generic, norm, or_one
 from dualflat.potentials import Euclidean, Potential
 from dualflat.solve.descent import descend
-from dualflat.solve.implicit import as_root, following
+from dualflat.solve.implicit import as_root, constant, following
 from dualflat.solve.methods.interior_point.derivatives import with_derivatives
 from dualflat.solve.methods.newton_cg.problem import Problem
-from dualflat.solve.results import deliver, has_failed, shared_fields
+from dualflat.solve.results import deliver, has_failed, shared_fields, stacked_path
 from dualflat.solve.spaces.base import Space
 from dualflat.solve.spaces.mirror import MirrorSpace, assign_potentials
 from dualflat.solve.spaces.natural import NaturalSpace, Path
@@ -50,6 +51,7 @@ def minimize(
     second_order: bool = True,
     matrix_free: bool | None = None,
     max_steps: int = 10_000,
+    iterates: bool = False,
     dtype: DTypeLike | None = None,
     progress: bool = True,
     throw: bool = True,
@@ -65,6 +67,8 @@ def minimize(
 
     Args:
         loss: Maps a pytree like `start` to a scalar.
+        start: Any pytree of numbers. Under `VonNeumann` or `LogDet`, a complex matrix is
+            optimised among the Hermitian ones, and a real one among the symmetric ones.
         geometry: A `Potential`, or a pytree of them like `start`, keeps to their domains, whose
             edge may hold the minimum. The method is mirror descent. An interior-point method takes
             over if that fails, and from the start for a `Potential(psi)`. A `Geometry` gives
@@ -78,7 +82,7 @@ def minimize(
         second_order: Finish with products of the loss's Hessian, if progress is slow without.
         matrix_free: Solve with the metric by conjugate gradients. The default above 500 parameters.
 
-    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
+    `max_steps`, `iterates`, `dtype`, `progress` and `throw` are as in `fit`.
 
     Raises:
         DomainError: For a start outside the domain, or one where the loss is not finite.
@@ -88,11 +92,13 @@ def minimize(
     dtype = solver_dtype(dtype)
     check_positive(tolerance, "tolerance")
     check_positive(max_divergence, "max_divergence")
+    start, restored = as_symmetric(start, geometry)
     parameters = read_parameters(start, dtype, "start")
-    staged = stage_scalar(loss, parameters, "`loss`")
+    staged = stage_scalar(lambda params: loss(restored(params)), parameters, "`loss`")
     space, point = _choose_space(geometry, parameters, path, alpha, matrix_free)
     problem = Problem(staged, space, tolerance, max_divergence, second_order, dtype)
-    problem, run, end = descend(problem, point, max_steps=max_steps, progress=progress, throw=throw)
+    options: Any = {"max_steps": max_steps, "progress": progress, "iterates": bool(iterates)}
+    problem, run, end, positions = descend(problem, point, throw=throw, **options)
     space, joint = problem.space, joint_potential(problem.space)
     result = Minimum(
         params=parameters.complete(jax.tree.map(to_jax, parameters.unravel(end.position))),
@@ -107,6 +113,12 @@ def minimize(
         has_potential = geometry is not None and not isinstance(geometry, Geometry)
         message = explain_minimum(result, end.gradient, has_potential=has_potential)
         result = replace(result, message=message)
+    result = replace(result, params=restored(result.params), direction=restored(result.direction))
+    if iterates:
+        path = stacked_path(
+            [constant(parameters.start), *positions, end.position], parameters.unravel
+        )
+        result = replace(result, iterates=restored(path))
     result = deliver(result, throw)
     if is_concrete((problem, parameters.start)):
         return result
@@ -121,7 +133,7 @@ def minimize(
         )
     else:
         position = joint.position(with_derivatives(problem, run.state, has_converged))
-    params = parameters.complete(parameters.unravel(position))
+    params = restored(parameters.complete(parameters.unravel(position)))
     return replace(result, params=params, loss=following(result.loss, staged(position)))
 
 

@@ -1,6 +1,8 @@
 """A fitted model's distributions for new rows, which are read and checked as the fit's were."""
 
+import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.data.parameters import Labels, Parameters
-from dualflat.data.reader import check_columns, check_data, read_data
+from dualflat.data.reader import Data, check_columns, check_data, read_data
 from dualflat.data.row_functions import check_indices, stage_rows
 from dualflat.distributions import Distribution
 from dualflat.distributions.validity import is_poisoned
@@ -21,25 +23,52 @@ from dualflat.staging.indices import out_of_range
 from dualflat.staging.tracing import Staged
 
 
-def predict(
-    model: Callable[[PyTree, PyTree], Distribution],
-    parameters: Parameters,
-    x: PyTree,
-    columns: Labels,
-) -> Distribution:
-    point = parameters.start
-    data = check_data(read_data(x, None, None, ("x", ""), point.dtype))
-    for fitted, given in zip(columns, data.tables, strict=False):
-        check_columns(fitted, given)
-    staged, example = stage_rows(
-        lambda point, row: model(parameters.unflatten(point), row), point, data, point.dtype
-    )
-    check_indices(staged, point, (example, None), data)
-    p, is_invalid = _of_rows(staged, point, jax.tree.map(gathered, data.inputs(example)))
-    if is_concrete(is_invalid):
-        for row in np.flatnonzero(is_invalid)[:1]:
-            raise DomainError(f"The model gives no valid distribution for {data.name_row(row)}.")
-    return p
+class Predictor(NamedTuple):
+    """A model with some rows, as a function of the flat parameters."""
+
+    model: Staged
+    point: Array
+    data: Data
+    rows: PyTree
+
+    @classmethod
+    def of(
+        cls,
+        model: Callable[[PyTree, PyTree], Distribution],
+        parameters: Parameters,
+        x: PyTree,
+        columns: Labels,
+    ) -> "Predictor":
+        """Read the rows `x`, whose frames must have the `columns` that the fit's had."""
+        point = parameters.start
+        data = check_data(read_data(x, None, None, ("x", ""), point.dtype))
+        for fitted, given in zip(columns, data.tables, strict=False):
+            check_columns(fitted, given)
+        staged, example = stage_rows(
+            lambda point, row: model(parameters.unflatten(point), row), point, data, point.dtype
+        )
+        check_indices(staged, point, (example, None), data)
+        return cls(staged, point, data, jax.tree.map(gathered, data.inputs(example)))
+
+    @property
+    def size(self) -> int:
+        """The number of entries in the rows' distributions."""
+        shapes = jax.tree.leaves(self.model.output_shapes)
+        return len(self.data) * sum(math.prod(a.shape) for a in shapes)
+
+    def at_estimate(self) -> Distribution:
+        """Return the rows' distributions at `point`, which must all be valid."""
+        p, is_invalid = _of_rows(self.model, self.point, self.rows)
+        if is_concrete(is_invalid):
+            for row in np.flatnonzero(is_invalid)[:1]:
+                name = self.data.name_row(row)
+                raise DomainError(f"The model gives no valid distribution for {name}.")
+        return p
+
+    def at_each(self, points: Array) -> tuple[Any, np.ndarray]:
+        """Return the distributions with the axes (point, row), and which of them are invalid."""
+        p, is_invalid = _of_points(self.model, points, self.rows)
+        return p, np.asarray(is_invalid)
 
 
 @lazy_jit
@@ -50,3 +79,8 @@ def _of_rows(model: Staged, point: Array, rows: PyTree) -> tuple[Distribution, A
         return p, (is_poisoned(p) if isinstance(p, Distribution) else jnp.isnan(p)).any()
 
     return jax.vmap(of_row)(rows)
+
+
+@lazy_jit
+def _of_points(model: Staged, points: Array, rows: PyTree) -> tuple[Distribution, Array]:
+    return jax.vmap(lambda point: _of_rows(model, point, rows))(points)

@@ -34,8 +34,8 @@ class Optimum(NamedTuple):
     limits: Limits | None
     point: Array
     dispersion: ArrayLike = 1.0
-    places: Any = None
-    """Those of `point` among the parameters, if the others were integrated out."""
+    profiles: Any = None
+    """The `Profiles` of a mixed model, whose `point` holds only the parameters not integrated."""
 
 
 class _Bracketing(NamedTuple):
@@ -101,7 +101,7 @@ def _ends(problem: Optimum, covariance: Array, critical: Array) -> Array:
 
     signs = xp.repeat(xp.asarray([-1, 1], point.dtype), size)
     follow = partial(map_rows, end, (xp.tile(xp.arange(size), 2), signs))
-    if problem.places is not None:
+    if problem.profiles is not None:
         return follow().reshape(2, size)
     is_off = xp.zeros(size, bool)
     if problem.limits is not None:
@@ -153,6 +153,14 @@ def _switched_off_after_refit(
     run, _ = run_method(LevenbergMarquardt(charted), z, _MAX_STEPS)
     point = charted.at(run.state.point)[1]
     return switched_off(objective, point, estimate) & (objective.loss(point) <= highest)
+
+
+def local_minimum(objective: Objective, limits: Limits, start: Any) -> tuple[Any, Any]:
+    """Return where a descent from the start ends, and whether that is a minimum."""
+    charted, z = Bounded.of(objective, limits, start)
+    run, _ = run_method(LevenbergMarquardt(charted, damping=1e-6), z, _MAX_STEPS)
+    # Other parameters may run to a limit, and the profile is then the loss in that limit.
+    return charted.at(run.state.point)[1], (run.cause == Cause.NONE) | (run.cause == Cause.RUNAWAY)
 
 
 class _Profile(NamedTuple):
@@ -238,12 +246,9 @@ class _Profile(NamedTuple):
         plain = xp.where(self.is_own, guess, search.inner)
         losses = xp.stack([objective.loss(guess), objective.loss(plain)])
         start = select(losses[0] == xp.fmin(*losses), guess, plain)
-        charted, z = Bounded.of(objective, limits, start)
-        method = LevenbergMarquardt(charted, damping=1e-6)
-        run, _ = run_method(method, z, _MAX_STEPS)
-        point = charted.at(run.state.point)[1]
+        profiles = self.problem.profiles
+        minimise = partial(local_minimum, objective) if profiles is None else profiles.minimum
+        point, is_minimum = minimise(limits, start)
         rise = objective.loss(point) - self.lowest
         slope = self.sign * xp.where(self.is_own, objective.gradient(point), 0).sum()
-        # Other parameters may run to a limit, and the profile is then the loss in that limit.
-        is_minimum = (run.cause == Cause.NONE) | (run.cause == Cause.RUNAWAY)
         return point, rise / self.problem.dispersion, slope / self.problem.dispersion, is_minimum

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,30 +14,33 @@ from jaxtyping import PyTree
 from dualflat.data.parameters import Labels, parameter_names, ravel, read_parameters
 from dualflat.data.reader import read_data
 from dualflat.distributions import Distribution
-from dualflat.fitting import profile, questions
+from dualflat.fitting import profile
 from dualflat.fitting.bias import bias
-from dualflat.fitting.covariance import Covariance, ImplicitCovariance
-from dualflat.fitting.effects import Accuracy, Effects, is_effect, with_new_groups
-from dualflat.fitting.prediction import predict
-from dualflat.fitting.summary import (
-    coefficient_table,
-    coefficients,
-    effects_notes,
-    effects_table,
-    listing,
-)
-from dualflat.metrics.sparse import unit_vectors
+from dualflat.fitting.covariance import Covariance
+from dualflat.fitting.effects import Accuracy, Effects, is_effect, new_shapes, with_new_groups
+from dualflat.fitting.prediction import Predictor
+from dualflat.fitting.questions import wald
+from dualflat.fitting.questions.bootstrap import Refitting, bootstrap
+from dualflat.fitting.questions.predictive import predictive
+from dualflat.fitting.questions.profile_intervals import profile_intervals
+from dualflat.fitting.questions.residuals import quantile_residuals
+from dualflat.fitting.small_sample import Reference, SmallSample
+from dualflat.fitting.summary import coefficients, summarise
+from dualflat.fitting.terms import RowSum
 from dualflat.numerics.arrays import Numbers, on_host, to_jax
-from dualflat.numerics.control import device_put, is_concrete
-from dualflat.numerics.errors import ConvergenceError
+from dualflat.numerics.control import device_put
 from dualflat.numerics.linalg import namespace
 from dualflat.numerics.text import Text
 from dualflat.solve.results import Outcome
 
-_INFORMATION = {
-    "observed": "Standard errors are from the observed information.",
-    "sandwich": "Standard errors are the sandwich's.",
-}
+
+class Kept(NamedTuple):
+    """What a result keeps of its data, for the questions that need them."""
+
+    optimum: profile.Optimum
+    refitting: Refitting
+    conditional: Any
+    """The `Conditional` of a mixed model that has converged, or `None`."""
 
 
 class Result(Outcome):
@@ -127,9 +130,31 @@ class Result(Outcome):
 
     @property
     def degrees_of_freedom(self) -> Array:
-        """Of the t distribution of an estimate over its standard error. For `least_squares` it is
-        the number of residuals beyond the rank. For a likelihood it is ∞, the normal limit."""
-        return self.uncertainty.degrees_of_freedom
+        """Those of the t distribution behind the intervals and tests. ∞ is the normal limit.
+
+        For `least_squares` and a normal response with one scale, they are the observations beyond
+        the coefficients. In a mixed model each coefficient has its own, which `to_frame` and
+        `derive` give, and this is the least of them.
+        """
+        freedom = self.parameter_reference().degrees_of_freedom
+        if self.small_sample is None:
+            return freedom
+        is_other = is_effect(self.direction, self.effects, np.ndim(self.status))
+        return device_put(namespace(freedom).where(is_other, np.inf, freedom).min(-1))
+
+    @property
+    def small_sample(self) -> SmallSample | None:
+        return self.optional.get("small_sample")
+
+    def parameter_reference(self) -> Reference:
+        """Return the distribution of each flat parameter over its error, or one for them all."""
+        if (own := self.small_sample) is None:
+            return Reference(self.uncertainty.degrees_of_freedom)
+        return own.reference(own.slopes_of_parameters(self.is_identified.shape[-1]))
+
+    def flat_params(self) -> np.ndarray:
+        """Return the estimates in the order of `names`."""
+        return np.asarray(ravel(eqx.filter(self.params, eqx.is_array))[0])
 
     @property
     def names(self) -> list[str]:
@@ -153,59 +178,114 @@ class Result(Outcome):
         """The lower and the upper ends of the confidence intervals, each shaped like `params`.
 
         Args:
-            method: "wald" is so many standard errors, which are the sandwich's if the fit has one.
-                "profile" follows the likelihood, with the other parameters fitted again. Its end
-                is ±∞ where the data set no limit.
+            level: The chance that an interval covers its parameter.
+            method: "wald" is so many standard errors, which are the sandwich's if the fit has one,
+                with small-sample degrees of freedom where those are known. "profile" follows the
+                likelihood, with the other parameters fitted again. Its end is ±∞ where the data
+                set no limit.
         """
-        critical = questions.critical_value(level, self.degrees_of_freedom)
-        if method == "wald":
-            estimate = eqx.filter(self.params, eqx.is_array)
-            return questions.wald(estimate, self._errors(self.uncertainty), critical)
-        if method != "profile":
+        if method not in ("wald", "profile"):
             raise ValueError(f'`method` must be "wald" or "profile", got {method!r}.')
-        if self.uncertainty.source == "sandwich":
-            raise ValueError(
-                "A profile trusts the likelihood of independent rows, and this fit's sandwich "
-                'errors do not. Use `method="wald"`, or fit without the sandwich.'
+        if method == "profile":
+            self._check_trusts_likelihood(
+                "A profile", 'Use `method="wald"`, or fit without the sandwich.'
             )
-        if (problem := vars(self).get("_problem")) is None:
-            raise ValueError(
-                "A profile needs the result as `fit` or `least_squares` returned it, which alone "
-                "holds the data. Under `jit` or `vmap`, ask for it within the function. There is "
-                "none with `reduce_bias`."
-            )
-        ends: Any
-        if problem.places is None:
-            ends = profile.profile_ends(problem, self.covariance, critical)
-        elif self.optional["vanished"].any() or any(a.is_singular for a in self.effects.values()):
-            raise ValueError("A variance is 0, where no profile can start. Drop its effect.")
-        else:
-            ends = np.stack([ravel(end)[0] for end in self.interval(level)])
-            # The short forms' parameters come last. With no variance, they get no profile.
-            places = problem.places[problem.places < ends.shape[1]]
-            own = self.uncertainty.product(unit_vectors(ends.shape[1], places))[places]
-            covariance: Any = np.pad(own, (0, self.owned), constant_values=np.nan)
-            ends[:, places] = profile.profile_ends(problem, covariance, critical)[:, : len(places)]
-        if is_concrete(ends) and self.converged:
-            for name in compress(
-                self.names, np.isnan(ends).any(0) & np.asarray(self.is_identified)
-            ):
-                raise ConvergenceError(
-                    f"The profile of {name} could not be followed to its end. The likelihood may "
-                    "have a higher maximum elsewhere, or a parameter at 0 or a bound may leave "
-                    "another with no effect: fix that other one."
-                )
-        return self._shaped(ends[0]), self._shaped(ends[1])
+            lower, upper = profile_intervals(self, level)
+            return self._shaped(lower), self._shaped(upper)
+        freedom, inflation = self.parameter_reference()
+        critical = wald.critical_value(level, freedom) * inflation
+        errors = self._flat_errors(self.uncertainty)
+        errors = namespace(errors).where(self.optional.get("pinned", False), np.nan, errors)
+        reach = errors * (critical if self.small_sample else critical[..., None])
+        return wald.around(eqx.filter(self.params, eqx.is_array), self._shaped(reach))
 
-    def derive(self, function: Callable[[PyTree], PyTree]) -> Any:
-        """The delta method's `value`, `stderr` and `interval(level)` for `function(params)`."""
+    def derive(self, function: Callable[[PyTree], PyTree]) -> wald.Derived:
+        """Return a function of the parameters, with its errors by the delta method.
+
+        Args:
+            function: It takes the parameters, and returns numbers in any pytree.
+
+        Returns:
+            Its `value`, `stderr`, `degrees_of_freedom` and `interval(level)`. The error is NaN for
+            a value that reads a variance of 0, or nothing but parameters on their bounds. A profile
+            gives those an interval.
+        """
         self._check_single()
         parameters = read_parameters(self.params, self.loss.dtype)
-        return questions.derive(function, parameters, self.uncertainty)
+        return wald.derive(function, parameters, self.uncertainty, self.small_sample, self._limited)
+
+    def test(self, function: Callable[[PyTree], PyTree]) -> wald.WaldTest:
+        """Test that all of `function(params)` is 0, by Wald's joint test.
+
+        ```python
+        x, y = jnp.vander(jnp.arange(6.0), 3), jnp.array([1.1, 1.8, 3.3, 3.9, 5.2, 5.8])
+        line = lambda p, x: dfl.Normal(x @ p["b"], jnp.exp(p["log_sd"]))
+        result = dfl.fit(line, {"b": jnp.zeros(3), "log_sd": 0.0}, x, y)
+        result.test(lambda p: p["b"][:2]).p_value
+        ```
+
+        It is an F test where the degrees of freedom are finite. Values that repeat each other count
+        once. A whole smooth is tested by its leaf, or by its values at any points. To test a
+        variance, use `likelihood_ratio`.
+
+        Args:
+            function: It takes the parameters, and returns numbers in any pytree.
+
+        Returns:
+            The `statistic`, its `degrees_of_freedom` and the `p_value`, with the `f_statistic` and
+            its `denominator_degrees_of_freedom`.
+
+        Raises:
+            ValueError: The fit has not converged, or a value has no standard error.
+        """
+        self._check_converged("A test")
+        parameters, covariance = read_parameters(self.params, self.loss.dtype), self.uncertainty
+        limited = self._limited and self._limited._replace(is_pinned=np.False_)
+        value, slopes, errors = wald.linearise(function, parameters, covariance, limited)
+        if not len(errors) or np.isnan(errors).any():
+            raise ValueError(
+                "The function must return values that all have a standard error, which `derive` "
+                "shows. One that is not identified, or is at a limit, has none. To test a "
+                "variance, or a parameter on a bound, use `likelihood_ratio`."
+            )
+        values, gradients = np.asarray(ravel(value)[0]), np.asarray(slopes)
+        if not gradients[:, is_effect(self.direction, self.effects)].any():
+            return wald.joint_test(values, gradients, covariance, self.small_sample)
+        conditional = self.kept.conditional
+        total, of_prior = conditional.shrinkage(np.pad(gradients, [(0, 0), (0, self.owned)]))
+        spent = sum(float(a.degrees_of_freedom) for a in self.effects.values())
+        return wald.shrunken_test(values, total, of_prior, conditional.residual_freedom(spent))
+
+    def bootstrap(self, key: Array, count: int) -> PyTree:
+        """Fit the model again to responses that are drawn from it: the parametric bootstrap.
+
+        ```python
+        result = dfl.fit(lambda w, _: dfl.Poisson(jnp.exp(w)), 0.0, None, [4, 7, 3, 6])
+        jnp.quantile(result.bootstrap(jax.random.key(0), 40), jnp.array([0.05, 0.95]))
+        ```
+
+        Random effects are drawn afresh each time, except that a smooth keeps its fitted curve. A
+        fit that fails gives NaN, and a warning says how many did.
+
+        Args:
+            key: A random key.
+            count: The number of fits.
+
+        Returns:
+            The estimates, shaped like `params` with a first axis of length `count`.
+
+        Raises:
+            ValueError: The fit has not converged, or has weights, a sandwich or no model.
+        """
+        self._check_converged("A bootstrap")
+        self._check_trusts_likelihood("A bootstrap", "Fit without the sandwich.")
+        if not isinstance(self.kept.refitting.rows, RowSum):
+            raise ValueError("A bootstrap draws responses from a model, so it needs `fit`.")
+        return bootstrap(self.kept.refitting, self.kept.conditional, self.params, key, count)
 
     def bias(self) -> PyTree:
         """The estimate's bias to order 1/n, shaped like `params`, if the model is right."""
-        problem: Any = vars(self).get("_problem")
+        problem: Any = "_kept" in vars(self) and self.kept.optimum
         is_dense = problem and self.route in ("dense", "sample space")
         if not is_dense or problem.limits or not self.is_maximum_likelihood:
             raise ValueError(
@@ -224,13 +304,24 @@ class Result(Outcome):
         y: Numbers,
         key: Array | None = None,
     ) -> Array:
-        """The responses as they would be if their laws were standard normal. `key` breaks ties."""
+        """Return the responses as they would be if their distributions were standard normal.
+
+        Random effects are taken at one draw from their distribution given the data, since their
+        modes would leave residuals that are too small (Waagepetersen, 2006). `key` makes that draw,
+        and breaks the ties of a discrete response.
+        """
+        self._check_single()
         y = to_jax(read_data(x, y, None, ("x", "y"), self.loss.dtype).y, self.loss.dtype)
-        p = self.predict(model, np.zeros(len(y)) if x is None else x)
+        key, params = jax.random.key(0) if key is None else key, self.params
+        if self.effects:
+            self._check_converged("A residual of a mixed model")
+            drawn = self.kept.conditional.draw(jax.random.fold_in(key, 1))
+            params = eqx.combine(self._shaped(drawn[: len(self.is_identified)]), params)
+        p = self._predicted(model, params, np.zeros(len(y)) if x is None else x)
         y = y.reshape(p.batch_shape) if y.size == np.prod(p.batch_shape) else y
         missing = y.ndim - len(p.batch_shape) - len(p.event_shape)
         p = p[(..., *[None] * missing)] if missing > 0 else p
-        return questions.quantile_residuals(p, y, jax.random.key(0) if key is None else key)
+        return quantile_residuals(p, y, key)
 
     def to_frame(self, level: float = 0.95, *, effects: bool = False) -> Any:
         """The summary's table and Wald intervals, as a pandas frame with a row for each name.
@@ -248,13 +339,23 @@ class Result(Outcome):
         frame = pd.DataFrame(columns | {"lower": lower, "upper": upper}, self.names)
         return frame.loc[is_effect(self.direction, self.effects) == bool(effects)].copy()
 
-    def with_problem(self, problem: Any) -> "Result":
-        """It is no part of the pytree, so it is neither mapped nor saved."""
-        vars(self)["_problem"] = problem
+    def keeping(self, kept: Kept) -> "Result":
+        """Return this result with its data, which are no part of the pytree, and are not saved."""
+        vars(self)["_kept"] = kept
         return self
 
+    @property
+    def kept(self) -> Kept:
+        if "_kept" not in vars(self):
+            raise ValueError(
+                "This needs the result as `fit` or `least_squares` returned it, which alone holds "
+                "the data. A saved or mapped one does not. Under `jit` or `vmap`, ask for a "
+                "profile within the function."
+            )
+        return vars(self)["_kept"]
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_problem"}
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
 
     def predict(
         self,
@@ -266,49 +367,67 @@ class Result(Outcome):
     ) -> Distribution:
         """The fitted `model`'s distribution for each row of `x`, which has the form that `fit` got.
 
-        It takes the estimate as exact, so its spread leaves out that of the parameters.
+        It takes the estimate as exact, so its spread leaves out that of the parameters and of the
+        random effects. For prediction intervals, use `predictive`.
 
         Args:
             new: For leaves of `random`, how many levels to add after the last. Their effects are
                 the mean of their law, or with a `key`, draws from it.
         """
         self._check_single()
-        params = with_new_groups(self.params, self.effects, new or {}, key)
-        return predict(model, read_parameters(params, self.loss.dtype), x, self.columns)
+        normals = None
+        if key is not None:
+            shapes, order = new_shapes(self.effects, new or {}), [*self.effects]
+            keys = {name: jax.random.fold_in(key, order.index(name)) for name in shapes}
+            normals = {name: jax.random.normal(keys[name], shapes[name]) for name in shapes}
+        params = with_new_groups(self.params, self.effects, new or {}, normals)
+        return self._predicted(model, params, x)
+
+    def predictive(
+        self,
+        model: Callable[[PyTree, PyTree], Distribution],
+        x: PyTree,
+        *,
+        key: Array,
+        new: dict[str, int] | None = None,
+        draws: int = 1000,
+    ) -> Distribution:
+        """Return the distribution of a new response for each row, with all uncertainty in it.
+
+        ```python
+        model = lambda p, t: dfl.Normal(p[0] + p[1] * t, jnp.exp(p[2]))
+        result = dfl.fit(model, jnp.zeros(3), [0, 1, 2, 3, 4], [1.1, 1.8, 3.3, 3.9, 5.2])
+        result.predictive(model, [6], key=jax.random.key(0)).quantile(0.975)
+        ```
+
+        It allows for the errors of the estimates, and for known and new random effects. Each row's
+        distribution is its own marginal one, so draws of two rows are independent.
+
+        Args:
+            model: The model, as `fit` got it.
+            x: The rows, in the form that `fit` got.
+            key: A random key, for the draws of the parameters.
+            new: For leaves of `random`, how many levels to add after the last.
+            draws: The number of those draws.
+
+        Returns:
+            A `StudentT` for a normal response that is linear in its coefficients and effects and
+            has an estimated scale. Otherwise a `Mixture` of the model's distributions at the draws.
+
+        Raises:
+            ValueError: The fit has not converged.
+            DomainError: The model is not valid at many of the draws.
+        """
+        self._check_converged("A predictive distribution")
+        return predictive(self, model, x, key, new or {}, draws)
+
+    def _predicted(self, model: Callable[..., Distribution], params: PyTree, x: PyTree) -> Any:
+        parameters = read_parameters(params, self.loss.dtype)
+        return Predictor.of(model, parameters, x, self.columns).at_estimate()
 
     def summary(self) -> Text:
         """A table of the estimates and their standard errors."""
-        names, freedom = self.names, float(self.degrees_of_freedom)
-        found, is_shown = self._coefficients(), ~is_effect(self.direction, self.effects)
-        table, notes = coefficient_table(
-            list(compress(names, is_shown)), {name: a[is_shown] for name, a in found.items()}
-        )
-        headline = f"{self._headline()}, on {int(self.observations):,} observations\n"
-        if np.isnan(self.log_likelihood):
-            headline += f"loss {float(self.loss):.10g}"
-        else:
-            headline += "REML " * self.is_reml + f"log-likelihood {float(self.log_likelihood):.6f}"
-        headline += f"   AIC {float(self.aic):.4f}" * bool(np.isfinite(self.aic))
-        if freedom != np.inf:
-            headline += f"   {freedom:,.0f} degrees of freedom"
-        notes += [_INFORMATION[self.information]] if self.information in _INFORMATION else []
-        notes += [str(self.integration)] if self.integration else []
-        if vanished := list(compress(names, self.optional.get("vanished", []))):
-            notes.append(
-                f"A variance is 0, and taken as known, at the limit of {listing(vanished)}."
-            )
-        notes += effects_notes(self.effects) if self.converged else []
-        notes += self._missing_errors(names)
-        held = [(name, side) for name, side in self.active_bounds.items() if name not in vanished]
-        if bounds := [f"{name} ({side})" for name, side in held]:
-            notes.append(f"At a bound, and taken as known for the other errors: {listing(bounds)}")
-        if self.converged and self.unidentified:
-            notes.append(
-                f"Rank {int(self.rank)} of {is_shown.sum() + self.owned}. These parameters are "
-                "dependent, so their values are arbitrary and have no standard error: "
-                + listing(self.unidentified)
-            )
-        return Text.of(headline, table, effects_table(self.effects), *notes, self.message)
+        return summarise(self, self._headline(), self._coefficients())
 
     @property
     def _reported(self) -> Covariance:
@@ -322,11 +441,21 @@ class Result(Outcome):
 
     def _errors(self, covariance: Covariance) -> PyTree:
         """Standard errors shaped like `params`, with NaN for a parameter that a bound holds."""
+        return self._shaped(self._flat_errors(covariance))
+
+    def _flat_errors(self, covariance: Covariance) -> Array:
         errors = covariance.standard_errors()
         if "sides" in self.optional:
             sides = on_host(self.optional["sides"])
             errors = namespace(errors, sides).where(sides, np.nan, errors)
-        return self._shaped(errors)
+        return errors
+
+    @property
+    def _limited(self) -> wald.Limited | None:
+        if "sides" not in self.optional:
+            return None
+        masks = (self.optional.get(name, np.False_) for name in ("sides", "vanished", "pinned"))
+        return wald.Limited(*map(on_host, masks))
 
     def _shaped(self, flat: Array) -> PyTree:
         """A value for each of `names` in the shape of `params`, also for a batch of fits."""
@@ -338,25 +467,19 @@ class Result(Outcome):
 
     def _coefficients(self) -> dict[str, np.ndarray]:
         sandwich = self.sandwich_stderr if "model_based" in self.optional else None
-        return coefficients(self.params, self.stderr, sandwich, float(self.degrees_of_freedom))
+        return coefficients(self.params, self.stderr, sandwich, self.parameter_reference())
 
-    def _missing_errors(self, names: list[str]) -> list[str]:
-        """Notes that say why identified parameters of a converged fit have no standard error."""
-        covariance = self.uncertainty
-        is_missing = np.isnan(covariance.standard_errors()) & np.asarray(self.is_identified)
-        if not (self.converged and is_missing.any()) or self.message:
-            return []
-        is_large = isinstance(covariance, ImplicitCovariance)
-        is_skipped = is_missing & np.asarray(covariance.is_known) & is_large
-        notes = ["In a fit of this size, `derive` gives the errors that are left out."]
-        notes *= bool(is_skipped.any())
-        unseen = list(compress(names, is_missing & ~is_skipped))
-        if unseen and covariance.source == "sandwich":
-            notes.append(
-                f"The sandwich has no error for {listing(unseen)}. Each rests on a single cluster "
-                "or row, or on ones that agree exactly, so there is no scatter to estimate it from."
+    def _check_trusts_likelihood(self, what: str, remedy: str) -> None:
+        if self.uncertainty.source == "sandwich":
+            raise ValueError(
+                f"{what} trusts the likelihood of independent rows, and this fit's sandwich does "
+                f"not. {remedy}"
             )
-        return notes
+
+    def _check_converged(self, what: str) -> None:
+        self._check_single()
+        if not self.converged:
+            raise ValueError(f"{what} needs a fit that has converged. {self.message}".strip())
 
     def _check_single(self) -> None:
         if np.ndim(self.status):

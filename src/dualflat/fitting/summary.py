@@ -2,6 +2,7 @@
 
 import math
 from itertools import compress
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,12 +11,70 @@ import scipy
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from dualflat.fitting.effects import Effects
-from dualflat.numerics.text import Table
+from dualflat.fitting.covariance import ImplicitCovariance
+from dualflat.fitting.effects import Effects, is_effect
+from dualflat.fitting.small_sample import Reference
+from dualflat.numerics.text import Table, Text
 
 _MAX_TABLE_ROWS = 200
 _MAX_COLUMNS = 12
 """The most columns of a leaf of random effects that get a row each."""
+_INFORMATION = {
+    "observed": "Standard errors are from the observed information.",
+    "sandwich": "Standard errors are the sandwich's.",
+}
+
+
+def summarise(result: Any, opening: str, columns: dict[str, np.ndarray]) -> Text:
+    """Return a result's summary, from the words on its convergence and its `coefficients`."""
+    names, freedom = result.names, float(result.uncertainty.degrees_of_freedom)
+    is_shown = ~is_effect(result.direction, result.effects)
+    table, notes = coefficient_table(
+        list(compress(names, is_shown)), {name: a[is_shown] for name, a in columns.items()}
+    )
+    headline = f"{opening}, on {int(result.observations):,} observations\n"
+    if np.isnan(result.log_likelihood):
+        headline += f"loss {float(result.loss):.10g}"
+    else:
+        headline += "REML " * result.is_reml + f"log-likelihood {float(result.log_likelihood):.6f}"
+    headline += f"   AIC {float(result.aic):.4f}" * bool(np.isfinite(result.aic))
+    if freedom != np.inf:
+        headline += f"   {freedom:,.0f} degrees of freedom"
+    notes += [_INFORMATION[result.information]] if result.information in _INFORMATION else []
+    notes += [str(result.integration)] if result.integration else []
+    if vanished := list(compress(names, result.optional.get("vanished", []))):
+        notes.append(f"A variance is 0, and taken as known, at the limit of {listing(vanished)}.")
+    notes += effects_notes(result.effects) if result.converged else []
+    notes += _missing_errors(result, names)
+    held = [(name, side) for name, side in result.active_bounds.items() if name not in vanished]
+    if bounds := [f"{name} ({side})" for name, side in held]:
+        notes.append(f"At a bound, and taken as known for the other errors: {listing(bounds)}")
+    if result.converged and result.unidentified:
+        notes.append(
+            f"Rank {int(result.rank)} of {is_shown.sum() + result.owned}. These parameters are "
+            "dependent, so their values are arbitrary and have no standard error: "
+            + listing(result.unidentified)
+        )
+    return Text.of(headline, table, effects_table(result.effects), *notes, result.message)
+
+
+def _missing_errors(result: Any, names: list[str]) -> list[str]:
+    """Notes that say why identified parameters of a converged fit have no standard error."""
+    covariance = result.uncertainty
+    is_missing = np.isnan(covariance.standard_errors()) & np.asarray(result.is_identified)
+    if not (result.converged and is_missing.any()) or result.message:
+        return []
+    is_large = isinstance(covariance, ImplicitCovariance)
+    is_skipped = is_missing & np.asarray(covariance.is_known) & is_large
+    notes = ["In a fit of this size, `derive` gives the errors that are left out."]
+    notes *= bool(is_skipped.any())
+    unseen = list(compress(names, is_missing & ~is_skipped))
+    if unseen and covariance.source == "sandwich":
+        notes.append(
+            f"The sandwich has no error for {listing(unseen)}. Each rests on a single cluster "
+            "or row, or on ones that agree exactly, so there is no scatter to estimate it from."
+        )
+    return notes
 
 
 def listing(names: list[str], most: int = 8) -> str:
@@ -24,17 +83,29 @@ def listing(names: list[str], most: int = 8) -> str:
 
 
 def coefficients(
-    params: PyTree, stderr: PyTree, sandwich: PyTree | None, freedom: float
+    params: PyTree, stderr: PyTree, sandwich: PyTree | None, reference: Reference
 ) -> dict[str, np.ndarray]:
-    """The estimates with their errors and Wald tests, by the heading of each column."""
+    """Return the estimates with their errors and Wald tests, by the heading of each column.
+
+    Args:
+        reference: The distribution of each estimate over its error, or of all of them.
+    """
     estimates, errors = _flat(eqx.filter(params, eqx.is_array)), _flat(stderr)
+    freedom, inflation = (np.asarray(a, float) for a in reference)
     columns = {"estimate": estimates, "std. error": errors}
     if sandwich is not None:
         columns["sandwich"] = errors = _flat(sandwich)
+    if (inflation != 1).any():
+        columns["corrected"] = errors = errors * inflation
+    is_normal = (freedom == np.inf).all()
+    if freedom.ndim and not is_normal:
+        columns["df"] = np.where(errors > 0, freedom, np.nan)
     with np.errstate(all="ignore"):
         ratios = np.where(errors == 0, np.nan, estimates / errors).astype(float)
-    name = "z" if freedom == np.inf else "t"
-    return columns | {name: ratios, f"P(>|{name}|)": _two_sided(np.abs(ratios), freedom)}
+    if is_normal:  # SciPy's functions take longer to import than a small fit does.
+        tails = np.array([math.erfc(abs(ratio) / 2**0.5) for ratio in ratios])
+        return columns | {"z": ratios, "P(>|z|)": tails}
+    return columns | {"t": ratios, "P(>|t|)": 2 * scipy.special.stdtr(freedom, -abs(ratios))}
 
 
 def coefficient_table(
@@ -42,7 +113,8 @@ def coefficient_table(
 ) -> tuple[list[list[str]], list[str]]:
     """Those as text, and the notes that belong under them."""
     statistic = list(found)[-2]
-    formats = {"estimate": ".6g", "std. error": ".4g", "sandwich": ".4g"}
+    formats = {"estimate": ".6g", "std. error": ".4g", "sandwich": ".4g", "corrected": ".4g"}
+    formats["df"] = ".1f"
     formats[statistic] = ".3g" if (np.abs(found[statistic]) > 1e6).any() else ".2f"
     columns = {name: (values, formats.get(name, ".3g")) for name, values in found.items()}
     table = [["", *columns]] + [
@@ -50,6 +122,8 @@ def coefficient_table(
         for i, name in enumerate(map(_on_one_line, names[:_MAX_TABLE_ROWS]))
     ]
     notes = [f"{statistic} and P use the sandwich errors."] * ("sandwich" in columns)
+    if "corrected" in columns:
+        notes.append("t and P use errors that are corrected for the bias of an estimated variance.")
     if len(names) > _MAX_TABLE_ROWS:
         notes.append(f"... and {len(names) - _MAX_TABLE_ROWS:,} more parameters")
     return table, notes
@@ -113,9 +187,3 @@ def _on_one_line(name: str) -> str:
 
 def _flat(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-
-
-def _two_sided(ratios: np.ndarray, freedom: float) -> np.ndarray:
-    if freedom == np.inf:  # SciPy's functions take longer to import than a small fit does.
-        return np.array([math.erfc(ratio / 2**0.5) for ratio in ratios])
-    return 2 * scipy.special.stdtr(freedom, -ratios)

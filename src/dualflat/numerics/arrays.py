@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Sized
 from decimal import Decimal
 from functools import partial
 from itertools import chain
-from numbers import Integral, Real
+from numbers import Complex, Integral
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -189,7 +189,7 @@ def is_list_of_numbers(node: object) -> bool:
     """Whether a node of a pytree is really an array, written as nested lists."""
     if not isinstance(node, list) or not node:
         return False
-    if all(isinstance(item, Real) for item in node):
+    if all(isinstance(item, Complex) for item in node):
         return True
     return all(map(is_list_of_numbers, node)) and len({np.shape(item) for item in node}) == 1
 

@@ -32,6 +32,7 @@ from dualflat.numerics.special import as_divergence
 from dualflat.numerics.text import Printable, call, name_of
 from dualflat.numerics.tolerances import rounding_tolerance
 from dualflat.potentials.bregman import bregman
+from dualflat.potentials.hermitian import is_complex, on_hermitian
 from dualflat.staging.indices import guarded, has_lookups, out_of_range
 from dualflat.staging.tracing import Staged, compiled
 
@@ -111,6 +112,9 @@ class Potential(Printable):
 
         It lies `divergence(x, y)` below ψ(x). Unlike y, x need not be in the domain.
         """
+        if self._is_spectral and is_complex((x, y)):
+            x, y = map(jnp.asarray, (x, y))
+            return self(y) + self.pairing(x - y, self.gradient(y))
         x, y = as_floats({"`x`": x, "`y`": y})
         ready, (y,) = self._read(y=y)
         if ready._point_shape(x) != ready._point_shape(y):
@@ -120,7 +124,8 @@ class Potential(Printable):
 
     def pairing(self, x: Array, y: Array) -> Array:
         """⟨x, y⟩ for batches. A zero in `x` outweighs an infinity in `y`."""
-        return jnp.sum(x * jnp.where((x == 0) & jnp.isinf(y), 0, y), axis=self._axes)
+        terms = jnp.conj(x) * jnp.where((x == 0) & jnp.isinf(y), 0, y)
+        return jnp.sum(terms.real, axis=self._axes)
 
     # What follows takes batches of checked arrays. A closed form overrides what it can do better.
 
@@ -209,6 +214,11 @@ class Potential(Printable):
         return not is_solved or own.conjugate is not Potential.conjugate
 
     @property
+    def _is_spectral(self) -> bool:
+        """Whether it is a sum over eigenvalues, and so takes complex Hermitian matrices too."""
+        return False
+
+    @property
     def _axes(self) -> tuple[int, ...]:
         return tuple(range(-self.domain.ndim, 0))
 
@@ -232,6 +242,8 @@ class Potential(Printable):
         return ready, list(lazy_jit(jnp.broadcast_arrays)(*arrays))
 
     def _run(self, method: str, **points: Numbers) -> Array:
+        if self._is_spectral and is_complex(points):
+            return on_hermitian(self, method, points, is_dual=isinstance(self, Conjugate))
         ready, arrays = self._read(**points)
         result = compiled(ready, method, *arrays)
         if is_concrete(result) and np.isnan(result).any():
@@ -283,6 +295,10 @@ class Conjugate(Potential):
     @property
     def conjugate(self) -> Potential:
         return self.primal
+
+    @property
+    def _is_spectral(self) -> bool:
+        return self.primal._is_spectral
 
     def _value(self, x: Array) -> Array:
         return self.primal._conjugate(x)

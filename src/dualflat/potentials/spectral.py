@@ -1,4 +1,4 @@
-"""Potentials on positive definite matrices, in closed form."""
+"""Potentials on positive definite matrices, real symmetric or complex Hermitian, in closed form."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -35,6 +35,7 @@ _UNIT_TRACE = Domain(
 class LogDet(Potential):
     """−log det X. Its divergence is trace(Y⁻¹X) − log det(Y⁻¹X) − n."""
 
+    _is_spectral: ClassVar = True
     domain: ClassVar = POSITIVE_DEFINITE
     dual_domain: ClassVar = Domain(
         "symmetric and negative definite", lambda y: POSITIVE_DEFINITE.contains(-y), ndim=2
@@ -62,10 +63,17 @@ class LogDet(Potential):
 class VonNeumann(Potential):
     """trace(X log X − X), whose divergence is the quantum relative entropy.
 
-    With `unit_trace=True` its domain is the density matrices.
+    With `unit_trace=True` its domain is the density matrices, which may be complex.
+
+    ```python
+    qubit = jnp.array([[0.6, -0.2j], [0.2j, 0.4]])
+    dfl.potentials.VonNeumann(unit_trace=True).divergence(qubit, jnp.eye(2) / 2)
+    ```
     """
 
     unit_trace: bool = eqx.field(static=True, default=False)
+
+    _is_spectral: ClassVar = True
 
     @property
     def domain(self) -> Domain:

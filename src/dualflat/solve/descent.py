@@ -43,16 +43,21 @@ class Attempt(NamedTuple):
     """In the space and the coordinates of the method that ran."""
     run: Run
     end: LastPoint
+    positions: list[Array]
+    """The flattened leaves after each step, if they were asked for."""
 
 
 def descend(
-    problem: Problem, start: Array, *, max_steps: int, progress: bool, throw: bool
+    problem: Problem, start: Array, *, max_steps: int, progress: bool, throw: bool, iterates: bool
 ) -> Attempt:
     """The run that decides the problem. Each run begins at the start, and obeys `max_steps`.
 
     Under `jit` there is no handover, since every call would have to compile both methods.
     """
-    attempt, space = partial(_attempt, progress=progress, throw=throw), problem.space
+    attempt, space = (
+        partial(_attempt, progress=progress, throw=throw, iterates=iterates),
+        problem.space,
+    )
     max_steps = check_max_steps(max_steps)
     is_eager = is_concrete(constant((problem, start))) and not is_tracing()
     if not (is_eager and isinstance(space, MirrorSpace) and start.size <= MAX_DENSE_DIMENSION):
@@ -74,14 +79,20 @@ def descend(
 
 
 def _attempt(
-    problem: Problem, start: Array, max_steps: int, progress: bool, throw: bool
+    problem: Problem, start: Array, max_steps: int, progress: bool, throw: bool, iterates: bool
 ) -> Attempt:
     joint = joint_potential(problem.space)
     if joint is not None:
         problem = replace(problem, function=InCoordinates(problem.function, joint))
     method = (NewtonCG if joint is None else InteriorPoint)(constant(problem))
-    run, _ = solve(method, constant(start), max_steps=max_steps, progress=progress, throw=throw)
-    return Attempt(problem, run, method.last_point(run))
+    positions: list[Array] = []
+
+    def observe(state: Any) -> None:
+        positions.append(method.last_point(Run(state, Cause.NONE, 0, None)).position)  # type: ignore[arg-type]
+
+    options: Any = {"progress": progress, "throw": throw, "observe": observe if iterates else None}
+    run, _ = solve(method, constant(start), max_steps=max_steps, **options)
+    return Attempt(problem, run, method.last_point(run), positions)
 
 
 def _is_imprecise(first: Attempt, space: MirrorSpace) -> bool:

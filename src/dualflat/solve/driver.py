@@ -74,12 +74,22 @@ class Run(NamedTuple):
 
 
 def solve(
-    method: Method, start: Array, *, max_steps: int, progress: bool = False, throw: bool = False
+    method: Method,
+    start: Array,
+    *,
+    max_steps: int,
+    progress: bool = False,
+    throw: bool = False,
+    observe: Callable[[Any], None] | None = None,
 ) -> tuple[Run, Any]:
-    """The finished run, and what its certificate found. After Ctrl-C that is `None`."""
+    """The finished run, and what its certificate found. After Ctrl-C that is `None`.
+
+    `observe` is called with the state after each step.
+    """
     max_steps = check_max_steps(max_steps)
     start = start_for(method, start, throw)
     if namespace(start) is not np:
+        check_observable(observe is not None)
         reason = "A solver cannot be differentiated: its iterations have another derivative."
         return _compiled(*refuse_derivatives(reason, (method, start)), max_steps)
 
@@ -98,6 +108,8 @@ def solve(
         bar.set_postfix_str(f"loss {float(run.state.loss):.10g}", refresh=False)
         bar.update()
         latest[:] = [run]
+        if observe is not None:
+            observe(run.state)
 
     try:
         with bar, np.errstate(all="ignore"):
@@ -106,6 +118,12 @@ def solve(
         if not latest:
             raise
         return latest[0]._replace(cause=code(Cause.INTERRUPTED, start)), None
+
+
+def check_observable(is_asked: bool) -> None:
+    """Refuse to keep the iterates of a traced run, whose number is not known."""
+    if is_asked:
+        raise TypeError("`iterates=True` cannot be used under `jit` or `vmap`.")
 
 
 def check_max_steps(max_steps: object) -> int:

@@ -1,6 +1,7 @@
 """What every solver returns, and the error that it raises in its place."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from dualflat.numerics.arrays import to_jax
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.errors import (
     ConvergenceError,
@@ -37,6 +39,9 @@ class Outcome(eqx.Module):
     """For a fit, evaluations of the metric (for least squares, of the Jacobian)."""
     history: Any
     """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
+    iterates: PyTree = eqx.field(default=None, kw_only=True)
+    """With `iterates=True`, the points that the solver visited, from the start to `params`. They
+    are shaped like `params`, with a first axis."""
     message: str = eqx.field(static=True, default="", kw_only=True)
     """Why the solver failed. It is empty under `jit` and `vmap`."""
 
@@ -89,6 +94,13 @@ def shared_fields(run: Run) -> dict[str, Any]:
     """Those of an `Outcome`, but for `params`."""
     loss = jax.device_put(run.state.loss)
     return {"loss": loss, "cause": run.cause, "steps": run.steps, "history": run.history}
+
+
+def stacked_path(points: list[Any], shaped: Callable[[Any], PyTree]) -> PyTree:
+    """Return flat points in the user's shape with a first axis, less those of refused steps."""
+    rows = np.stack(points)
+    has_moved = np.r_[True, (rows[1:] != rows[:-1]).any(1)]
+    return jax.tree.map(lambda *leaves: to_jax(np.stack(leaves)), *map(shaped, rows[has_moved]))
 
 
 def has_failed(result: Outcome) -> bool:

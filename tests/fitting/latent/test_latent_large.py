@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import dualflat as dfl
 from dualflat.fitting.latent import joint
-from dualflat.fitting.questions import _upper_tail
+from dualflat.fitting.questions.ratio import _upper_tail
 from dualflat.numerics import probing
 
 

@@ -82,7 +82,7 @@ def test_the_covariance_is_counted_but_is_not_among_the_parameters():
     assert_allclose([result.aic, result.bic], [1763.9393, 1783.0971], atol=1e-3)
     assert list(result.to_frame().index) == ["b[0]", "b[1]", "s"]
     effects = result.to_frame(effects=True)
-    assert list(effects) == ["estimate", "std. error", "lower", "upper"]
+    assert list(effects) == ["estimate", "std. error", "corrected", "df", "lower", "upper"]
     assert_allclose(effects["estimate"], result.params["u"].ravel())
     assert "REML" not in result.summary()
 
@@ -148,8 +148,6 @@ def test_perfectly_correlated_effects_on_a_year_are_a_result(rng):
     assert "covariance of u is at a limit" in result.summary()
     drawn = result.predict(slopes, ([18], [2000]), new={"u": 1}, key=jax.random.key(0))
     assert np.isfinite(drawn.mean).all()
-    with pytest.raises(ValueError, match="no profile"):
-        result.interval(method="profile")
 
 
 def test_independent_series_in_a_nested_leaf_agree_with_glmmtmb():
@@ -164,10 +162,10 @@ def test_independent_series_in_a_nested_leaf_agree_with_glmmtmb():
     assert_allclose(result.stderr["b"], [11.074564, 1.496538], rtol=1e-3)
     assert_allclose(result.aic, 2 * 871.5309328 + 10)
 
-    drawn = effects.law.following(effects.mode, 5000, jax.random.key(0))
+    drawn = effects.law.following(effects.mode, jax.random.normal(jax.random.key(0), (5000, 10)))
     assert_allclose(drawn.std(0), effects.scale, rtol=0.05)
     assert_allclose(np.corrcoef(drawn[:, 3], drawn[:, 5])[0, 1], effects.correlation**2, atol=0.02)
-    forecast = effects.law.following(effects.mode[0], 3, None)
+    forecast = effects.law.following(effects.mode[0], np.zeros(3))
     assert_allclose(forecast, effects.mode[0, -1] * effects.correlation ** np.arange(1, 4))
 
 

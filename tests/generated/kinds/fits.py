@@ -9,7 +9,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from tests.generated.estimates import assert_errors, judge_estimate
+from tests.generated.estimates import assert_errors, check_path, judge_estimate
 from tests.generated.regressions import draw_regression
 
 SHARE = 5
@@ -40,6 +40,8 @@ def draw(case):
     needs_memory = options.keys() & {"clusters", "survey_weights"}
     if case.choices["route"] in ("plain", "XLA") and not needs_memory and case.aside("stream", 0.1):
         settings["batches"] = np.array_split(np.arange(rows), case.rng.integers(1, 5))
+    if case.choices["route"] in ("plain", "XLA") and case.aside("iterates", 0.2):
+        settings["iterates"] = True
     return problem, route, settings
 
 
@@ -52,6 +54,8 @@ def run(case):
     judged = judge_estimate(case, problem, likelihood, result, tolerance)
     _check_errors(problem, result, judged, tolerance)
     _check_counts(problem, likelihood, result)
+    if "iterates" in settings:
+        check_path(result, problem.shaped(problem.start))
     if not is_float32 and case.flag("twin", 0.1):
         _check_twin(case, problem, likelihood, judged)
 
@@ -69,7 +73,7 @@ def _check_errors(problem, result, judged, tolerance):
     for errors, is_model_based in reported:
         free = ~judged.is_bound
         assert_errors(problem.flat(errors)[free], judged, axes[free], tolerance, is_model_based)
-    assert result.degrees_of_freedom == judged.freedom
+    assert_allclose(result.degrees_of_freedom, judged.reference()[0].min(), rtol=1e-4)
 
 
 def _check_counts(problem, likelihood, result):

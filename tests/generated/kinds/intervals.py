@@ -39,13 +39,17 @@ def run(case):
 def _check_wald(problem, result, judged, level):
     """`interval` and `to_frame` agree, and reach so many of the right standard errors."""
     lower, upper = map(problem.flat, result.interval(level))
-    critical, free = stats.t.isf((1 - level) / 2, judged.freedom), ~judged.is_bound
+    (freedom, inflation), free = judged.reference(), ~judged.is_bound
+    critical = stats.t.isf((1 - level) / 2, freedom)
     for reach in upper - judged.point, judged.point - lower:
-        assert_errors(reach[free] / critical, judged, np.eye(len(free))[free], _TOLERANCE)
+        errors = reach / critical / inflation
+        assert_errors(errors[free], judged, np.eye(len(free))[free], _TOLERANCE)
     table = result.to_frame(level)
     assert_allclose(np.sort(table[["lower", "upper"]], 0), np.sort([lower, upper]).T)
-    ratios = critical * table["estimate"] / ((table["upper"] - table["lower"]) / 2)
-    p_values = 2 * stats.t.sf(abs(ratios[np.isfinite(ratios)]), judged.freedom)
+    freedom = table["df"].to_numpy() if "df" in table else judged.freedom
+    ratios = stats.t.isf((1 - level) / 2, freedom) * table["estimate"]
+    ratios /= (table["upper"] - table["lower"]) / 2
+    p_values = 2 * stats.t.sf(abs(ratios), freedom)[np.isfinite(ratios)]
     assert_allclose(table.iloc[:, -3][np.isfinite(ratios)], p_values, rtol=1e-3, atol=1e-9)
 
 
@@ -56,9 +60,18 @@ def _check_derive(case, problem, likelihood, result, judged, level):
     values = rows @ judged.point
     assert_allclose(derived.value, np.arcsinh(values), atol=1e-6)
     errors = np.asarray(derived.stderr)
-    assert_errors(errors, judged, rows / np.hypot(1, values)[:, None], _TOLERANCE)
-    reach = stats.t.isf((1 - level) / 2, judged.freedom) * errors
+    # A value that a bound alone decides has no error, in place of one of 0.
+    is_held = rows[:, judged.is_bound].any(1) & ~(rows @ judged.model_root).any(1)
+    assert np.isnan(errors[is_held]).all()
+    slopes = rows / np.hypot(1, values)[:, None]
+    assert_errors(errors[~is_held], judged, slopes[~is_held], _TOLERANCE)
+    freedom, inflation = (a[problem.places["mean"].start] for a in judged.reference())
+    reach = stats.t.isf((1 - level) / 2, freedom) * inflation * errors
     assert_allclose(derived.interval(level), derived.value + np.outer([-1, 1], reach), atol=1e-9)
+    if np.isfinite(errors[0]) and errors[0] > 0:
+        test = result.test(lambda p: jnp.arcsinh(rows[0] @ problem.flat(p, jnp)))
+        ratio = derived.value[0] / errors[0] / inflation
+        assert_allclose(test.p_value, 2 * stats.t.sf(abs(ratio), freedom), rtol=1e-3, atol=1e-9)
 
 
 def _check_ratio(case, problem, likelihood, result, judged):
@@ -76,7 +89,10 @@ def _check_ratio(case, problem, likelihood, result, judged):
     small = replace(problem, start=start, options=problem.options | {"fixed": held.is_fixed})
     test = dfl.likelihood_ratio(dfl.fit(**small.arguments()), result)
     statistic = max(2 * (likelihood.value(judged.point) - best.value), 0)
-    assert_allclose(test, [statistic, 1, stats.chi2.sf(statistic, 1)], atol=_TOLERANCE)
+    p_value, (freedom, inflation) = stats.chi2.sf(statistic, 1), judged.reference()
+    if (spare := freedom[index]) < np.inf:
+        p_value = stats.f.sf(spare * np.expm1(statistic / spare / inflation[index] ** 2), 1, spare)
+    assert_allclose(test, [statistic, 1, p_value], atol=_TOLERANCE)
 
 
 def _along_profile(judged, index, value):

@@ -12,6 +12,7 @@ import dualflat as dfl
 from dualflat import potentials
 from dualflat.solve.spaces.natural import MAX_DENSE_DIMENSION
 from tests.generated.domains import DOMAINS
+from tests.generated.estimates import check_path
 
 SHARE = 3
 QUICK = 4
@@ -132,7 +133,11 @@ def solve(case, loss, start, options):
             raise error(dfl.Cause(int(result.cause)).name, result)
         return result
     with dfl.always_compile() if route == "compiled" else nullcontext():
-        return dfl.minimize(loss, start, progress=False, **options)
+        has_path = case.aside("iterates", 0.2)
+        result = dfl.minimize(loss, start, iterates=has_path, progress=False, **options)
+    if has_path:
+        check_path(result, start)
+    return result
 
 
 def run(case):

@@ -269,7 +269,11 @@ def run(case):
     is_singular = result.active_bounds or any(own.is_singular for own in result.effects.values())
     if not (is_singular or result.unidentified or problem.has_prior):
         count = len(problem.free) + problem.reml * problem.raw.shape[1]
-        assert_allclose(result.aic, 2 * (count - result.log_likelihood))
+        is_smooth = "smooth" in problem.design  # Its line counts, and is maximised over.
+        total = len(problem.y) if problem.weights is None else problem.weights.sum()
+        assert_allclose(result.bic - result.aic, (count + is_smooth) * (np.log(total) - 2))
+        if problem.reml or not is_smooth:
+            assert_allclose(result.aic, 2 * (count + is_smooth - result.log_likelihood))
     if not (is_singular or result.unidentified or problem.limit or problem.reml):
         _check_error(problem, point, result, 0.05 if is_approximate else 0.01)
 

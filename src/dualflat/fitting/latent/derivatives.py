@@ -76,7 +76,8 @@ def _pull_back(
     is_owned = np.arange(start.size) >= problem.estimator.laws.given.start.size
     if (ending.inverse.unidentified & ~(is_owned & ending.mixed.optional["vanished"])).any():
         return unknown
-    marginal, _, point, _, outer = ending.mixed.problem
+    marginal, _, point, *_ = ending.mixed.problem
+    outer = marginal.integral.joint.outer
     found, slopes = marginal.at(point), _DataSlopes(problem, marginal, is_wanted)
     pulled = of_point @ found.lift
     inner = found.joint.among_all(found.factor.solve(of_point[found.joint.inner]))

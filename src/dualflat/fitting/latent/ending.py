@@ -9,13 +9,15 @@ import numpy as np
 from dualflat.data.parameters import Parameters, parameter_names
 from dualflat.fitting.bounds import Limits
 from dualflat.fitting.conclusion import Endpoint, Mixed, Statistics
-from dualflat.fitting.effects import UNCHECKED, Effects
+from dualflat.fitting.effects import NO_VARIANCE, UNCHECKED, Effects
+from dualflat.fitting.latent.conditional import Conditional
 from dualflat.fitting.latent.integral import Evaluation
 from dualflat.fitting.latent.joint import Joint
 from dualflat.fitting.latent.marginal import Marginal
+from dualflat.fitting.latent.profiles import Profiles
 from dualflat.fitting.latent.ranges import RangeLimits
 from dualflat.fitting.latent.scales import levelled
-from dualflat.fitting.latent.search import FLEXIBLE, Held
+from dualflat.fitting.latent.search import FLEXIBLE, Held, MarginalSearch
 from dualflat.fitting.latent.starts import Pooled
 from dualflat.fitting.profile import Optimum
 from dualflat.fitting.summary import listing
@@ -31,12 +33,14 @@ from dualflat.solve.status import Cause, Status, status_of
 _MAX_STEPS = 1000
 
 
-def lifted_ending(estimator: Any, run: Run, inverse: Inverse | None, limits: Limits) -> Endpoint:
+def lifted_ending(
+    estimator: Any, run: Run, inverse: Inverse | None, search: MarginalSearch
+) -> Endpoint:
     """The outer parameters' errors reach the inner ones through the derivative of the mode.
 
     The errors are those of the user's effects u, also where the point holds them in a frame.
     """
-    stage = run.state
+    stage, limits, origin = run.state, search.limits, search.start.origin
     ending = Endpoint.of(stage.method.objective, run._replace(state=stage.state), inverse)
     marginal, held, outer = stage.marginal, stage.held, ending.inverse
     joint, found = marginal.integral.joint, marginal.integral.at(stage.point)
@@ -78,19 +82,29 @@ def lifted_ending(estimator: Any, run: Run, inverse: Inverse | None, limits: Lim
         held.sides | held.is_idle | (ranges.is_reached & held.variances.is_spare)
     )
     rank += len(joint.inner) - len(joint.structure.laws.effects)
-    statistics = Statistics(-stage.loss, np.float64(rank))
+    conditional, flat, optional = None, (0, 0.0), dict[str, Any]()
+    if run.cause == Cause.NONE:
+        conditional = Conditional(marginal, found, np.asarray(outer.frame))
+        count, gain = conditional.flat_directions()
+        flat = count, gain * joint.structure.is_effect[joint.inner].all()  # REML's is as it is.
+        optional = {"small_sample": conditional.small_sample(), "flat": np.array(flat, float)}
+    log_likelihood, spent = -stage.loss, np.float64(rank + flat[0])
     if (penalty := marginal.penalty) is not None:
-        taken = np.trace(penalty.hessian(stage.point, outer.frame))
-        statistics = Statistics(penalty.loss(stage.point) - stage.loss, rank - taken)
+        log_likelihood += penalty.loss(stage.point)
+        spent -= np.trace(penalty.hessian(stage.point, outer.frame))
     check = UNCHECKED if stage.accuracy is None else stage.accuracy.packed()
     vanished = among_all((held.sides != 0) | ranges.is_reached)
+    has_vanished = vanished.any() or held.is_idle.any()
+    optional["pinned"] = _pinned(joint, effects) if has_vanished else np.zeros(joint.size, bool)
+    profiles = Profiles(stage, limits, origin, np.asarray(outer.frame), ranges.is_reached)
     mixed = Mixed(
-        statistics,
-        Optimum(marginal, limits, stage.point, places=joint.outer),
+        Statistics(log_likelihood, spent, gain=flat[1]),
+        Optimum(marginal, limits, stage.point, profiles=profiles),
         outer.frame,
-        optional={"effects": effects, "vanished": vanished, "integration": check},
+        optional=optional | {"effects": effects, "vanished": vanished, "integration": check},
         message="",
         objection=_confounding(estimator.parameters, joint, held, ranges),
+        conditional=conditional,
     )
     return ending._replace(
         estimator=estimator,
@@ -127,6 +141,18 @@ def without_mode(ending: Endpoint, joint: Joint, point: np.ndarray) -> Endpoint:
             "direction of a law needs data of its own."
         )
     return ending._replace(mixed=mixed._replace(message=message))
+
+
+def _pinned(joint: Joint, effects: dict[str, Effects]) -> np.ndarray:
+    """Return which effects are 0 whatever the data, since their whole leaf has no variance."""
+    is_pinned, flat = np.zeros(joint.size, bool), joint.structure.normaliser.null_space()
+    for name, own in effects.items():
+        indices = joint.structure.laws.leaves[name].ravel()
+        spare = own.degrees_of_freedom - np.sum(flat[indices] ** 2)
+        is_pinned[indices] = (spare < NO_VARIANCE * len(indices)) & ~flat[indices].any(1)
+    return is_pinned & ~joint.structure.following_means(
+        joint.structure.probe, np.flatnonzero(joint.structure.in_means)
+    ).any(1)
 
 
 def _confounding(

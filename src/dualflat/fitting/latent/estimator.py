@@ -58,7 +58,7 @@ class MixedEstimator(SparseEstimator):
         joint = _without_dependent_coefficients(joint, pooled)
         search = self._search(joint, start, pooled, limits)
         run, inverse = settings.solve(search, search.start.point[joint.outer])
-        ending = lifted_ending(self, run, inverse, search.limits)
+        ending = lifted_ending(self, run, inverse, search)
         if run.cause == Cause.BAD_START and np.isfinite(joint.expand(start).loss):
             return without_mode(ending, joint, pooled)
         return ending

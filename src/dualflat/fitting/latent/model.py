@@ -17,6 +17,7 @@ from dualflat.fitting.covariance import ImplicitCovariance, MatrixCovariance
 from dualflat.fitting.derivatives import with_derivatives
 from dualflat.fitting.effects import UNCHECKED, Effects
 from dualflat.fitting.estimator import Estimator, FitProblem, FlatFit, solve_problem
+from dualflat.fitting.latent.conditional import covered_places
 from dualflat.fitting.latent.derivatives import mixed_minimum
 from dualflat.fitting.latent.estimator import MixedEstimator
 from dualflat.fitting.latent.frames import EffectFrames
@@ -26,6 +27,7 @@ from dualflat.fitting.latent.presentation import presented
 from dualflat.fitting.latent.sources import LawSource
 from dualflat.fitting.latent.structure import MixedStructure
 from dualflat.fitting.result import Result
+from dualflat.fitting.small_sample import VarianceComponents
 from dualflat.fitting.sparse.estimator import fits_on_host
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.batches import each_on_host
@@ -116,7 +118,10 @@ class MixedModel(Estimator):
                 result = solve_problem(problem.analysed()).result
             except DomainError:  # As in any traced fit, bad data fail only their own member.
                 return failure
-            return replace(result, optional=failure.optional | _filled(result.optional))
+            optional = failure.optional | _filled(result.optional)
+            count, width, _ = failure.optional["small_sample"].changes.shape
+            optional["small_sample"] = optional["small_sample"].padded(width, count)
+            return replace(result, optional=optional)
 
         return FlatFit(each_on_host(solve, (problem.without_progress(),), failure))
 
@@ -139,6 +144,11 @@ class MixedModel(Estimator):
         fields = unknown(size), nowhere, unknown()
         is_large = size > MAX_FRAME_DIMENSION
         others = {"sides": nowhere.astype(np.int32), "vanished": nowhere, "integration": UNCHECKED}
+        places, count = covered_places(self.laws), size - len(self.laws.effects)
+        empty: Any = np.zeros(0), places, np.zeros((0, 0)), np.zeros((0, 0, 0))
+        width = len(places) + size - self.laws.given.start.size
+        small_sample = VarianceComponents(*empty).padded(width, count)
+        others |= {"pinned": nowhere, "flat": np.zeros(2), "small_sample": small_sample}
         return Result(
             params=unknown(size),
             loss=unknown(),

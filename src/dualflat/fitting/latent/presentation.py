@@ -8,7 +8,7 @@ from jax import Array
 
 from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.conclusion import shaped
-from dualflat.fitting.effects import Description, Effects
+from dualflat.fitting.effects import NO_VARIANCE, Description, Effects
 from dualflat.fitting.latent.frames import EffectFrames
 from dualflat.fitting.latent.laws import Laws
 from dualflat.fitting.latent.sources import LawSource
@@ -17,9 +17,6 @@ from dualflat.numerics.arrays import on_host
 from dualflat.numerics.control import device_put, is_concrete
 from dualflat.numerics.linalg import namespace
 from dualflat.solve.implicit import constant
-
-_NO_VARIANCE = 1e-6
-"""If the data explain less than this share of an effect's variance, that variance counts as 0."""
 
 
 def presented(laws: Laws, flat: Result) -> Result:
@@ -38,7 +35,7 @@ def presented(laws: Laws, flat: Result) -> Result:
         if (indices := laws.owned.get(name)) is not None:
             own = _judged(own, vanished[indices].any(), is_identified[indices].all())
         effects[name] = _without_arbitrary_correlations(own)
-    masks = {name: on_host(flat.optional[name])[:size] for name in ("sides", "vanished")}
+    masks = {name: on_host(flat.optional[name])[:size] for name in ("sides", "vanished", "pinned")}
     result = replace(
         flat,
         params=point[:size],
@@ -78,11 +75,11 @@ def _without_arbitrary_correlations(effects: Effects) -> Effects:
         return effects
     scale, spread = on_host(effects.scale), on_host(effects.spread)
     if not scale.ndim:
-        varies = ~(on_host(effects.degrees_of_freedom) < _NO_VARIANCE * spread.size)
+        varies = ~(on_host(effects.degrees_of_freedom) < NO_VARIANCE * spread.size)
     else:
         with np.errstate(all="ignore"):
             explained = 1 - (spread / scale) ** 2
-        varies = ~(explained.reshape(-1, scale.shape[-1]).mean(0) < _NO_VARIANCE)
+        varies = ~(explained.reshape(-1, scale.shape[-1]).mean(0) < NO_VARIANCE)
         varies = varies & varies[:, None] | np.eye(len(varies), dtype=bool)
     numbers = effects.correlation, effects.range
     correlation, reach = jax.tree.map(lambda a: _where(varies, a), numbers)

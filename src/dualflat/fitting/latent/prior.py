@@ -140,7 +140,13 @@ class Normaliser:
         flat = unit_vectors(size, laws.effects[is_flat])
         if flat.size:
             flat -= factor.solve(precision.product(flat))
+        self._flat = flat
+        self._unheld = laws.effects[precision.diagonal()[laws.effects] == 0]
         self._constant = np.linalg.slogdet(flat.T @ flat)[1]
+
+    def null_space(self) -> np.ndarray:
+        """Return orthonormal columns that span the directions of no precision."""
+        return np.hstack([np.linalg.qr(self._flat)[0], unit_vectors(len(self._flat), self._unheld)])
 
     def is_outranked_by(self, values: np.ndarray) -> bool:
         """Whether the precision with these values is a valid one, with a smaller null space."""

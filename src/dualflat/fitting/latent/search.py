@@ -94,8 +94,8 @@ class MarginalSearch(Method):
     """The search begins at its point, and each restart from the origin that it was made from."""
     levels: tuple[float, ...]
     limits: Limits
-    integration: str = eqx.field(static=True)
-    """The user's choice of a rule: "auto", "laplace" or "quadrature"."""
+    integration: str | None = eqx.field(static=True)
+    """The choice of a rule: "auto", "laplace" or "quadrature". `None` keeps the marginal's."""
 
     def init(self, start: Any) -> Stage:
         dependence, marginal = Dependence.none(start.size), self.marginal
@@ -119,12 +119,17 @@ class MarginalSearch(Method):
             cause = code(Cause.COLLAPSE, cause)
         return Step(stage, cause, findings)
 
+    def parameters_in(self, stage: Stage) -> np.ndarray:
+        """Return all the parameters at a stage, with the effects at their mode if they have one."""
+        found = stage.marginal.integral.at(stage.point)
+        return stage.marginal.integral.start if found is None else found.mode.point
+
     def certify(self, last: Step) -> Step:
         stage, claim, findings = last
         if claim == STOPPED:
             following, is_stalled = self._following(stage), stage.state.decrement**2 > _FAR
             # Laplace's method can draw a search to where it is worst, and stall it there.
-            if following is None or is_stalled:
+            if self.integration and (following is None or is_stalled):
                 integral, accuracy = choose_rule(stage.marginal, stage.point, self.integration)
                 stage = stage._replace(accuracy=accuracy)
                 if integral is not stage.marginal.integral:

@@ -86,6 +86,10 @@ class SparseEstimator(Objective):
     def analysed(self, _problem: FitProblem) -> Self:
         return self
 
+    def with_rows(self, rows: RowSum) -> "SparseEstimator":
+        """Return the same estimator for other responses."""
+        return SparseEstimator.of(self.whole, SparseRows(rows, self.rows.slots))
+
     @serial_numpy()
     def minimise(self, start: Array, limits: Limits | None, settings: Settings) -> Endpoint:
         objective, z = (self, start) if limits is None else Bounded.of(self, limits, start)

@@ -1,0 +1,252 @@
+"""The distribution of new responses, with the uncertainty of the estimates and effects in it.
+
+The model is evaluated at draws of the parameters and of any new random effects. For each row, the
+variance v of those predictions changes with the variance parameters, which gives it Satterthwaite's
+degrees of freedom. A normal response that is linear in the draws then has Student's t distribution.
+Any other gets the mixture of its draws, spread to the variance that a t distribution would have.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import Array
+from jaxtyping import PyTree
+
+from dualflat.data.parameters import ravel, read_parameters
+from dualflat.distributions import Distribution, IntervalCensored, Mixture, Normal, StudentT
+from dualflat.execution.policy import lazy_jit
+from dualflat.fitting.effects import new_shapes, with_new_groups
+from dualflat.fitting.prediction import Predictor
+from dualflat.fitting.small_sample import OneScale, Reference
+from dualflat.numerics.errors import ConvergenceError, DomainError, check_count, check_size
+from dualflat.numerics.tolerances import acceptance_tolerance
+from dualflat.staging.tracing import Staged
+
+_STEP = 1e-2
+"""The step of a difference, in standard errors. A large fit's probes would blur a finer one."""
+_RUNG = 1.03
+"""A row's spread is rounded to a power of this. Each power costs one evaluation of all rows."""
+_MAX_INVALID = 0.01
+"""The largest share of a row's draws that may lie outside the model's domain, and be left out."""
+_MAX_HALVINGS = 30
+
+
+class _Source(NamedTuple):
+    """The draws of the flat parameters at one value of the variance parameters."""
+
+    point: np.ndarray
+    deviations: np.ndarray
+    """The draws of the coefficients and the known effects less their mean, as rows."""
+
+
+@np.errstate(all="ignore")
+def predictive(
+    result: Any,
+    model: Callable[[PyTree, PyTree], Distribution],
+    x: PyTree,
+    key: Array,
+    new: dict[str, int],
+    count: int,
+) -> Distribution:
+    """Return what `Result.predictive` describes, for a result that has converged."""
+    half = -(-check_count(count, "draws") // 2)
+    optimum, conditional = result.kept.optimum, result.kept.conditional
+    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
+    shapes = new_shapes(result.effects, new)
+    extended = with_new_groups(result.params, result.effects, new, None)
+    predictor = Predictor.of(model, read_parameters(extended, result.loss.dtype), x, result.columns)
+    widest = max(predictor.size, predictor.point.size)
+    check_size(2 * half, widest, "The table of draws", "Ask for fewer rows, or fewer `draws`.")
+    centre: Any = predictor.at_estimate()
+    if not issubclass(type(centre), Distribution) or type(centre) is IntervalCensored:
+        raise TypeError(
+            "`predictive` needs a model that returns one of dualflat's distributions. In place of "
+            "an `IntervalCensored`, return the distribution inside it."
+        )
+
+    draw = _plain_draws if conditional is None else _mixed_draws
+    fresh = sum(int(np.prod(shape)) for shape in shapes.values())
+    sources, dispersions, noise = draw(result, lambda size: _normals(rng, half, size), fresh)
+    extend = _extension(result, new, sources[0].point, noise[0])
+
+    def at(source: _Source, spread: float, offsets: Any = 0) -> tuple[Any, np.ndarray]:
+        points = source.point + spread * source.deviations + offsets
+        if conditional is None and optimum.limits is not None:
+            points = np.clip(points, optimum.limits.lower, optimum.limits.upper)
+        return predictor.at_each(_each(extend, points.astype(source.point.dtype), spread * noise))
+
+    def variance(source: _Source) -> np.ndarray:
+        """Return each row's v to first order in the draws, with a normal response's own in it."""
+        p = at(source, _STEP)[0]
+        own = np.asarray(p.scale).mean(0) ** 2 if isinstance(p, Normal) else 0
+        means = np.asarray(p.rough().mean)
+        total = np.mean(((means[:half] - means[half:]) / (2 * _STEP)) ** 2, 0) + own
+        return total if isinstance(p, Normal) else total.reshape(len(total), -1).sum(1)
+
+    rows = centre.batch_shape[:1]
+    reference, total = Reference(np.full(rows, np.inf), np.ones(rows)), np.zeros(rows)
+    if (small_sample := result.small_sample) is not None:
+        total = variance(sources[0])
+        if isinstance(small_sample, OneScale):
+            slopes = np.full((total.size, 1), small_sample.slope)
+        else:
+            changes = [variance(source) / total - 1 for source in sources[1:]]
+            slopes = np.reshape(changes, (-1, total.size)).T / _STEP
+        own = small_sample.reference(np.nan_to_num(slopes, posinf=0))
+        reference = Reference(*(np.reshape(a, total.shape) for a in own))
+
+    is_student = isinstance(centre, Normal) and np.isfinite(reference.degrees_of_freedom).all()
+    if is_student and _is_linear(at(sources[0], 1)[0], centre, total):
+        fields = reference.degrees_of_freedom, centre.loc, reference.inflation * np.sqrt(total)
+        return StudentT(*(np.asarray(a, centre.dtype) for a in fields))
+    return _mixture(lambda spread: at(sources[0], spread, dispersions), reference)
+
+
+def _normals(rng: np.random.Generator, half: int, size: int) -> np.ndarray:
+    """Return opposite pairs of standard normal rows, with as little Monte Carlo error as may be.
+
+    Each column is stratified. If there are few, their covariance is exactly the identity.
+    """
+    line = scipy.special.ndtri(0.5 + (np.arange(half) + 0.5) / (2 * half))
+    draws = rng.permuted(np.tile(line / np.sqrt(np.mean(line**2)), (size, 1)), axis=1).T
+    draws *= rng.choice([-1.0, 1.0], draws.shape)
+    if 0 < 2 * size <= half:
+        left, _, right = np.linalg.svd(draws, full_matrices=False)
+        draws = half**0.5 * left @ right
+    return np.vstack([draws, -draws])
+
+
+def _plain_draws(
+    result: Any, normals: Callable[[int], np.ndarray], _fresh: int
+) -> tuple[list[_Source], Any, np.ndarray]:
+    """Return the source of a fit without random effects, the draws of its scale, and no noise."""
+    optimum, covariance, point = result.kept.optimum, result.uncertainty, result.flat_params()
+    root = covariance.root_of(np.diag(np.asarray(covariance.is_known, point.dtype)))
+    root = root[:, root.any(0)]
+    draws = _split_normal(optimum.objective.loss, point, root, normals(root.shape[1]))
+    is_scale = isinstance(small := result.small_sample, OneScale) and (
+        np.asarray(small.scale_variances) * np.asarray(small.slope) > 0
+    )
+    if np.any(is_scale):  # The likelihood is skewed in the scale alone.
+        plain = normals(root.shape[1]) @ root.T
+        return [_Source(point, plain * ~is_scale)], draws * is_scale, np.zeros((len(draws), 0))
+    return [_Source(point, draws)], 0, np.zeros((len(draws), 0))
+
+
+def _mixed_draws(
+    result: Any, normals: Callable[[int], np.ndarray], fresh: int
+) -> tuple[list[_Source], Any, np.ndarray]:
+    """Return three things for a mixed model: its sources at the estimate and after a step along
+    each variance coordinate, the draws of its dispersions, and the noise of `fresh` new effects."""
+    conditional = result.kept.conditional
+    joint, point = conditional.found.joint, conditional.found.mode.point
+    root = conditional.root_among(~conditional.is_coefficient & ~joint.structure.is_variance)
+    ends = np.cumsum([conditional.dimension, root.shape[1]])
+    known, of_dispersions, noise = np.split(normals(ends[-1] + fresh), ends, 1)
+
+    def sources() -> Iterator[_Source]:
+        yield _Source(point, conditional.deviations(known.T).T)
+        for step in _STEP * conditional.variance_root.T:
+            if (other := conditional.moved(step)) is None:
+                raise ConvergenceError("The random effects have no mode beside the estimate.")
+            yield _Source(other.found.mode.point, other.deviations(known.T).T)
+
+    dispersions = np.zeros((len(known), point.size))
+    dispersions[:, joint.outer] = _split_normal(
+        conditional.marginal.loss, point[joint.outer], root, of_dispersions
+    )
+    return [*sources()], dispersions, noise
+
+
+def _split_normal(
+    loss: Callable[[Any], Any], point: np.ndarray, root: np.ndarray, normals: np.ndarray
+) -> np.ndarray:
+    """Return draws from Geweke's (1989) split normal, less their centre.
+
+    Each half of an axis is shortened until the loss two standard errors out has risen by at most
+    twice what its curvature says. That keeps the draws off a wall, such as the likelihood of a
+    negative binomial has on one side when the counts are nearly Poisson.
+    """
+    lowest, shares = loss(point), np.ones((2, root.shape[1]))
+    for index, axis in enumerate(root.T):
+        near = loss(point + _STEP * axis) + loss(point - _STEP * axis) - 2 * lowest
+        highest = lowest + 2 * np.nan_to_num(2 * abs(near) / _STEP**2, nan=2)
+        for side, sign in enumerate((1, -1)):
+            for _ in range(_MAX_HALVINGS):
+                if loss(point + 2 * sign * shares[side, index] * axis) <= highest:
+                    break
+                shares[side, index] /= 2**0.5
+    return (normals * np.where(normals > 0, *shares)) @ root.T
+
+
+def _extension(result: Any, new: dict[str, int], point: np.ndarray, noise: np.ndarray) -> Staged:
+    """Return the function from a fit's flat point, and standard normal noise, to the user's flat
+    parameters with the new effects in them."""
+    conditional, shapes = result.kept.conditional, new_shapes(result.effects, new)
+
+    def extended(point: Array, noise: Array) -> Array:
+        if conditional is None:
+            return point
+        laws = conditional.found.joint.structure.laws
+        point = laws.frames.to_user(point)
+        described = laws.source.descriptions(point, laws.frames.matrices)
+        effects = {k: a._replace(law=described[k].law) for k, a in result.effects.items()}
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()], dtype=int)
+        parts = zip(shapes.items(), jnp.split(noise, ends), strict=False)
+        normals = {name: part.reshape(shape) for (name, shape), part in parts}
+        params = laws.given.unravel(point[: laws.given.start.size])
+        return ravel(with_new_groups(params, effects, new, normals))[0]
+
+    return Staged(extended, point, noise)
+
+
+@lazy_jit
+def _each(function: Staged, points: Array, noise: Array) -> Array:
+    return jax.vmap(function)(points, noise)
+
+
+def _is_linear(p: Normal, centre: Normal, variance: np.ndarray) -> bool:
+    """Return whether the draws move only the means, and opposite draws by opposite amounts."""
+    first, second = np.split(np.asarray(p.loc) - np.asarray(centre.loc), 2)
+    changes = abs(first + second).max(0) + abs(np.asarray(p.scale) - np.asarray(centre.scale)).max(
+        0
+    )
+    return bool((changes <= acceptance_tolerance(changes) ** 0.5 * np.sqrt(variance)).all())
+
+
+def _mixture(at: Callable[[float], tuple[Any, np.ndarray]], reference: Reference) -> Mixture:
+    """Return the mixture of each row's draws, which `at` gives for a factor on their spread."""
+    freedom, inflation = (a.reshape(len(a), -1).mean(1) for a in reference)
+    spreads = inflation / np.sqrt(1 - 2 / np.maximum(freedom, 3))
+    rungs = np.round(np.log(spreads) / np.log(_RUNG))
+    p: Any = None
+    for rung in np.unique(rungs):
+        own = jax.device_get(at(_RUNG**rung))
+        p = own if p is None else jax.tree.map(_where_rows(rungs == rung), own, p)
+    p, is_invalid = p
+    for row in np.flatnonzero(is_invalid.mean(0) > _MAX_INVALID)[:1]:
+        raise DomainError(
+            f"For row {row}, the model gives no valid distribution at "
+            f"{is_invalid[:, row].mean():.0%} of the parameters' draws. Write it so that every "
+            "value is valid, as with `exp` for a scale, or give `bounds`."
+        )
+    # Another draw of its row stands in for an invalid one, with the weight 0.
+    picks = np.where(is_invalid, is_invalid.argmin(0), np.arange(len(is_invalid))[:, None])
+    p = jax.tree.map(lambda a: a[picks, np.arange(picks.shape[1])], p)
+    if isinstance(p, Normal):
+        scale = p.scale * np.expand_dims(inflation, tuple(range(1, p.scale.ndim - 1)))
+        p = eqx.tree_at(lambda p: p.scale, p, scale.astype(p.dtype))
+    axis = len(p.batch_shape) - 1
+    weights = np.expand_dims((~is_invalid / (~is_invalid).sum(0)).T, tuple(range(1, axis)))
+    return Mixture(weights, jax.device_put(jax.tree.map(lambda a: np.moveaxis(a, 0, axis), p)))
+
+
+def _where_rows(is_own: np.ndarray) -> Callable[[Any, Any], Any]:
+    """Return the function that takes those rows from its first array of draws, and the rest from
+    its second."""
+    return lambda a, b: np.where(np.expand_dims(is_own, tuple(range(1, a.ndim - 1))), a, b)

@@ -1,0 +1,35 @@
+"""Quantile residuals, which are standard normal if the model is right (Dunn and Smyth, 1996)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dualflat.distributions import Distribution, IntervalCensored
+from dualflat.distributions.cumulative import log_chances, log_tails
+from dualflat.distributions.cuts import Cuts
+from dualflat.distributions.modified import as_read, on_limits
+from dualflat.distributions.normal import Normal
+from dualflat.execution.policy import lazy_jit
+
+
+@lazy_jit
+def quantile_residuals(p: Distribution, y: Array, key: Array) -> Array:
+    """Dunn and Smyth's: on an atom, a place within its chance is drawn at random.
+
+    So it is within the chance of an interval, for a response that is interval-censored.
+    """
+    ends = y, y
+    if isinstance(p, IntervalCensored):
+        p, ends = p.base, (y[..., 0], y[..., 1])
+    share = jax.random.uniform(key, ends[0].shape, y.dtype, jnp.finfo(y.dtype).eps)
+    is_exact = ends[0] == ends[1]
+    lower, upper = (jnp.where(is_exact, as_read(p, end), on_limits(p, end)) for end in ends)
+    below, atom, above = log_chances(p, Cuts.around(lower, upper, p.batch_shape))
+    below = jnp.logaddexp(below, atom + jnp.log1p(-share))
+    above = jnp.logaddexp(above, atom + jnp.log(share))
+    smaller = jnp.minimum(below, above)
+    z = jax.scipy.special.ndtri(jnp.exp(jnp.maximum(smaller, jnp.log(jnp.finfo(y.dtype).tiny) + 1)))
+    for _ in range(6):  # Newton's method goes on where the chance itself would underflow.
+        tail = log_tails(standard := Normal(0 * z, 0 * z + 1), z)[0]
+        z += (smaller - tail) * jnp.exp(tail - standard.log_density(z))
+    return jnp.where(below < above, 1, -1) * jnp.where(smaller == -jnp.inf, -jnp.inf, z)
