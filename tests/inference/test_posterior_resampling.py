@@ -3,6 +3,7 @@
 import pickle
 from functools import cache
 
+import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import dualflat as dfl
-from dualflat.inference.posteriors import charts, importance, stratified
+from dualflat.inference.posteriors import charts, importance, mixing, stratified
 
 KEY, OTHER = jax.random.key(11), jax.random.key(12)
 COUNT = 4000
@@ -89,7 +90,8 @@ def test_a_banana_needs_a_better_proposal():
 
 
 def test_heavy_tails():
-    result = fit(lambda z: -2 * jnp.log1p(z**2 / 3).sum(), 2).resample(OTHER, COUNT)
+    posterior = fit(lambda z: -2 * jnp.log1p(z**2 / 3).sum(), 2)
+    result = posterior.resample(OTHER, 10 * COUNT)
     draws = np.asarray(result.draws).ravel()
     assert_follows(draws, stats.t(3))
     assert_allclose(np.mean(abs(draws) > 6), 2 * stats.t(3).sf(6), rtol=0.25)
@@ -126,6 +128,101 @@ def test_a_deep_funnel_is_flagged():
     assert not result.is_reliable
     assert result.evaluations <= 40_500
     assert result.summary().startswith("NOT RELIABLE")
+    with pytest.raises(dfl.ConvergenceError, match="chains cannot be trusted") as caught:
+        posterior.resample(OTHER, 10, max_draws=200_000)
+    assert caught.value.result.r_hat > 1.01
+    assert caught.value.result.evaluations <= 200_000
+
+
+@pytest.mark.parametrize(
+    ("means", "scales"),
+    [([0, 40, -9], [1, 2, 1]), ([0, 0, 0], [1, 0.02, 10])],
+    ids=["distant modes", "a spike and a slab"],
+)
+def test_modes_that_q_misses_get_their_share(means, scales):
+    weights, means, scales = np.array([[0.1, 0.5, 0.4], means, scales])
+
+    def log_density(z):
+        return jax.nn.logsumexp(norm.logpdf(z[:, None], means, scales).sum(0), b=weights)
+
+    posterior = fit(log_density, 10)
+    result = posterior.resample(OTHER, COUNT)
+    nearest = stats.norm.logpdf(np.asarray(result.draws)[..., None], means, scales).sum(1).argmax(1)
+    assert_allclose(np.bincount(nearest) / COUNT, weights, atol=0.02)
+    assert abs(result.log_evidence) < 4 * result.log_evidence_stderr < 0.06
+    assert "in 3 modes" in result.summary()
+
+
+@pytest.mark.jax_version
+def test_the_mirror_image_of_a_non_centred_model_gets_chains_of_its_own(rng):
+    """The scale may have either sign, and the highest points are far from the mass."""
+    y = rng.normal(0, 2, 30)
+
+    def log_density(z):
+        terms = norm.logpdf(z[1:]) + norm.logpdf(y, z[0] * z[1:], 0.5)
+        return norm.logpdf(z[0], -2, 2) + terms.sum()
+
+    start = dfl.Normal(np.r_[2, y / 2], 0.1)
+    posterior = dfl.fit_posterior(log_density, start, key=KEY, dtype=jnp.float32)
+    result = posterior.resample(OTHER, COUNT)
+    grid, step = np.linspace(-8, 8, 1601, retstep=True)
+    logs = stats.norm.logpdf(y, 0, np.hypot(grid[:, None], 0.5)).sum(1)
+    masses = np.exp(logs + stats.norm.logpdf(grid, -2, 2)) * step
+    ordered = np.sort(result.draws[:, 0])
+    expected = np.interp(ordered, grid + step / 2, np.cumsum(masses) / masses.sum())
+    assert (result.method, result.modes) == ("MCMC", 2)
+    assert abs(expected - np.arange(COUNT) / COUNT).max() < 1.95 / result.effective_size**0.5
+    assert abs(result.log_evidence - np.log(masses.sum())) < 4 * result.log_evidence_stderr < 0.15
+
+
+def test_countless_modes_are_refused_unless_one_is_asked_for():
+    posterior = dfl.fit_posterior(
+        lambda z: 30 * jnp.cos(z) - z**2 / 2e4, dfl.Normal(0, 0.3), key=KEY
+    )
+    with pytest.raises(dfl.ConvergenceError, match="more than 24 modes"):
+        posterior.resample(OTHER, COUNT)
+    assert posterior.resample(OTHER, COUNT, starts=0, throw=False).modes == 1
+
+
+@pytest.mark.jax_version
+def test_chains_move_discrete_unknowns_that_depend_on_one_another():
+    """In an open Ising chain the bonds are independent."""
+    coupling, start = 0.45, dfl.Bernoulli(np.full(40, 0.5))  # The start is the best q already.
+    options = {"key": KEY, "max_steps": 1, "throw": False}
+    posterior = dfl.fit_posterior(
+        lambda s: coupling * (2 * s[1:] - 1.0) @ (2 * s[:-1] - 1.0), start, **options
+    )
+    result = posterior.resample(OTHER, COUNT)
+    evidence = np.log(2) + 39 * np.log(2 * np.cosh(coupling))
+    assert result.method == "MCMC"
+    assert_allclose(np.mean(np.diff(result.draws) == 0), special.expit(2 * coupling), atol=0.006)
+    assert abs(result.log_evidence - evidence) < 4 * result.log_evidence_stderr < 0.25
+
+
+def test_counts_reach_tails_that_q_lacks():
+    target = stats.nbinom(4, 0.2)
+    options = {"key": KEY, "dtype": jnp.float32}
+    posterior = dfl.fit_posterior(
+        lambda k: jax.scipy.stats.nbinom.logpmf(k, 4, 0.2), dfl.Poisson(16), **options
+    )
+    result = posterior.resample(OTHER, COUNT)
+    assert result.method == "MCMC"
+    assert abs(np.mean(result.draws) - target.mean()) < 0.1 * target.std()
+    assert_allclose(np.std(result.draws), target.std(), rtol=0.08)
+
+
+def test_r_hat_and_the_effective_size_agree_with_theory_and_blackjax(rng):
+    correlations = np.array([0, 0.8, -0.3, 0])
+    chains = rng.normal(size=(4, 10_000, 4))
+    for t in range(1, 10_000):
+        chains[:, t] += correlations * chains[:, t - 1]
+    chains[:, 5000:, 3] += 1  # All the chains drift alike, which only their halves show.
+    r_hat, size = mixing.r_hat_and_size(chains)
+    halves = chains.reshape(8, 5000, 4)
+    assert_allclose(r_hat, jax.jit(blackjax.diagnostics.potential_scale_reduction)(halves))
+    assert_allclose(size[:3], (40_000 * (1 - correlations) / (1 + correlations))[:3], rtol=0.1)
+    assert r_hat[3] > 1.1
+    assert size[3] < 100
 
 
 def test_a_pytree_with_positive_and_discrete_factors():
@@ -182,9 +279,11 @@ def test_nan_in_the_tails_is_outside_the_support_and_is_reported():
 )
 def test_a_chart_knows_its_inverse_and_its_volume(chart, size, free, rng):
     u = rng.normal(size=size)
-    back, terms = chart.forward(chart.inverse(u))
-    slopes = [free(chart.inverse(u + h) - chart.inverse(u - h)) / 2e-6 for h in 1e-6 * np.eye(size)]
-    assert_allclose(back, u)
+    inverse = jax.jit(chart.inverse)
+    x, terms = jax.device_get(inverse(u))
+    ends = [np.array([inverse(u + h)[0], inverse(u - h)[0]]) for h in 1e-6 * np.eye(size)]
+    slopes = [free(after - before) / 2e-6 for after, before in ends]
+    assert_allclose(chart.forward(x), u)
     assert_allclose(terms.sum(), np.linalg.slogdet(slopes)[1], atol=1e-7)
 
 
@@ -212,6 +311,8 @@ def test_bad_requests():
         posterior.resample(KEY, 0)
     with pytest.raises(ValueError, match="`max_draws` must be at least 5,000"):
         posterior.resample(KEY, 5000, max_draws=4500)
+    with pytest.raises(ValueError, match="`starts` must be"):
+        posterior.resample(KEY, 5, starts=-1)
     with pytest.raises(ValueError, match="must be one key"):
         posterior.resample(jax.random.split(KEY), 5)
     with pytest.raises(dfl.SizeError, match="Ask for fewer"):

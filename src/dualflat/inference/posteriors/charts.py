@@ -2,26 +2,33 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from dualflat.distributions import Distribution, MultivariateNormal, Normal
 from dualflat.inference.posteriors.members import family_of
 from dualflat.inference.posteriors.rules import is_discrete
 from dualflat.numerics.domains import OPEN_SIMPLEX, POSITIVE_DEFINITE, VECTOR
+from dualflat.numerics.linalg import matmul
 
 
 class SupportChart(ABC):
     """A map between a factor's draws and as many real numbers as they have degrees of freedom."""
 
     @abstractmethod
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The coordinates u of draws, and terms whose sum is log |dx/du|."""
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        """Return the coordinates v of draws x."""
 
     @abstractmethod
-    def inverse(self, u: np.ndarray) -> np.ndarray: ...
+    def inverse(self, v: Array) -> tuple[Array, Array]:
+        """Return the draws x at coordinates v, and terms whose sum is log |dx/dv|."""
 
 
 @dataclass(frozen=True)
@@ -31,33 +38,34 @@ class IntervalChart(SupportChart):
     lower: float = -math.inf
     upper: float = math.inf
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        above = np.log(x - self.lower) if self.lower > -math.inf else 0 * x
-        below = np.log(self.upper - x) if self.upper < math.inf else 0 * x
-        if math.isfinite(width := self.upper - self.lower):
-            return above - below, above + below - math.log(width)
-        return x if self == IntervalChart() else above - below, above + below
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        above = np.log(x - self.lower) if self.lower > -math.inf else 0
+        below = np.log(self.upper - x) if self.upper < math.inf else 0
+        return x if self == IntervalChart() else np.subtract(above, below)
 
-    def inverse(self, u: np.ndarray) -> np.ndarray:
+    def inverse(self, v: Array) -> tuple[Array, Array]:
         if math.isfinite(width := self.upper - self.lower):
-            return self.lower + width / (1 + np.exp(-u))
+            terms = math.log(width) - jax.nn.softplus(v) - jax.nn.softplus(-v)
+            return self.lower + width * jax.nn.sigmoid(v), terms
         if self.lower > -math.inf:
-            return self.lower + np.exp(u)
-        return self.upper - np.exp(-u) if self.upper < math.inf else u
+            return self.lower + jnp.exp(v), v
+        if self.upper < math.inf:
+            return self.upper - jnp.exp(-v), -v
+        return v, jnp.zeros((), v.dtype)
 
 
+@dataclass(frozen=True)
 class SimplexChart(SupportChart):
     """The logits of stick breaking, which are independent under a Dirichlet."""
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rest = np.cumsum(x[..., ::-1], -1)[..., -2::-1]
-        return np.log(x[..., :-1] / rest), np.log(x)
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return np.log(x[..., :-1] / np.cumsum(x[..., ::-1], -1)[..., -2::-1])
 
-    def inverse(self, u: np.ndarray) -> np.ndarray:
-        zero = np.zeros_like(u[..., :1])
-        taken = -np.logaddexp(0, -u)
-        left = np.cumsum(-np.logaddexp(0, u), -1)
-        return np.exp(np.concatenate([taken, zero], -1) + np.concatenate([zero, left], -1))
+    def inverse(self, v: Array) -> tuple[Array, Array]:
+        zero = jnp.zeros_like(v[..., :1])
+        taken, left = -jax.nn.softplus(-v), jnp.cumsum(-jax.nn.softplus(v), -1)
+        logs = jnp.concatenate([taken, zero], -1) + jnp.concatenate([zero, left], -1)
+        return jnp.exp(logs), logs
 
 
 @dataclass(frozen=True)
@@ -66,51 +74,76 @@ class CholeskyChart(SupportChart):
 
     size: int
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def forward(self, x: np.ndarray) -> np.ndarray:
         root, each = np.zeros_like(x), np.arange(self.size)
         for j in each:  # NumPy's own would refuse the whole batch for one singular member.
             column = x[..., j:, j] - np.sum(root[..., j:, :] * root[..., j : j + 1, :], -1)
             root[..., j:, j] = column / np.sqrt(column[..., :1])
-        root[..., each, each] = logs = np.log(root[..., each, each])
-        return root[..., *np.tril_indices(self.size)], math.log(2) + (self.size + 1 - each) * logs
+        root[..., each, each] = np.log(root[..., each, each])
+        return root[..., *np.tril_indices(self.size)]
 
-    def inverse(self, u: np.ndarray) -> np.ndarray:
-        root = np.zeros((*u.shape[:-1], self.size, self.size))
-        each = np.arange(self.size)
-        root[..., *np.tril_indices(self.size)] = u
-        root[..., each, each] = np.exp(root[..., each, each])
-        return root @ root.mT
+    def inverse(self, v: Array) -> tuple[Array, Array]:
+        root = jnp.zeros((*v.shape[:-1], self.size, self.size), v.dtype)
+        root, each = root.at[..., *np.tril_indices(self.size)].set(v), np.arange(self.size)
+        logs = root[..., each, each]
+        root = root.at[..., each, each].set(jnp.exp(logs))
+        return matmul(root, root.mT), math.log(2) + (self.size + 1 - each).astype(v.dtype) * logs
 
 
-class Standardised(SupportChart):
-    """Another chart, flattened, and whitened by a Gaussian's own moments or by those of draws."""
+class Standardised(eqx.Module):
+    """A factor's flat coordinates u, from which its chart's coordinates are v = loc + root u.
 
-    def __init__(self, chart: SupportChart, p: Distribution, draws: np.ndarray):
-        u = np.ma.masked_invalid(chart.forward(draws)[0])
-        self.chart, self.shape, self.size = chart, u.shape[1:], u[0].size
-        loc, root = (p.loc, p.scale) if isinstance(p, Normal) else (u.mean(0), u.std(0))
-        root = np.asarray(root)[..., None, None]
-        if isinstance(p, MultivariateNormal):
-            loc, root = p.loc, np.asarray(p._root)
-        self.loc = np.asarray(loc)
-        self.root = root.astype(float).reshape(-1, *root.shape[-2:])
+    A Gaussian factor is whitened by its own moments, and any other by those of its draws.
+    """
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        u, terms = self.chart.forward(x)
-        volume = terms.reshape(len(x), -1).sum(1) + np.linalg.slogdet(self.root)[1].sum()
-        return self._times(np.linalg.inv(self.root), u - self.loc), volume
+    chart: SupportChart = eqx.field(static=True)
+    loc: Any
+    root: Any
+    """A matrix for each member of a `MultivariateNormal`, and otherwise a scale for each entry."""
+    log_volume: Any
 
-    def inverse(self, u: np.ndarray) -> np.ndarray:
-        offsets = self._times(self.root, u).reshape(len(u), *self.shape)
-        return self.chart.inverse(self.loc + offsets)
+    def __init__(self, chart: SupportChart, p: Distribution, draw: Callable[[], np.ndarray]):
+        if isinstance(p, Normal | MultivariateNormal):
+            loc, root = p.loc, p.scale if isinstance(p, Normal) else p._root
+        else:
+            v = np.ma.masked_invalid(chart.forward(draw().astype(float)))
+            loc, root = v.mean(0), v.std(0)
+        self.chart, self.loc, self.root = chart, np.asarray(loc, p.dtype), np.asarray(root, p.dtype)
+        scales = self.root.diagonal(0, -2, -1) if self._is_dense else self.root
+        self.log_volume = np.log(abs(scales)).sum()
 
-    def _times(self, blocks: np.ndarray, u: np.ndarray) -> np.ndarray:
-        parts = u.reshape(len(u), *blocks.shape[:2]).swapaxes(0, 1)
-        return (parts @ blocks.mT).swapaxes(0, 1).reshape(len(u), self.size)
+    @property
+    def _is_dense(self) -> bool:
+        return self.root.ndim > self.loc.ndim
+
+    def unwhiten(self, u: Any) -> Any:
+        """Return v, in the chart's shape, for u of shape (..., size)."""
+        u = u.reshape(*u.shape[:-1], *self.loc.shape)
+        return self.loc + (self._times(self.root, u) if self._is_dense else self.root * u)
+
+    def whiten(self, v: np.ndarray) -> np.ndarray:
+        """Return u for a batch of v."""
+        offsets = v.reshape(len(v), *self.loc.shape) - self.loc
+        if self._is_dense:
+            return self._times(np.linalg.inv(self.root), offsets).reshape(len(v), -1)
+        return (offsets / self.root).reshape(len(v), -1)
+
+    def jitter(self, z: np.ndarray) -> np.ndarray:
+        """Return the changes of u that move v by z times q's conditional standard deviations."""
+        if not self._is_dense:
+            return z
+        inverse = np.linalg.inv(self.root)
+        inverse /= np.linalg.norm(inverse, axis=-2, keepdims=True)
+        return self._times(inverse, z.reshape(len(z), *self.loc.shape)).reshape(z.shape)
+
+    @staticmethod
+    def _times(blocks: Any, u: Any) -> Any:
+        # For `u @ blocks.T`, XLA would transpose the matrix again in each leapfrog step.
+        return matmul(blocks, u.T).T if blocks.ndim == 2 else matmul(blocks, u[..., None])[..., 0]
 
 
 def chart_for(p: Distribution) -> SupportChart | None:
-    """None if the factor is discrete, or its support is of no kind that is known here."""
+    """Return None if the factor is discrete, or its support is of no kind that is known here."""
     members: Any = family_of(p)
     support = members.support
     if is_discrete(members):

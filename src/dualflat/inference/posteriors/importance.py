@@ -1,6 +1,6 @@
-"""Pareto-smoothed importance weights, and their diagnostics.
+"""Importance weights: Pareto smoothing, their diagnostics, and bridge sampling.
 
-The method is that of Vehtari, Simpson, Gelman, Yao and Gabry, "Pareto smoothed importance
+The smoothing is that of Vehtari, Simpson, Gelman, Yao and Gabry, "Pareto smoothed importance
 sampling" (2024).
 """
 
@@ -18,6 +18,7 @@ _TIED = 1.05
 belong to no tail, and would make the few others seem a heavy one."""
 _FLAT = 1.5
 """Unless a weight stands out by this factor, there is no tail to speak of, whatever its shape."""
+_BRIDGE_STEPS = 100
 
 
 class Tail(NamedTuple):
@@ -68,15 +69,24 @@ def smoothed(log_weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def clipped(log_weights: np.ndarray, size: float) -> np.ndarray:
-    """Weights with sum 1, the largest of which are cut down until the effective size is reached."""
-    ordered = np.sort(log_weights)
-    above = np.log(np.arange(len(ordered))[::-1])
-    first, second = (
-        np.logaddexp(np.logaddexp.accumulate(a), above + a) for a in (ordered, 2 * ordered)
-    )
-    reached = np.sum(2 * first - second >= math.log(size))
-    return normalised(np.minimum(log_weights, ordered[max(reached - 1, 0)]))
+def bridge(at_target: np.ndarray, at_proposal: np.ndarray, size: float) -> tuple[float, float]:
+    """Return the log of a density's integral by Meng and Wong's bridge sampling, and its error.
+
+    The arguments are the log-ratios of the density to a proposal, at draws from each of the two.
+    The draws from the density are worth `size` independent ones.
+    """
+    log_odds, estimate = math.log(size / len(at_proposal)), float(np.median(at_target))
+    for _ in range(_BRIDGE_STEPS):
+        # Each draw's chance to have come from the other side. The right estimate balances them.
+        first = -np.logaddexp(0, at_target - estimate + log_odds)
+        second = -np.logaddexp(0, estimate - at_proposal - log_odds)
+        means = [np.logaddexp.reduce(a) - math.log(len(a)) for a in (first, second)]
+        estimate += (change := means[1] - means[0] - log_odds)
+        if not abs(change) > 1e-6:
+            break
+    spreads = [np.exp(a - mean).var() for a, mean in zip((first, second), means, strict=True)]
+    # The last change is part of the error, as the iteration is slow where the sides hardly overlap.
+    return estimate, math.sqrt(spreads[0] / size + spreads[1] / len(second) + change**2)
 
 
 def normalised(log_weights: Any) -> Any:

@@ -93,21 +93,43 @@ class Posterior(Outcome):
         )
 
     def resample(
-        self, key: Array, count: int, *, max_draws: int | None = None, throw: bool = True
+        self,
+        key: Array,
+        count: int,
+        *,
+        starts: int = 32,
+        max_draws: int | None = None,
+        throw: bool = True,
     ) -> Resampled:
-        """Draws from the posterior itself, by Pareto-smoothed importance resampling.
+        """Draw from the posterior itself, and check the draws.
 
-        The proposal starts as q with heavier tails, and is refitted to the weighted draws while
-        its effective size is poor. It runs in Python, so not under `jit` or `vmap`.
+        It looks for modes that q misses, and tries Pareto-smoothed importance sampling. If the
+        weights are too uneven, it runs BlackJAX's NUTS in each mode, preconditioned by q. It runs
+        in Python, so not under `jit` or `vmap`.
 
         Args:
+            key: One random key.
             count: How many draws to return.
-            max_draws: The most at which to evaluate the log-density, each time on all the data.
-                The default is 240,000, or 20 times `count` if that is more.
+            starts: From how many scattered points each round of the search for modes climbs.
+                With 0 there is no search, and the draws may come from q's mode alone.
+            max_draws: The most points at which importance sampling and NUTS may evaluate the
+                log-density, each time on all the data. The default is 4,000,000, or 1,000 times
+                `count` if that is more.
             throw: Whether to raise if the draws are not reliable.
+
+        Returns:
+            The draws, with their effective size, their diagnostics and the log evidence.
 
         Raises:
             ConvergenceError: If the draws are not reliable. Its `result` holds them.
+            DomainError: If the log-density is +∞ at a draw, or finite at none.
+
+        Example:
+            ```python
+            log_density = lambda z: dfl.StudentT(5, 0, 1).log_prob(z)
+            posterior = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0))
+            posterior.resample(jax.random.key(1), 4000).draws.std()  # About 1.3
+            ```
         """
         if (target := vars(self).get("_target")) is None:
             raise ValueError(
@@ -115,7 +137,7 @@ class Posterior(Outcome):
                 "log-density. A copy, a pickle and what comes out of `jit` or `vmap` do not."
             )
         q, structure = jax.tree.flatten(self.params, is_leaf=_is_distribution)
-        return resample(target, q, structure, key, count, max_draws, throw)
+        return resample(target, q, structure, key, count, starts, max_draws, throw)
 
     def summary(self) -> Text:
         """The ELBO, the fitted distribution, and whether it can stand for the posterior."""

@@ -1,5 +1,6 @@
 """The log-density to approximate, at many draws at once, from all rows of data or from a few."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -33,17 +34,23 @@ class Target(eqx.Module):
     def evaluate(self, draws: Point, key: Any, anchor: Anchor) -> Evaluation:
         """At pairs of draws, or longer groups. Given an anchor, each sees its own minibatch."""
         pairs = draws[0].shape[:2]
+        if anchor is None:
+            return self.exactly(draws, pairs)
+        prior = replace(self, table=None).exactly(draws, pairs)
+        return add(prior, self._from_minibatches(draws, key, anchor))
+
+    def exactly(self, draws: Point, batch: tuple[int, ...]) -> Evaluation:
+        """Evaluate on all the data, at draws whose first axes are `batch`."""
         size = max(1, _CHUNK_ENTRIES // self.log_density.footprint)
-        own = map_batch(self.with_slopes(self.log_density), pairs, draws, chunk=size)
+        own = map_batch(self.with_slopes(self.log_density), batch, draws, chunk=size)
         if self.table is None:
             return own
-        if anchor is not None:
-            return add(own, self._from_minibatches(draws, key, anchor))
+        count = math.prod(batch)
 
         def of_rows(rows: Rows) -> Evaluation:
-            return jax.vmap(jax.vmap(self._of_rows(rows)))(draws)
+            return map_batch(self._of_rows(rows), batch, draws, chunk=count)
 
-        return add(own, self.table.reduce(of_rows, self._chunk_size(pairs[0] * pairs[1])))
+        return add(own, self.table.reduce(of_rows, self._chunk_size(count)))
 
     def values(self, draws: Point) -> Array:
         """At pairs of draws, from all the data."""

@@ -1,0 +1,70 @@
+"""L-BFGS from many starts side by side, so that one call evaluates a trial point for each."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+_MAX_TRIALS = 100
+_MEMORY = 8
+_TOLERANCE = 1e-3
+"""A search has converged when its quadratic model promises fewer nats than this."""
+_STILL_STEEP = 0.4
+"""A step that leaves this share of the slope was too short, as all are on an exponential wall."""
+
+
+class Peaks(NamedTuple):
+    """Where each search ended."""
+
+    points: np.ndarray
+    heights: np.ndarray
+    converged: np.ndarray
+
+
+def climb(
+    with_scores: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], starts: np.ndarray
+) -> Peaks:
+    """Maximise a log-density from each row. A start outside its support moves towards 0 first."""
+    u, (height, score) = starts, with_scores(starts)
+    steps, changes = np.zeros((2, _MEMORY, *u.shape))
+    size, scale = np.ones(len(u)), 1 / np.maximum(np.linalg.norm(score, axis=1), 1)
+    converged = np.zeros(len(u), bool)
+    for _ in range(_MAX_TRIALS):
+        is_outside = np.isinf(height)
+        direction = _direction(score, steps, changes, scale)
+        step = np.where(is_outside[:, None], -u / 2, size[:, None] * direction)
+        new_height, new_score = with_scores(u + step)
+        slope, new_slope = np.vecdot(score, step), np.vecdot(new_score, step)
+        is_accepted = is_outside | (new_height > height + slope / 10**4)
+        is_curved = is_accepted & ~is_outside & (new_slope < slope)
+        is_short = new_slope > _STILL_STEEP * slope
+        converged |= ~is_outside & (slope <= _TOLERANCE * np.minimum(size, 1)) & ~is_short
+        if converged.all():
+            break
+        change = score - new_score
+        for memory, newest in ((steps, step), (changes, change)):
+            memory[:, is_curved] = np.concatenate([memory[1:, is_curved], newest[None, is_curved]])
+        scale = np.where(is_curved, (slope - new_slope) / np.vecdot(change, change), scale)
+        scale = np.where(is_outside, 1 / np.maximum(np.linalg.norm(new_score, axis=1), 1), scale)
+        size = np.where(is_accepted, np.where(is_short, 3 * size, 1), size / 4)
+        u, score = (
+            np.where(is_accepted[:, None], *both) for both in ((u + step, u), (new_score, score))
+        )
+        height = np.where(is_accepted, new_height, height)
+    return Peaks(u, height, converged)
+
+
+def _direction(
+    score: np.ndarray, steps: np.ndarray, changes: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
+    """Run Nocedal's two-loop recursion for each row. An empty place in the memory holds zeros."""
+    curvatures = np.vecdot(steps, changes)
+    duals = steps / np.where(curvatures > 0, curvatures, np.inf)[..., None]
+    direction, along = score.copy(), np.empty((_MEMORY, len(score), 1))
+    for k in reversed(range(_MEMORY)):
+        along[k, :, 0] = np.vecdot(duals[k], direction)
+        direction -= along[k] * changes[k]
+    direction *= scale[:, None]
+    for k in range(_MEMORY):
+        direction += along[k] * steps[k] - np.vecdot(changes[k], direction)[:, None] * duals[k]
+    return direction
