@@ -83,6 +83,22 @@ def test_degrees_of_freedom_are_those_of_lmertest():
     assert_allclose(test.f_statistic, 65.086, 0.03)
 
 
+@pytest.mark.parametrize("reml", [False, True])
+def test_degrees_of_freedom_at_a_correlation_of_1(reml):
+    rng, groups, t = np.random.default_rng(1), np.repeat(np.arange(8), 6), np.arange(48) % 6 - 2
+    y = rng.normal(size=8)[groups] * (1 + 0.3 * t) + rng.normal(size=48)
+
+    def model(p, row):
+        return dfl.Normal(row[0] @ (p["b"] + p["u"][row[1]]), jnp.exp(p["log_sd"]))
+
+    start, x = {"b": np.zeros(2), "log_sd": 0.0, "u": np.zeros((8, 2))}, np.c_[np.ones(48), t]
+    result = dfl.fit(model, start, (x, groups), y, random="u", reml=reml)
+    assert result.effects["u"].is_singular
+    assert_allclose(result.to_frame()["df"][:2], [7.09, 15.2], 0.02 if reml else 0.15)  # lmerTest
+    predictive = result.predictive(model, (x[:1], [0]), key=KEY)
+    assert 1 < predictive.scale[0] / np.exp(result.params["log_sd"]) < 1.2
+
+
 def test_a_variance_of_0_has_a_profile_and_no_interval_of_no_width(rng):
     y = rng.normal(size=(6, 4))
     y = (y - 0.8 * y.mean(1, keepdims=True)).ravel()
@@ -110,6 +126,14 @@ def test_a_function_of_a_parameter_on_its_bound_has_no_interval():
     assert_allclose(errors, [np.nan, 2], 1e-5)
     with pytest.raises(ValueError, match="likelihood_ratio"):
         result.test(lambda p: p[0])
+    with pytest.raises(dfl.DomainError, match=r"row 1 rests on .* bounds"):
+        result.predictive(rates, [1, 0], key=KEY)
+
+
+def test_a_prediction_from_dependent_columns_is_refused():
+    result = dfl.fit(line, START, x := X[:, [0, 1, 1]], Y)
+    with pytest.raises(dfl.DomainError, match=r"do not identify: b\[1\], b\[2\]"):
+        result.predictive(line, x, key=KEY)
 
 
 def test_a_variance_is_tested_on_its_boundary(rng):

@@ -175,7 +175,8 @@ def as_scalar(value: Any, dtype: jnp.dtype, name: str) -> Array:
     if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
         is_array = eqx.is_array(value)
         got = f"{value.dtype} of shape {value.shape}" if is_array else f"a {type(value).__name__}"
-        raise ValueError(f"{name} must return a scalar, got {got}. Sum its terms.")
+        remedy = "Take its `.real` part." if is_array and value.shape == () else "Sum its terms."
+        raise ValueError(f"{name} must return a scalar, got {got}. {remedy}")
     return with_precision(jnp.asarray(value), dtype, name)
 
 

@@ -249,7 +249,7 @@ class Result(Outcome):
                 "variance, or a parameter on a bound, use `likelihood_ratio`."
             )
         values, gradients = np.asarray(ravel(value)[0]), np.asarray(slopes)
-        if not gradients[:, is_effect(self.direction, self.effects)].any():
+        if len(values) == 1 or not gradients[:, is_effect(self.direction, self.effects)].any():
             return wald.joint_test(values, gradients, covariance, self.small_sample)
         conditional = self.kept.conditional
         total, of_prior = conditional.shrinkage(np.pad(gradients, [(0, 0), (0, self.owned)]))
@@ -416,7 +416,8 @@ class Result(Outcome):
 
         Raises:
             ValueError: The fit has not converged.
-            DomainError: The model is not valid at many of the draws.
+            DomainError: A row reads parameters that are not identified, or only ones on their
+                bounds, or the model is not valid at most of the draws.
         """
         self._check_converged("A predictive distribution")
         return predictive(self, model, x, key, new or {}, draws)

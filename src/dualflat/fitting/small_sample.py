@@ -88,31 +88,33 @@ class OneScale(SmallSample):
 
 
 class VarianceComponents(SmallSample):
-    """A mixed model. With z = gradient @ `root`, entry k of s is zᵀ `changes[k]` z / |z|²."""
+    """A mixed model, in which s comes from how a root of the covariance changes."""
 
     places: tuple[int, ...] = eqx.field(static=True)
     """The parameters that `root` covers. A function that reads another gets the normal limit."""
     root: Array
-    """A square root of their covariance. Its first columns hold the variance parameters fixed."""
+    """A square root of their covariance, without the variances' share in that of the others."""
     changes: Array
-    """For each coordinate of the variance parameters, the slope of the covariance among those
-    first columns."""
+    """For each coordinate of the variance parameters, the difference quotient of `root`."""
+    steps: Array
+    """The steps of those differences."""
 
     def slopes(self, gradients: Array, variances: Array) -> Array:
         places, xp = np.array(self.places, int), namespace(gradients)
         is_covered = ~xp.delete(gradients, places, 1).any(1, keepdims=True)
-        return is_covered * self._along(gradients[:, places] @ on_host(self.root))
+        own = gradients[:, places]
+        return is_covered * self._along(own @ on_host(self.root), own @ on_host(self.changes))
 
     def slopes_of_parameters(self, size: int) -> Array:
-        own = self._along(on_host(self.root))
+        own = self._along(on_host(self.root), on_host(self.changes))
         xp, sources = namespace(own), np.full(size, -1)
         sources[list(self.places)] = np.arange(len(self.places))
         return xp.pad(own, [(0, 0)] * (own.ndim - 2) + [(0, 1), (0, 0)])[..., sources, :]
 
-    def _along(self, z: Array) -> Array:
-        changes = on_host(self.changes)
-        first = z[..., None, :, : changes.shape[-1]]
-        return (first @ changes * first).sum(-1).mT / or_one((z**2).sum(-1, keepdims=True))
+    def _along(self, z: Array, changes: Array) -> Array:
+        """Return s for functions whose rows of the root are z."""
+        means = z[..., None, :, :] + on_host(self.steps)[..., None, None] * changes / 2
+        return (2 * means * changes).sum(-1).mT / or_one((z**2).sum(-1, keepdims=True))
 
     def padded(self, width: int, count: int) -> "VarianceComponents":
         """Return the same with zeros added, up to `width` columns and `count` coordinates."""
@@ -120,11 +122,11 @@ class VarianceComponents(SmallSample):
         def pad(array: Array, *shape: int) -> Any:
             return np.pad(array, [(0, n - own) for n, own in zip(shape, array.shape, strict=True)])
 
-        root, changes = (
-            pad(self.root, len(self.places), width),
-            pad(self.changes, count, width, width),
+        shape, places = (len(self.places), width), self.places
+        root, changes = pad(self.root, *shape), pad(self.changes, count, *shape)
+        return VarianceComponents(
+            pad(self.bias, count), places, root, changes, pad(self.steps, count)
         )
-        return VarianceComponents(pad(self.bias, count), self.places, root, changes)
 
 
 def of_normal_response(rows: Any, point: Array, variances: Array, rank: Any) -> OneScale:

@@ -35,6 +35,8 @@ class Design:
         truth = spread * np.array(
             {"intercept": [1], "slopes": [1, 0.3, 1], "crossed": [1, 1]}[self.kind]
         )
+        if self.width == 2 and case.aside("correlation of 1", 0.5):
+            truth[2] = 0
         root = np.linalg.cholesky(self.covariance(np.r_[truth, 1]))
         self.y = (root @ rng.normal(size=len(root)))[:-2]
         self.new = {"u": 1}

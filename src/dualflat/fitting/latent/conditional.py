@@ -1,5 +1,6 @@
 """The distribution of a mixed model's coefficients and random effects, given its variances."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,13 @@ from dualflat.fitting.latent.laws import Laws
 from dualflat.fitting.latent.marginal import Marginal
 from dualflat.fitting.small_sample import VarianceComponents
 from dualflat.metrics.sparse import unit_vectors
-from dualflat.numerics.linalg import inverse_cholesky
+from dualflat.numerics.errors import ConvergenceError
+from dualflat.numerics.linalg import epsilon, inverse_cholesky
 from dualflat.numerics.special import LOG_2PI
 
-_STEP = 1e-4
-"""The step of a forward difference in the variance parameters, in their standard errors."""
+_STEPS = 1e-4, 3e-2
+"""The limits of a forward difference's step in the variance parameters, in their standard errors.
+It is long where rounding is large, as at a singular covariance."""
 _FEW_PARAMETERS = 128
 """Up to so many, the random effects get Satterthwaite's degrees of freedom too. That takes a dense
 matrix for each variance parameter, and matters less as the data grow."""
@@ -70,7 +73,11 @@ class Conditional:
     @cached_property
     def coefficient_root(self) -> np.ndarray:
         """The root for the outer coefficients, which the inner parameters follow."""
-        return self._whitened(self.found.lift @ self.root_among(self.is_coefficient))
+        columns = self.found.lift @ self.root_among(self.is_coefficient)
+        if not columns.size:
+            return columns
+        rows = self.found.joint.structure.rows.root_along(self.found.mode.point, columns)
+        return columns @ inverse_cholesky(rows.T @ rows + self._penalty(columns))
 
     @property
     def dimension(self) -> int:
@@ -100,14 +107,21 @@ class Conditional:
         count = float(table.total) * np.prod(table.y.shape[1:])
         return max(count - of_effects - self.is_coefficient.sum(), 1)
 
-    def moved(self, step: np.ndarray) -> "Conditional | None":
-        """Return it after a step in the outer parameters, or `None` if that finds no mode."""
-        found = self.marginal.integral.find(self.found.mode.point[self.found.joint.outer] + step)
-        if found is None:
-            return None
-        other = replace(self, found=found)
-        vars(other)["is_coefficient"] = self.is_coefficient
-        return other
+    def neighbours(self, step: float) -> Iterator[tuple[float, "Conditional"]]:
+        """Yield it after a step along each variance coordinate, with that step.
+
+        The step is backwards if the model's domain ends ahead.
+        """
+        outer = self.found.mode.point[self.found.joint.outer]
+        for axis in self.variance_root.T:
+            for length in step, -step:
+                if (found := self.marginal.integral.find(outer + length * axis)) is not None:
+                    break
+            else:
+                raise ConvergenceError("The random effects have no mode beside the estimate.")
+            other = replace(self, found=found)
+            vars(other)["is_coefficient"] = self.is_coefficient
+            yield length, other
 
     def redrawn(self, key: Array) -> np.ndarray:
         """Return the estimate with fresh effects from their fitted distribution.
@@ -127,25 +141,43 @@ class Conditional:
         return point
 
     def small_sample(self) -> VarianceComponents:
-        """Return the slopes of the covariance in the variance parameters, by differences."""
-        found, joint, laws = self.found, self.found.joint, self.found.joint.structure.laws
-        places, point = covered_places(laws), found.mode.point
+        """Return the slopes of the covariance's root in the variance parameters, by differences."""
+        joint, places = self.found.joint, covered_places(self.found.joint.structure.laws)
+        rounding = epsilon(self.frame) * self.found.magnitude
+        (root, volume), steps, changes, bias = self._root(places), [], [], []
+        for step, other in self.neighbours(np.clip(rounding**0.5, *_STEPS)):
+            own_root, own_volume = other._root(places)
+            steps.append(step)
+            changes.append((own_root - root) / step)
+            bias.append((own_volume - volume) / step)
+        others = (unit_vectors(joint.size, joint.outer) @ self.variance_root)[list(places)]
+        slopes = np.reshape(changes, (len(steps), *root.shape))
+        slopes = np.pad(slopes, [(0, 0), (0, 0), (0, others.shape[1])])
+        fields: Any = np.array(bias), places, np.hstack([root, others]), slopes, np.array(steps)
+        return VarianceComponents(*fields)
+
+    def _root(self, places: tuple[int, ...]) -> tuple[np.ndarray, float]:
+        """Return a root of the covariance among those of the user's parameters, and ½ log det of
+        that of the outer coefficients."""
+        joint, factor = self.found.joint, self.found.factor
         is_covered = np.isin(joint.inner, places)
         if is_covered.all():
-            inner = found.factor.colour(np.eye(len(joint.inner)))
-        else:  # The pooled information takes out the covariates' collinearity before the solve.
+            inner = factor.colour(np.eye(len(joint.inner)))
+        elif is_covered.any():  # The pooled information takes out collinearity before the solve.
             axes = unit_vectors(joint.size, joint.inner[is_covered])
-            axes = axes @ joint.structure.rows.root_along(point, axes).T if axes.size else axes
-            inner = found.factor.solve(axes[joint.inner])
-        root = self._whitened(np.hstack([joint.among_all(inner), self.coefficient_root]))
-        width, here = root.shape[1], self._information(point, root)
-        steps = _STEP * (found.lift @ self.variance_root).T
-        changes = [(here - self._information(point + step, root)) / _STEP for step in steps]
-        slopes: Any = np.reshape(changes, (len(steps), width, width))
-        bias = slopes.diagonal(0, 1, 2)[:, inner.shape[1] :].sum(1) / 2
-        others = unit_vectors(joint.size, joint.outer) @ self.variance_root
-        whole: Any = np.hstack([laws.frames.multiplied(root), others])
-        return VarianceComponents(bias, places, whole[list(places)], slopes)
+            axes = (axes @ joint.structure.rows.root_along(self.found.mode.point, axes).T)[
+                joint.inner
+            ]
+            inner = factor.solve(axes)
+            inner = inner @ inverse_cholesky(axes.T @ inner)
+        else:
+            inner = np.zeros((len(joint.inner), 0))
+        whole = np.hstack([joint.among_all(inner), self.coefficient_root])
+        # Those rows of the coefficients' root are a fixed triangle times a varying one.
+        own = self.coefficient_root[self.is_coefficient & ~joint.is_inner]
+        fixed = self.root_among(self.is_coefficient)[self.is_coefficient[joint.outer]]
+        volume = np.log(abs(scipy.linalg.solve_triangular(fixed, own, lower=True).diagonal())).sum()
+        return joint.structure.laws.frames.multiplied(whole)[list(places)], volume
 
     def shrinkage(self, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the covariance of some linear functions, and the part that the effects' own
@@ -157,7 +189,7 @@ class Conditional:
         )
         columns = joint.among_all(self.found.factor.solve(pulled[joint.inner]))
         columns += root @ (root.T @ pulled)
-        return pulled.T @ columns, self._penalty(self.found.mode.point, columns)
+        return pulled.T @ columns, self._penalty(columns)
 
     def flat_directions(self) -> tuple[int, float]:
         """Return the number of directions that no distribution holds, such as a smooth's line.
@@ -172,25 +204,14 @@ class Conditional:
         log_det = np.linalg.slogdet(flat.T @ self.found.factor.solve(flat))[1]
         return count, -(log_det + count * LOG_2PI) / 2
 
-    def _whitened(self, columns: np.ndarray) -> np.ndarray:
-        """Return the columns made orthonormal in the joint information, by Gram-Schmidt."""
-        information = self._information(self.found.mode.point, columns)
-        return columns @ inverse_cholesky(information) if columns.size else columns
-
-    def _information(self, point: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return the Fisher information of the rows and the effects, among some directions."""
-        if not columns.size:
-            return np.zeros((0, 0))
-        root = self.found.joint.structure.rows.root_along(point, columns)
-        return root.T @ root + self._penalty(point, columns)
-
-    def _penalty(self, point: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def _penalty(self, columns: np.ndarray) -> np.ndarray:
         """Return the precision of the effects' own distribution, among some directions."""
+        point = self.found.mode.point
         structure = self.found.joint.structure
         laws, offsets = structure.laws, columns.copy()
         if structure.in_means.any():
             offsets[laws.effects] -= structure.prior.push(point, columns)[1][0]
-        values = structure.prior.law(point).precision * np.where(laws.rows == laws.columns, 0.5, 1)
+        values = self.found.mode.precision * np.where(laws.rows == laws.columns, 0.5, 1)
         lower = scipy.sparse.coo_array((values, (laws.rows, laws.columns)), (point.size,) * 2)
         half = offsets.T @ (lower @ offsets)
         return half + half.T

@@ -119,7 +119,7 @@ class MixedModel(Estimator):
             except DomainError:  # As in any traced fit, bad data fail only their own member.
                 return failure
             optional = failure.optional | _filled(result.optional)
-            count, width, _ = failure.optional["small_sample"].changes.shape
+            count, _, width = failure.optional["small_sample"].changes.shape
             optional["small_sample"] = optional["small_sample"].padded(width, count)
             return replace(result, optional=optional)
 
@@ -145,7 +145,7 @@ class MixedModel(Estimator):
         is_large = size > MAX_FRAME_DIMENSION
         others = {"sides": nowhere.astype(np.int32), "vanished": nowhere, "integration": UNCHECKED}
         places, count = covered_places(self.laws), size - len(self.laws.effects)
-        empty: Any = np.zeros(0), places, np.zeros((0, 0)), np.zeros((0, 0, 0))
+        empty: Any = np.zeros(0), places, np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0)
         width = len(places) + size - self.laws.given.start.size
         small_sample = VarianceComponents(*empty).padded(width, count)
         others |= {"pinned": nowhere, "flat": np.zeros(2), "small_sample": small_sample}

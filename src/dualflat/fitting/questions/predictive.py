@@ -6,7 +6,8 @@ degrees of freedom. A normal response that is linear in the draws then has Stude
 Any other gets the mixture of its draws, spread to the variance that a t distribution would have.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,7 +24,9 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.effects import new_shapes, with_new_groups
 from dualflat.fitting.prediction import Predictor
 from dualflat.fitting.small_sample import OneScale, Reference
-from dualflat.numerics.errors import ConvergenceError, DomainError, check_count, check_size
+from dualflat.fitting.summary import listing
+from dualflat.numerics.errors import DomainError, check_count, check_size
+from dualflat.numerics.linalg import generic, or_one
 from dualflat.numerics.tolerances import acceptance_tolerance
 from dualflat.staging.tracing import Staged
 
@@ -31,7 +34,7 @@ _STEP = 1e-2
 """The step of a difference, in standard errors. A large fit's probes would blur a finer one."""
 _RUNG = 1.03
 """A row's spread is rounded to a power of this. Each power costs one evaluation of all rows."""
-_MAX_INVALID = 0.01
+_MAX_INVALID = 0.5
 """The largest share of a row's draws that may lie outside the model's domain, and be left out."""
 _MAX_HALVINGS = 30
 
@@ -42,6 +45,8 @@ class _Source(NamedTuple):
     point: np.ndarray
     deviations: np.ndarray
     """The draws of the coefficients and the known effects less their mean, as rows."""
+    step: float = 0.0
+    """The step in the variance parameters that leads here from the estimate."""
 
 
 @np.errstate(all="ignore")
@@ -54,7 +59,7 @@ def predictive(
     count: int,
 ) -> Distribution:
     """Return what `Result.predictive` describes, for a result that has converged."""
-    half = -(-check_count(count, "draws") // 2)
+    half = max(-(-check_count(count, "draws") // 2), 2)
     optimum, conditional = result.kept.optimum, result.kept.conditional
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
     shapes = new_shapes(result.effects, new)
@@ -80,6 +85,8 @@ def predictive(
             points = np.clip(points, optimum.limits.lower, optimum.limits.upper)
         return predictor.at_each(_each(extend, points.astype(source.point.dtype), spread * noise))
 
+    _check_determined(result, lambda offset: at(sources[0], 0, offset)[0], sources[0], dispersions)
+
     def variance(source: _Source) -> np.ndarray:
         """Return each row's v to first order in the draws, with a normal response's own in it."""
         p = at(source, _STEP)[0]
@@ -95,8 +102,8 @@ def predictive(
         if isinstance(small_sample, OneScale):
             slopes = np.full((total.size, 1), small_sample.slope)
         else:
-            changes = [variance(source) / total - 1 for source in sources[1:]]
-            slopes = np.reshape(changes, (-1, total.size)).T / _STEP
+            changes = [(variance(own) / total - 1) / own.step for own in sources[1:]]
+            slopes = np.reshape(changes, (-1, total.size)).T
         own = small_sample.reference(np.nan_to_num(slopes, posinf=0))
         reference = Reference(*(np.reshape(a, total.shape) for a in own))
 
@@ -105,6 +112,36 @@ def predictive(
         fields = reference.degrees_of_freedom, centre.loc, reference.inflation * np.sqrt(total)
         return StudentT(*(np.asarray(a, centre.dtype) for a in fields))
     return _mixture(lambda spread: at(sources[0], spread, dispersions), reference)
+
+
+def _check_determined(
+    result: Any, at: Callable[[np.ndarray], Any], source: _Source, dispersions: Any
+) -> None:
+    """Refuse a row whose error is not known, since it reads a parameter that the data do not
+    identify, or only parameters on their bounds. `at` gives the distributions at offsets."""
+    point, conditional = source.point, result.kept.conditional
+    is_read = ~np.asarray(conditional is not None and conditional.found.joint.structure.is_variance)
+    is_identified, padding = np.asarray(result.is_identified), (0, result.owned)
+    sides = np.pad(result.optional.get("sides", 0 * is_identified), padding) * is_read
+    is_lost = np.pad(~is_identified, padding) & is_read
+    nudge = _STEP * or_one(abs(point)) * abs(generic(point.shape, point.dtype))
+    if not (is_lost.any() or sides.any()):
+        return
+    offsets = np.zeros_like(source.deviations)
+    offsets[1], offsets[2] = is_lost * nudge, -sides * nudge
+    offsets[3:] = (source.deviations + dispersions)[3:]
+    leaves = [np.asarray(a).reshape(*a.shape[:2], -1) for a in jax.tree.leaves(at(offsets))]
+    has_moved = np.any([(a != a[0]).any(2) for a in leaves], 0)
+    for row in np.flatnonzero(has_moved[1])[:1]:
+        raise DomainError(
+            f"The prediction for row {row} reads parameters that the data do not identify: "
+            f"{listing([*compress(result.names, is_lost)])}. Drop or fix the dependent ones."
+        )
+    for row in np.flatnonzero(has_moved[2] & ~has_moved[3:].any(0))[:1]:
+        raise DomainError(
+            f"The prediction for row {row} rests on parameters that lie on their bounds, and have "
+            'no standard error. `interval(method="profile")` shows how far from those they may be.'
+        )
 
 
 def _normals(rng: np.random.Generator, half: int, size: int) -> np.ndarray:
@@ -149,18 +186,15 @@ def _mixed_draws(
     ends = np.cumsum([conditional.dimension, root.shape[1]])
     known, of_dispersions, noise = np.split(normals(ends[-1] + fresh), ends, 1)
 
-    def sources() -> Iterator[_Source]:
-        yield _Source(point, conditional.deviations(known.T).T)
-        for step in _STEP * conditional.variance_root.T:
-            if (other := conditional.moved(step)) is None:
-                raise ConvergenceError("The random effects have no mode beside the estimate.")
-            yield _Source(other.found.mode.point, other.deviations(known.T).T)
-
+    sources = [
+        _Source(own.found.mode.point, own.deviations(known.T).T, step)
+        for step, own in chain([(0.0, conditional)], conditional.neighbours(_STEP))
+    ]
     dispersions = np.zeros((len(known), point.size))
     dispersions[:, joint.outer] = _split_normal(
         conditional.marginal.loss, point[joint.outer], root, of_dispersions
     )
-    return [*sources()], dispersions, noise
+    return sources, dispersions, noise
 
 
 def _split_normal(
