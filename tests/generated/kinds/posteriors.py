@@ -128,7 +128,7 @@ def groups(case):
 
 def run(case):
     problem = case.pick(
-        "shape of posterior", {f.__name__: f for f in (modes, skewed, tails, funnel, groups)}
+        "shape of posterior", {f.__name__: f for f in (skewed, modes, tails, funnel, groups)}
     )(case)
     size = len(problem.mean)
     unit = case.magnitude("unit", 0.1, 10)
