@@ -202,6 +202,13 @@ class Distribution(Printable):
         """
         return self
 
+    def as_member_of(self, family: type) -> "Distribution":
+        """The same distribution as an instance of a wider `family` that holds it, or else itself.
+
+        A divergence between two classes then has the closed form of the wider one.
+        """
+        return self
+
     def finite_support(self) -> Array | None:
         """Every possible observation, if they are few and the density has no smooth extension."""
         return None

@@ -3,10 +3,13 @@
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.kullback_leibler import kl
+from dualflat.distributions.multivariate_normal import MultivariateNormal
+from dualflat.distributions.normal import Normal
 from dualflat.numerics.arrays import Shape
 from dualflat.numerics.domains import Domain, vectors
 
@@ -66,6 +69,12 @@ class Independent(Distribution):
 
     def rough(self) -> Distribution:
         return eqx.tree_at(lambda p: p.entries, self, self.entries.rough())
+
+    def as_member_of(self, family: type) -> Distribution:
+        if family is not MultivariateNormal or not isinstance(self.entries, Normal):
+            return self
+        identity = jnp.eye(self.event_shape[0], dtype=self.dtype)
+        return MultivariateNormal(self.mean, self.variance[..., None] * identity)
 
     @property
     def closed_support(self) -> Domain:

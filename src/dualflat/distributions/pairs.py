@@ -25,6 +25,12 @@ def check_pair(p: Distribution, q: Distribution) -> None:
         raise ValueError(f"Event shapes differ: {p.event_shape} and {q.event_shape}.")
 
 
+def in_common_family(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
+    """Check a pair. If the family of one holds the other, return both as its members."""
+    check_pair(p, q)
+    return p.as_member_of(type(q)), q.as_member_of(type(p))
+
+
 def check_same_class(p: Distribution, q: Distribution) -> None:
     check_pair(p, q)
     if type(p) is not type(q):

@@ -17,7 +17,12 @@ from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.base import computed
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.integrals import Rule, escapes, logs_at, rule_for, standardised
-from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
+from dualflat.distributions.pairs import (
+    as_divergence_of,
+    broadcast_pair,
+    check_pair,
+    in_common_family,
+)
 from dualflat.distributions.paths import on_geodesic
 from dualflat.distributions.validity import is_poisoned
 from dualflat.execution.marks import Mark, marked
@@ -97,7 +102,7 @@ def _read_number(value: Numbers, name: str, p: Distribution, domain: Domain) -> 
 
 def _scaled_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool) -> Array:
     """log ∫ pᵃ q¹⁻ᵃ / (a (a − 1)), which is KL(p ‖ q) at a = 1 and KL(q ‖ p) at a = 0."""
-    check_pair(p, q)
+    p, q = in_common_family(p, q)
     is_flat = type(p) is type(q) and isinstance(p, ExponentialFamily)
     q = check_same_family(p, q) if is_flat else q
     values = _over_pairs(_closed_renyi if is_flat else _integrated_renyi, p, q, a, is_fixed)

@@ -10,7 +10,7 @@ from dualflat.distributions import Distribution, Mixture, MultivariateNormal, No
 from dualflat.distributions.base import computed
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import log_density
-from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, check_pair
+from dualflat.distributions.pairs import as_divergence_of, broadcast_pair, in_common_family
 from dualflat.divergences.quantiles import Cumulative, least_tail, tabulate
 from dualflat.execution.marks import Mark, marked
 from dualflat.execution.policy import lazy_jit
@@ -28,7 +28,7 @@ def wasserstein_squared(p: Distribution, q: Distribution) -> Array:
 
     Both are multivariate normal, or both univariate: continuous, or on counts below 16,384.
     """
-    check_pair(p, q)
+    p, q = in_common_family(p, q)
     return computed(_wasserstein(p, q), "The transport cost", p, q)
 
 
