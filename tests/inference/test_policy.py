@@ -66,21 +66,18 @@ def test_a_tabular_step_is_multiplicative_weights_within_the_limit(max_kl):
         assert_allclose(new, softmax(np.log(old) + step.step_size * advantages, 1), rtol=1e-6)
         assert_allclose(step.kl, shares @ rel_entr(old, new).sum(1), rtol=1e-8)
         assert_allclose(step.gain, shares @ ((new - old) * advantages).sum(1), rtol=1e-8)
-        assert max_kl / 10 < step.kl <= max_kl
-        halvings = np.log2(
-            np.sqrt(2 * max_kl / (shares @ (old * advantages**2).sum(1))) / step.step_size
-        )
-        assert_allclose(halvings, np.round(halvings), atol=1e-6)
+        assert 0.99 * max_kl <= step.kl <= max_kl
         assert (step.failed, step.damping) == (False, 0)
 
 
-def test_a_step_that_the_quadratic_model_misjudges_is_halved():
+def test_a_step_that_the_quadratic_model_misjudges_ends_at_the_limit():
     logits = np.tile([0, -6, -50.0], (4, 1))
     step = dfl.trpo_step(
         tabular, logits, np.zeros(12, int), np.ones(12, int), np.ones(12), max_kl=0.05
     )
-    assert step.params[0, 1] - step.params[0, 0] + 6 == pytest.approx(6.36735 / 2, rel=1e-6)
-    assert step.kl == pytest.approx(0.0477564, rel=1e-6)
+    true_kl = rel_entr(softmax(logits[0]), softmax(step.params[0])).sum()
+    assert step.kl == pytest.approx(true_kl, rel=1e-9)
+    assert 0.99 * 0.05 <= true_kl <= 0.05
 
 
 def test_damping_and_the_solvers_status():

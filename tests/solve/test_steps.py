@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.special import expit, rel_entr
 
 import dualflat as dfl
 from dualflat import potentials
@@ -133,8 +134,27 @@ BERNOULLI = dfl.Geometry.from_model(lambda t: dfl.Bernoulli(logits=t))
 @pytest.mark.jax_version
 def test_the_trust_region_holds_for_the_true_divergence():
     new, state = stepped(dfl.trust_region(BERNOULLI, 0.05), -6.0, -1.0)
-    assert new + 6 == pytest.approx(6.36735 / 2, rel=1e-6)
-    assert state.divergence == pytest.approx(0.0477564, rel=1e-6)
+    assert state.divergence == pytest.approx(bernoulli_kl(-6.0, new), rel=1e-9)
+    assert 0.99 * 0.05 <= state.divergence <= 0.05
+
+
+def bernoulli_kl(a, b):
+    return rel_entr(expit([a, -a]), expit([b, -b])).sum()
+
+
+@pytest.mark.parametrize("start", [-6.0, -2.0, 0.0, 1.0])
+def test_a_trust_region_uses_its_budget_whichever_way_the_quadratic_model_errs(start):
+    new, _ = stepped(dfl.trust_region(BERNOULLI, 0.2), start, -1.0)
+    assert 0.99 * 0.2 <= bernoulli_kl(start, new) <= 0.2
+
+
+def test_a_limit_that_cannot_be_reached_sends_no_step_far_or_to_the_edge():
+    bounded = dfl.Geometry.from_divergence(lambda a, b: -jnp.expm1(-jnp.sum((a - b) ** 2) / 2))
+    new, _ = stepped(dfl.trust_region(bounded, 2.0), 0.0, -1.0)
+    assert new == pytest.approx(2, rel=1e-6)
+    half_line = dfl.Geometry.from_model(lambda t: dfl.Normal(jnp.sqrt(t) ** 2, 1.0))
+    new, _ = stepped(dfl.trust_region(half_line, 4.5), 1.0, 1.0)
+    assert new == pytest.approx(1 - 3 / 4, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +170,7 @@ def test_a_trust_region_for_a_bare_density_that_comes_with_the_batch():
     geometry = dfl.Geometry.from_model(lambda t: lambda x: -t[0] * x, interval=(0, np.inf))
     new, state = stepped(dfl.trust_region(None, 0.1), np.ones(1), np.ones(1), geometry=geometry)
     assert state.divergence == pytest.approx(dfl.kl(dfl.Exponential(1.0), dfl.Exponential(new[0])))
-    assert 0.02 < state.divergence <= 0.1
+    assert 0.099 < state.divergence <= 0.1
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,14 @@ from jax import Array
 
 from dualflat.numerics.control import select
 from dualflat.numerics.linalg import epsilon, huge
+from dualflat.numerics.tolerances import rounding_tolerance
 
 _MAX_TRIALS = 60
+_ENOUGH = 0.99
+"""The share of a divergence's limit that a step must use. Each further digit costs a trial."""
+_MAX_GROWTH = 16
+"""How many times longer than the quadratic model's a step may be. A bounded divergence never
+reaches a limit above its bound, so the search for that limit has to end somewhere."""
 
 
 class Probe(NamedTuple):
@@ -108,3 +114,65 @@ def backtrack(is_allowed: Callable[[Array], Array], time: Array, least: float = 
         return shorter, is_allowed(shorter) | (shorter == 0)
 
     return jax.lax.while_loop(lambda carry: ~carry[1], halve, (2 * time, jnp.array(False)))[0]
+
+
+class _Crossing(NamedTuple):
+    time: Array
+    """The next trial."""
+    short: Array
+    """The longest time so far that obeys the limit, or 0."""
+    long: Array
+    """The shortest time so far that breaks it, or ∞."""
+    result: Array
+    """The first time that obeyed the limit, until one is found that uses it."""
+    last: Array
+    """The logarithms of the last trial's time and of its share of the limit."""
+    trials: Array
+    done: Array
+
+
+def time_at_limit(
+    divergence: Callable[[Array], Array], limit: Array | float, guess: Array, longest: Array | float
+) -> Array:
+    """A time up to `longest` at which `divergence(time)` is between 99% and 100% of `limit`.
+
+    The divergence is 0 at time 0, and NaN outside its domain. `guess` is where its quadratic model
+    reaches the limit. The secant method runs on the logarithms of both, in which any power law is
+    a line, and bisection keeps it inside its bracket.
+
+    The result always obeys the limit. It is `longest` if that time does. Where the divergence
+    levels off below the limit, or its domain ends first, the result is the first trial that obeyed,
+    or 0. A step therefore does not run up to the edge of the domain in search of the limit.
+    """
+    guess = jnp.minimum(guess, longest)
+    ceiling = jnp.minimum(_MAX_GROWTH * guess, longest)
+
+    def advance(before: _Crossing) -> _Crossing:
+        time, value = before.time, divergence(before.time)
+        share = jnp.where(value == 0, 0, value / limit).astype(time.dtype)
+        obeys = value <= limit
+        short, long = jnp.where(obeys, time, before.short), jnp.where(obeys, before.long, time)
+        here = jnp.log(jnp.stack([time, share]))
+        run, rise = here - before.last
+        power = jnp.where(before.trials == 0, 2, rise / run)
+        factor = ((1 + _ENOUGH) / 2 / share) ** (1 / power)
+        secant = jnp.minimum(time * jnp.maximum(factor, 1 / _MAX_GROWTH), ceiling)
+        middle = jnp.select(
+            [long == jnp.inf, short == 0], [ceiling, long / 2], short * jnp.sqrt(long / short)
+        )
+        # Every fourth trial bisects, so that a secant which creeps cannot use up the trials.
+        is_trusted = (short < secant) & (secant < long) & (before.trials % 4 != 3)
+        is_trusted &= jnp.isfinite(share)
+        is_found = obeys & ((share >= _ENOUGH) | (time >= longest) | (limit == jnp.inf))
+        result = jnp.where(is_found | (obeys & (before.short == 0)), time, before.result)
+        is_cornered = (short >= ceiling) | (long - short < rounding_tolerance(time) * short)
+        done = is_found | is_cornered | (before.trials + 1 == _MAX_TRIALS)
+        following = jnp.where(is_trusted, secant, middle)
+        return _Crossing(following, short, long, result, here, before.trials + 1, done)
+
+    zero = jnp.zeros_like(guess)
+    is_void = ~((guess > 0) & (guess < jnp.inf))
+    first = _Crossing(
+        guess, zero, zero + jnp.inf, zero, jnp.stack([zero, zero]), jnp.int32(0), is_void
+    )
+    return jax.lax.while_loop(lambda crossing: ~crossing.done, advance, first).result

@@ -16,7 +16,7 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.geometry import Geometry
 from dualflat.numerics.domains import check_positive
 from dualflat.numerics.linalg import or_one
-from dualflat.numerics.line_search import backtrack
+from dualflat.numerics.line_search import backtrack, time_at_limit
 from dualflat.numerics.tolerances import rounding_tolerance
 from dualflat.solve.spaces.natural import NaturalSpace, Path
 from dualflat.solve.transformations.base import (
@@ -57,10 +57,13 @@ def trust_region(
 ) -> optax.GradientTransformationExtraArgs:
     """Natural gradient steps whose true divergence, D(old, new), is at most `max_divergence`.
 
-    A step goes as far as the quadratic model allows, and no further than `learning_rate` times the
-    natural gradient. It is then halved until it obeys the limit. `update` also takes `geometry=`,
-    for one that depends on the batch, and `value_fn=`, a loss that the step must not raise. As
-    in optax's line searches, `value_fn` is given the other keyword arguments that it accepts.
+    A step follows the natural gradient until its divergence is between 99% and 100% of the limit,
+    but no further than `learning_rate` times the natural gradient. If the divergence levels off
+    below the limit, the step is that of the quadratic model.
+
+    `update` also takes `geometry=`, for one that depends on the batch, and `value_fn=`, a loss. The
+    step is then halved until it does not raise that loss. As in optax's line searches, `value_fn`
+    is given the other keyword arguments that it accepts.
 
     The natural gradient comes from at most `max_products` steps of conjugate gradients. `damping`
     times the identity is added to the metric, which keeps a network from moving far in directions
@@ -130,18 +133,23 @@ def _trusted_step(
     curve = near.curve(found.solution)
     length = near.length(found.solution)
     fastest = (rate * unit).astype(point.dtype)
+    budget = (1 - slack) * limit
+
+    def arrive(time: Array) -> tuple[Array, Array]:
+        new = space.position(point + difference(curve(time), point))
+        return new, jnp.where(jnp.isfinite(new).all(), space.divergence(point, new), jnp.nan)
 
     def is_allowed(time: Array) -> Array:
-        new = space.position(point + difference(curve(time), point))
-        allowed = jnp.isfinite(new).all() & (space.divergence(point, new) <= (1 - slack) * limit)
+        new, divergence = arrive(time)
+        allowed = divergence <= budget
         # A step that rounds to nothing is no success, unless the learning rate asked for it.
         allowed &= (new != point).any() | (time == fastest)
         return allowed if loss is None else allowed & (loss(units * new) <= before)
 
-    # Rounding must neither hide a breach of the limit, nor halve a step whose model is exact.
+    # Rounding must neither hide a breach of the limit, nor shorten a step whose model is exact.
     reach = jnp.sqrt(2 * (1 - 2 * slack) * limit) / or_one(length)
-    longest = jnp.minimum(fastest, reach).astype(point.dtype)
-    time = backtrack(is_allowed, jnp.where((length > 0) & (longest < jnp.inf), longest, 0))
+    guess = jnp.where(length > 0, reach, 0).astype(point.dtype)
+    time = backtrack(is_allowed, time_at_limit(lambda t: arrive(t)[1], budget, guess, fastest))
     change = jnp.where(time > 0, difference(curve(time), point), 0)
     size = jnp.where(time > 0, time / unit, 0)
     failed = (time == 0) & (gradient != 0).any()
