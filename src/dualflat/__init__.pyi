@@ -52,11 +52,12 @@ from .fitting.latent.precision import Precision
 from .fitting.latent.splines import Spline
 from .fitting.least_squares import least_squares
 from .fitting.minimize import minimize
-from .fitting.questions import likelihood_ratio
+from .fitting.questions.ratio import likelihood_ratio
 from .fitting.result import Minimum, Result
 from .geometry.centroids import bregman_centroid, centroid
 from .geometry.checks import check_divergence, check_potential
 from .geometry.curved import curved_projection, statistical_curvature
+from .geometry.dually_flat import DuallyFlat
 from .geometry.family_checks import check_family
 from .geometry.fisher_rao import fisher_rao_distance, pairwise_distances
 from .geometry.frechet import frechet_mean
@@ -135,6 +136,7 @@ __all__ = [
     "Dirichlet",
     "Distribution",
     "DomainError",
+    "DuallyFlat",
     "EquationsResult",
     "Exponential",
     "ExponentialFamily",

@@ -209,8 +209,21 @@ def test_a_geodesic_past_a_conjugate_point_is_no_distance():
 
     g = Geometry.from_divergence(lambda a, b: jnp.sum((on_sphere(a) - on_sphere(b)) ** 2) / 2)
     assert_allclose(g.distance([-0.9, 0, 0], [0.9, 0, 0]), 4 * np.arctan(0.9), rtol=1e-8)
-    with pytest.raises(dfl.ConvergenceError, match="shorter"):
+    # The straight line goes the long way round, and the short arc reaches far beyond both ends.
+    a, b = np.array([[2, 0, 0], [-2, 0.5, 0]])
+    assert_allclose(g.distance(a, b), np.arccos(on_sphere(a) @ on_sphere(b)), rtol=1e-8)
+    with pytest.raises(dfl.ConvergenceError, match="shorter"):  # This one passes through infinity.
         g.distance([-1.1, 0, 0], [1.1, 0, 0])
+
+
+def test_a_geodesic_is_found_where_the_straight_line_leaves_the_domain():
+    def metric(t):
+        """The half-plane above a sine wave. The formula is finite below the wave too."""
+        slopes = jnp.array([[1, 0], [-2 * jnp.cos(t[0]), 1]])
+        return slopes.T @ slopes / (t[1] - 2 * jnp.sin(t[0])) ** 2
+
+    distance = Geometry.from_metric(metric).distance([0, 1], [np.pi, 1])
+    assert_allclose(distance, np.arccosh(1 + np.pi**2 / 2), rtol=1e-8)
 
 
 def test_the_tableau_is_scipys():

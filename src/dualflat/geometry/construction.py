@@ -22,6 +22,7 @@ from dualflat.metrics import Metric
 from dualflat.numerics.arrays import Numbers, as_array, to_jax
 from dualflat.numerics.derivatives import Map
 from dualflat.numerics.errors import check_size
+from dualflat.numerics.linalg import matmul
 from dualflat.numerics.matrices import unpack
 from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
@@ -78,24 +79,30 @@ def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Bui
 
         size = jax.eval_shape(flat, point).size
 
-        def pulled_back(field: Callable[[Array], Any], name: str, indices: int) -> Staged:
+        def tensor(field: Callable[[Array], Any], name: str, indices: int, s: Array) -> Array:
             check_size(size, size ** (indices - 1), f"`{name}`", "Use `from_divergence`.")
-            shape = (size,) * indices
+            shape, given = (size,) * indices, field(chart(s))
+            value = jnp.asarray(given.dense() if isinstance(given, Metric) else given, s.dtype)
+            if value.shape != shape and not value.size == size == 1:
+                raise ValueError(
+                    f"For a point with {size} coordinates, `{name}` must return the shape "
+                    f"{shape}, got {value.shape}."
+                )
+            return value.reshape(shape)
 
-            def tensor(s: Array) -> Array:
-                given = field(chart(s))
-                value = jnp.asarray(given.dense() if isinstance(given, Metric) else given, s.dtype)
-                if value.shape != shape and not value.size == size == 1:
-                    raise ValueError(
-                        f"For a point with {size} coordinates, `{name}` must return the shape "
-                        f"{shape}, got {value.shape}."
-                    )
-                return in_frame(value.reshape(shape), jax.jacfwd(flat)(s))
+        def pulled_back(field: Callable[[Array], Any], name: str, indices: int) -> Staged:
+            return stage(
+                lambda s: in_frame(tensor(field, name, indices, s), jax.jacfwd(flat)(s)), point
+            )
 
-            return stage(tensor, point)
+        def approach(s: Array, other: Array) -> tuple[Array, Array]:
+            here, pull = jax.vjp(flat, s)
+            step = flat(other) - here
+            lowered = matmul(tensor(metric, "metric", 2, s), step)
+            return pull(lowered)[0], matmul(lowered, step)
 
         cubic = None if cubic_tensor is None else pulled_back(cubic_tensor, "cubic_tensor", 3)
-        return MetricSource(pulled_back(metric, "metric", 2), cubic)
+        return MetricSource(pulled_back(metric, "metric", 2), cubic, stage(approach, point, point))
 
     return build
 

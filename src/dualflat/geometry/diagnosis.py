@@ -10,10 +10,9 @@ from jax import Array
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.densities import Sampled
 from dualflat.geometry.faults import describe, examine, has_kink, null_directions, raise_for_point
+from dualflat.geometry.flatness import departures
 from dualflat.geometry.operations import frame_of
 from dualflat.geometry.sources import Source
-from dualflat.numerics.linalg import epsilon
-from dualflat.numerics.tolerances import rounding_tolerance
 
 
 @dataclass(frozen=True)
@@ -76,23 +75,18 @@ def diagnose(source: Source, points: Array) -> Diagnosis:
     # Noise would look like curvature, and a kink hides it.
     if isinstance(source, Sampled) or any(has_kink(source, point) for point in points):
         return Diagnosis(condition, scaled, directions, None, None, dimension)
-    tolerance = rounding_tolerance(points) + 100 * epsilon(points) * scaled
-    curvature, exponential, mixture = np.asarray(_departures(source, points)).max(0) < tolerance
+    curvature, exponential, mixture = map(all, np.asarray(_vanishing(source, points)).T)
     affine_for = (1,) * bool(exponential & curvature) + (-1,) * bool(mixture & curvature)
     return Diagnosis(condition, scaled, directions, bool(curvature), affine_for, dimension)
 
 
 @lazy_jit
-def _departures(source: Source, points: Array) -> Array:
-    """The sizes of the α = +1 curvature and of the two connections, beside their rounding."""
+def _vanishing(source: Source, points: Array) -> Array:
+    """At each point, whether the curvature and each of the two connections is 0 to rounding."""
 
     def at(point: Array) -> Array:
-        local = source.at(point)
-        tensors, riemann = local.riemann(frame_of(local.metric()), jnp.ones((), point.dtype))
-        curvature, exponential, mixture = (
-            jnp.abs(a).max() for a in (riemann, tensors.exponential, tensors.mixture)
-        )
-        size = 1 + exponential + mixture
-        return jnp.stack([curvature / size**2, exponential / size, mixture / size])
+        sizes = departures(source.at(point))
+        connections = jnp.stack([sizes.exponential, sizes.mixture])
+        return jnp.append(sizes.is_flat, connections <= sizes.tolerance * sizes.size)
 
     return jax.lax.map(at, points)

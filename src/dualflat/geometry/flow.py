@@ -3,7 +3,7 @@
 A state has a position and a velocity as its first rows. Any further rows are transported along.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.dormand_prince import RESULTS, STAGES
+from dualflat.geometry.local import LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.numerics.control import when
 from dualflat.numerics.derivatives import directional
@@ -20,6 +21,18 @@ from dualflat.numerics.linalg import epsilon, matmul, or_one, solve_definite
 from dualflat.numerics.tolerances import solve_tolerance
 
 MAX_STEPS = 400
+
+
+class Motion(Protocol):
+    """A differential equation for a state. It is a pytree, so that it can be passed to `jit`."""
+
+    def __call__(self, state: Array, /) -> tuple[Array, Array]:
+        """The state's rate of change, and the metric at its position."""
+
+
+def force(local: LocalGeometry, v: Array, u: Array, alpha: Array | None) -> Array:
+    """Γ(v, u) with its index lowered. A parallel u changes at −g⁻¹ times it, along v."""
+    return directional(lambda v: local.connection(v, alpha), u)(v) / 2
 
 
 class Spray(eqx.Module):
@@ -39,10 +52,8 @@ class Spray(eqx.Module):
         local = self.source.at(x)
         metric = local.metric().dense()
         forces = [local.connection(v, self.alpha)]
-        for u in carried:
-            bend = directional(lambda v: local.connection(v, self.transport_alpha), u)(v)
-            forces.append(bend / 2)
-        return jnp.stack([v, *(-solve_definite(metric, force) for force in forces)]), metric
+        forces += [force(local, v, u, self.transport_alpha) for u in carried]
+        return jnp.stack([v, *(-solve_definite(metric, each) for each in forces)]), metric
 
 
 def lengths(metric: Array, vectors: Array) -> Array:
@@ -56,7 +67,7 @@ def rounding(metric: Array, x: Array) -> Array:
 
 
 @lazy_jit
-def _step(spray: Spray, state: Array, h: Array) -> tuple[Array, Array]:
+def _step(spray: Motion, state: Array, h: Array) -> tuple[Array, Array]:
     """The change of the state, and its error relative to the speed."""
     stages, results = (table.astype(state.dtype) for table in (STAGES, RESULTS))
 
@@ -94,7 +105,7 @@ class Integration(NamedTuple):
 
 
 def integrate(
-    spray: Spray, state: Array, duration: Any, tolerance: Any, budget: Any, record: int = 0
+    spray: Motion, state: Array, duration: Any, tolerance: Any, budget: Any, record: int = 0
 ) -> Integration:
     """Adaptive steps, at most `budget` of them. It can be differentiated in forward mode."""
 
@@ -122,7 +133,7 @@ def integrate(
 
 
 @jax.custom_jvp
-def flow(spray: Spray, state: Array, duration: Array) -> Array:
+def flow(spray: Motion, state: Array, duration: Array) -> Array:
     """The state after `duration`, or NaN if the geodesic ends before that."""
     end = integrate(spray, state, duration, solve_tolerance(state), MAX_STEPS)
     return poison(end.state, end.left == 0)
@@ -135,7 +146,7 @@ def _flow_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Arra
     end = integrate(spray, state, duration, solve_tolerance(state), MAX_STEPS, record=MAX_STEPS)
     grid = end.grid[jnp.argsort(end.grid == 0, stable=True)]
 
-    def replay(spray: Spray, state: Array, duration: Array) -> Array:
+    def replay(spray: Motion, state: Array, duration: Array) -> Array:
         @jax.checkpoint
         def advance(state: Array, h: Array) -> tuple[Array, None]:
             return when(h > 0, lambda: state + _step(spray, state, h * duration)[0], state), None

@@ -14,9 +14,11 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from dualflat.execution.policy import lazy_jit
-from dualflat.geometry import construction, embedding, operations
+from dualflat.geometry import construction, development, embedding, operations
 from dualflat.geometry.construction import Builder
+from dualflat.geometry.densities import Sampled
 from dualflat.geometry.diagnosis import Diagnosis, diagnose
+from dualflat.geometry.dually_flat import DuallyFlat
 from dualflat.geometry.faults import has_kink, raise_for_point
 from dualflat.geometry.local import Defect
 from dualflat.geometry.sources import Source
@@ -29,7 +31,7 @@ from dualflat.numerics.arrays import (
     map_batch,
     to_jax,
 )
-from dualflat.numerics.control import is_concrete
+from dualflat.numerics.control import is_concrete, is_tracing
 from dualflat.numerics.derivatives import Map, safe_sqrt
 from dualflat.numerics.domains import REAL, first_index, poison
 from dualflat.numerics.errors import (
@@ -251,6 +253,42 @@ class Geometry(eqx.Module):
         points = points.reshape(-1, points.shape[-1])
         return diagnose(self._source(points), points)
 
+    def dually_flat(self, base: Numbers, *, dtype: DTypeLike | None = None) -> DuallyFlat:
+        """Recover the affine charts θ and η and the canonical divergence, from any coordinates.
+
+        ```python
+        g = dfl.Geometry.from_model(lambda t: dfl.Exponential(jnp.exp(t[0])))
+        g.dually_flat([0.0]).divergence([0.0], [1.0])  # e - 2, the KL divergence
+        ```
+
+        Args:
+            base: One point. Both charts are 0 there, and θ has the frame of the coordinates t.
+            dtype: float64 by default. `jnp.float32` accepts fewer digits.
+
+        Returns:
+            A `DuallyFlat`, with the methods `natural(t)`, `expectation(t)` and `divergence(a, b)`.
+
+        Raises:
+            DomainError: If the geometry is curved at `base` for α = ±1, or is known only by
+                Monte Carlo. The message gives the curvature. The result's methods check the way
+                to their own points.
+        """
+        (point,) = _read({"base": base}, solver_dtype(dtype))
+        if point.ndim > 1:
+            raise ValueError(f"`base` must be one point, got shape {point.shape}.")
+        source = self._source(point)
+        if isinstance(source, Sampled):
+            raise DomainError(
+                "A Monte Carlo geometry cannot be tested for flatness, since its noise looks like "
+                "curvature. Give the model's support in place of `key`."
+            )
+        fixed, here = jax.lax.stop_gradient((source, point))
+        if is_concrete((fixed, here)) and not is_tracing():
+            raise_for_point(fixed, here, needs_inverse=True)
+            if error := development.refusal_at(fixed, here):
+                raise DomainError(f"{error}.")
+        return DuallyFlat(point, self._apply, self._origin)
+
     # Geodesics take `dtype` and `throw` as `fit` does. With `throw=False` a failure gives NaN.
 
     def exp(
@@ -317,7 +355,7 @@ class Geometry(eqx.Module):
         dtype: DTypeLike | None = None,
         throw: bool = True,
     ) -> Array:
-        """The length of the shortest path, found by a local search. Only its square is smooth at 0.
+        """The length of the shortest geodesic that is found. Only its square is smooth at 0.
 
         Coordinates with no divergence between them, such as angles 2π apart, are one point.
         """
@@ -338,28 +376,34 @@ class Geometry(eqx.Module):
     ) -> Array:
         failure = ConvergenceError(
             "No geodesic was found that stays in the domain and, for a distance, is shorter than "
-            "the paths near it. The search follows the straight line between the points, so other "
-            "coordinates may help"
+            "every other path that was tried. The geodesic may pass through a place that these "
+            "coordinates do not cover, such as a pole, so other coordinates may help"
         )
-        return self._apply(operation, vectors, failure, solver_dtype(dtype), throw, **options)
+        dtype = solver_dtype(dtype)
+        return self._apply(operation, vectors, failure, dtype, throw, points=2, **options)
 
     def _apply(
         self,
         operation: Callable[..., Any],
         vectors: dict[str, Numbers],
-        failure: Exception | None = None,
+        failure: Exception | Callable[..., Exception] | None = None,
         dtype: jnp.dtype | None = None,
         throw: bool = True,
         *,
         needs_inverse: bool = True,
+        points: int = 1,
         **options: Numbers,
     ) -> Any:
+        """Run an operation on a batch. The first `points` of the `vectors` are points.
+
+        `failure` is the error for a NaN, or a function of the source and the vectors that finds it.
+        """
         arrays = _read(vectors, dtype)
         *batch, size = arrays[0].shape
         if batch and operation in _INDICES:
             entries = size ** _INDICES[operation]
             check_size(math.prod(batch), entries, "The batch of tensors", "Pass fewer points.")
-        source, points = self._source(arrays[0]), 1 + ("end" in vectors)
+        source = self._source(arrays[0])
         options = {name: _read_option(name, value, arrays[0]) for name, value in options.items()}
         sound = [_is_sound(*jax.lax.stop_gradient((source, t))) for t in arrays[:points]]
         result, failed = _run(operation, source, sound, arrays, options)
@@ -370,6 +414,8 @@ class Geometry(eqx.Module):
             raise_for_point(source, array[index], needs_inverse=needs_inverse)
         if failure is None or has_kink(source, arrays[0][index]):
             failure = DomainError("The geometry is not smooth enough for this: look for a kink")
+        elif callable(failure):
+            failure = failure(source, *(array[index] for array in arrays))
         inputs = ", ".join(f"{name} = {a[index]}" for name, a in zip(vectors, arrays, strict=True))
         raise type(failure)(f"{failure}. Got {inputs}.")
 

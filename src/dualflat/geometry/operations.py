@@ -1,13 +1,13 @@
 """What a geometry computes, for one point of a source. `Geometry` batches and checks these."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry import shooting
-from dualflat.geometry.flow import Spray, flow
+from dualflat.geometry import search, shooting
+from dualflat.geometry.flow import Spray, flow, rounding
 from dualflat.geometry.local import LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.geometry.twins import as_twin, find_twin
@@ -169,12 +169,12 @@ def exp(source: Source, t: Array, v: Array, *, alpha: Alpha) -> Array:
 
 
 def log(source: Source, start: Array, end: Array, *, alpha: Alpha) -> Array:
-    return shooting.connect(Spray(source, alpha), start, end)[0, 1]
+    return search.connect(Spray(source, alpha), start, end)[0, 1]
 
 
 def geodesic(source: Source, start: Array, end: Array, *, times: Array, alpha: Alpha) -> Array:
     spray = Spray(source, alpha)
-    nodes = shooting.connect(spray, start, end)
+    nodes = search.connect(spray, start, end)
 
     def at(time: Array) -> Array:
         nearest = jnp.clip(jnp.round(time * shooting.SEGMENTS), 0, shooting.SEGMENTS)
@@ -186,7 +186,7 @@ def geodesic(source: Source, start: Array, end: Array, *, times: Array, alpha: A
 def transport(
     source: Source, start: Array, end: Array, v: Array, *, alpha: Alpha, along: Alpha
 ) -> Array:
-    nodes = shooting.connect(Spray(source, along), start, end)
+    nodes = search.connect(Spray(source, along), start, end)
     spray = Spray(source, along, alpha)
     duration = jnp.asarray(1 / shooting.SEGMENTS, v.dtype)
 
@@ -200,14 +200,22 @@ def squared_distance(source: Source, start: Array, end: Array) -> Array:
     fixed, first, last = jax.lax.stop_gradient((source, start, end))
     has_twin, twin = find_twin(fixed, first, last)
 
-    def to(end: Array) -> tuple[Array, Array]:
-        nodes = shooting.shortest(Spray(fixed), first, end)
-        return nodes, shooting.squared_length(Spray(fixed), nodes)
+    def to(known: Array, goal: tuple[Array, Array]) -> tuple[Array, Any]:
+        end, counts = goal
+        nodes, bound = search.shortest(Spray(fixed), first, end, known)
+        length = jnp.sqrt(shooting.squared_length(Spray(fixed), nodes))
+        return jnp.where(counts, jnp.fmin(known, length), known), (nodes, bound)
 
-    # A search that ends where it starts takes no time.
-    paths, (direct, other) = jax.lax.map(to, jnp.stack([last, jnp.where(has_twin, twin, first)]))
-    is_shorter = has_twin & (other < jnp.nan_to_num(direct, nan=jnp.inf))
+    # The twin comes first, as it is usually the nearer. Without one, a search that ends where it
+    # starts takes no time.
+    goals = jnp.stack([jnp.where(has_twin, twin, first), last]), jnp.append(has_twin, True)
+    found: Any = jax.lax.scan(to, jnp.full((), jnp.inf, end.dtype), goals)[1]
+    paths, bounds = found
+    is_shorter = has_twin & jnp.isnan(paths[1]).any()
     end = jnp.where(is_shorter, as_twin(source, end, jnp.where(is_shorter, twin, last)), end)
     spray = Spray(source)
-    nodes = jnp.where(is_shorter, paths[1], paths[0])
-    return shooting.squared_length(spray, shooting.joining(spray, nodes, start, end))
+    nodes = jnp.where(is_shorter, paths[0], paths[1])
+    square = shooting.squared_length(spray, shooting.joining(spray, nodes, start, end))
+    bound = jnp.where(has_twin, bounds.min(), bounds[1])
+    noise = 16 * rounding(Spray(fixed).metric(last), last)
+    return poison(square, square <= (bound + noise) ** 2)

@@ -1,7 +1,8 @@
 """The geodesic between two points, by multiple shooting.
 
 The path is cut into segments, so that errors cannot grow exponentially along it, and Newton's
-method joins them up. If that fails, the far end is first moved only part of the way from the start.
+method joins them up. If that fails, the far end is first moved only part of the way from the start,
+along a route. `search.py` chooses the routes.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dualflat.geometry import routes
 from dualflat.geometry.flow import (
     MAX_STEPS,
     Spray,
@@ -19,7 +21,7 @@ from dualflat.geometry.flow import (
     lengths,
     rounding,
 )
-from dualflat.numerics.control import any_in_batch, select
+from dualflat.numerics.control import any_in_batch, select, when
 from dualflat.numerics.derivatives import differentiated_as, solve_linear
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import SizeError
@@ -28,25 +30,11 @@ from dualflat.numerics.tolerances import acceptance_tolerance, solve_tolerance
 
 SEGMENTS = 6
 MAX_DIMENSION = 200
-_MAX_TURNS = 800
+MAX_TURNS = 800
+_MAX_BUDGET = MAX_STEPS // 8
 _MAX_TRIES = 8
 _LOOSE_TOLERANCE = 1e-4
-
-
-def connect(spray: Spray, start: Array, end: Array) -> Array:
-    """The states at the times k / `SEGMENTS`, or NaN. They are differentiated implicitly."""
-    nodes, _ = _shoot(*jax.lax.stop_gradient((spray, start, end)))
-    return joining(spray, nodes, start, end)
-
-
-def shortest(spray: Spray, start: Array, end: Array) -> Array:
-    """The states of a Levi-Civita geodesic, or NaN unless it is shorter than all paths near it.
-
-    They have no derivatives until they have passed through `joining`.
-    """
-    spray, start, end = jax.lax.stop_gradient((spray, start, end))
-    nodes, last = _shoot(spray, start, end)
-    return poison(nodes, _has_no_conjugate_point(last))
+"""The relative error of the geodesics on the way. A smaller move of the far end is no progress."""
 
 
 def _as_root(spray: Spray, nodes: Array, start: Array, end: Array) -> Array:
@@ -121,11 +109,12 @@ def _has_no_conjugate_point(path: _Linearised) -> Array:
 
 class _Search(NamedTuple):
     nodes: Array
-    linearised: _Linearised
     reached: Array
     """The last geodesic that was found, to some point on the way."""
     followed: Array
     """The same before its last correction, which may have led where it cannot be integrated."""
+    shares: Array
+    """Where `reached` and `followed` end: for each, the shares of the route before and after."""
     stride: Array
     """The fraction of the rest of the way that is being tried."""
     size: Array
@@ -134,11 +123,33 @@ class _Search(NamedTuple):
     budget: Array
     """The integrator's steps per segment. A bad guess must not use many."""
     is_polishing: Array
+    is_wary: Array
+    """Whether the geodesics on the way are tested for conjugate points too. Their loose tolerance
+    can fake one, so they are tested only after the search has once ended the long way round."""
     turns: Array
     done: Array
 
 
-def _shoot(spray: Spray, start: Array, end: Array) -> tuple[Array, _Linearised]:
+def shoot(
+    spray: Spray,
+    route: Array,
+    *,
+    stride: Array | float = 1.0,
+    is_minimal: Array | bool = True,
+    turns: Array | int = MAX_TURNS,
+) -> Array:
+    """The states at the times k / `SEGMENTS` of a geodesic between the ends of a route, or NaN.
+
+    They have no derivatives until they have passed through `joining`.
+
+    Args:
+        stride: The fraction of the route that is tried first. With 0 the search fails at once.
+        is_minimal: Whether to reject a Levi-Civita geodesic that passes a conjugate point, and so
+            is longer than some paths near it. The search then starts again with shorter strides.
+        turns: The most steps of Newton's method, over the whole route.
+    """
+    spray, route = jax.lax.stop_gradient((spray, route))
+    start, end = route[0], route[-1]
     if start.size > MAX_DIMENSION:
         raise SizeError(f"A geodesic between points is limited to {MAX_DIMENSION} dimensions.")
 
@@ -157,8 +168,9 @@ def _shoot(spray: Spray, start: Array, end: Array) -> tuple[Array, _Linearised]:
         jacobians, (moves, trials) = jax.vmap(jax.jacfwd(segment, has_aux=True))(now.nodes[:-1])
         metrics = jax.vmap(spray.metric)(now.nodes[:, 0])
         is_last = now.stride == 1
-        so_far = now.reached[-1, 0]
-        target = jnp.where(is_last, end, so_far + now.stride * (end - so_far))
+        covered, left = now.shares[0]
+        goal = jnp.stack([covered + now.stride * left, (1 - now.stride) * left])
+        target = routes.point_at(route, goal)
         units = jnp.sqrt(jnp.diagonal(metrics, 0, -2, -1))
         correction = _correction(_mismatch(now.nodes, moves, start, target), jacobians, units)
         nodes = (now.nodes + correction).at[0, 0].set(start).at[-1, 0].set(target)
@@ -169,17 +181,29 @@ def _shoot(spray: Spray, start: Array, end: Array) -> tuple[Array, _Linearised]:
         tolerable = jnp.where(now.is_polishing, acceptance_tolerance(end), 0.05)
         settled = size <= tolerable * scale + noise
         failed = ~settled & (~(size < 0.9 * now.size) | (now.tries == _MAX_TRIES))
+        path = _Linearised(jacobians, metrics)
+        is_judged = settled & is_minimal & (now.is_polishing | now.is_wary)
+        is_long = when(is_judged, lambda: ~_has_no_conjugate_point(path), no)
+        settled, failed = settled & ~is_long, failed | is_long
         moves_on, restarts = settled & ~is_last, failed | (settled & ~now.is_polishing)
         # Then even the last geodesic was not followed, for want of steps.
-        failed_at_once = failed & (now.tries == 0) & ~now.is_polishing
+        failed_at_once = failed & (now.tries == 0) & ~now.is_polishing & ~is_long
         reached = jnp.where(failed_at_once, now.followed, now.reached)
+        shares = jnp.where(failed_at_once, now.shares[1], now.shares)
+        move = lengths(spray.metric(now.reached[-1, 0]), target - now.reached[-1, 0])
+        so_far = jnp.minimum(1, lengths(metrics[0], now.reached[0, 1]))
+        can_retry = failed_at_once & (now.budget < _MAX_BUDGET)
+        is_stalled = failed & ~can_retry & ~is_last & (move < _LOOSE_TOLERANCE * so_far)
+        before_last = jnp.where(now.tries == 0, now.shares[0], goal)
         after = _Search(
             nodes=jnp.where(failed, reached, nodes),
-            linearised=_Linearised(jacobians, metrics),
             reached=jnp.where(moves_on, nodes, reached),
             followed=jnp.where(moves_on, now.nodes, now.followed),
+            shares=jnp.where(moves_on, jnp.stack([goal, before_last]), shares),
             stride=jnp.select(
-                [failed, moves_on], [now.stride / 3, jnp.minimum(2 * now.stride, 1)], now.stride
+                [is_stalled, failed, moves_on],
+                [0, now.stride / 3, jnp.minimum(2 * now.stride, 1)],
+                now.stride,
             ),
             size=jnp.where(restarts, jnp.inf, size),
             tries=jnp.where(restarts, 0, now.tries + 1),
@@ -187,25 +211,37 @@ def _shoot(spray: Spray, start: Array, end: Array) -> tuple[Array, _Linearised]:
                 [failed_at_once, failed, moves_on],
                 [2 * now.budget, now.budget + 1, 2 * trials.max() + 1],
                 now.budget,
-            ).clip(0, MAX_STEPS // 8),
+            ).clip(0, _MAX_BUDGET),
             is_polishing=(now.is_polishing | (settled & is_last)) & ~failed,
+            is_wary=now.is_wary,
             turns=now.turns + 1,
             done=settled & now.is_polishing,
         )
-        return select(waits, now, after)
+        anew = first._replace(stride=first.stride / 3, is_wary=~no, turns=after.turns)
+        return select(waits, now, select(is_long & ~now.is_wary, anew, after))
 
     def unfinished(now: _Search) -> Array:
-        return ~now.done & (now.turns < _MAX_TURNS) & (now.stride > epsilon(end))
+        return ~now.done & (now.turns < turns) & (now.stride > epsilon(end))
 
     one = jnp.ones((), end.dtype)
     zero = jnp.int32(0)
     no = jnp.array(False)
     state = jnp.stack([start, jnp.zeros_like(start)])
     at_rest = jnp.broadcast_to(state, (SEGMENTS + 1, *state.shape))
-    shapes = (SEGMENTS, *state.shape, *state.shape), (SEGMENTS + 1, end.size, end.size)
-    blank = _Linearised(*(jnp.zeros(shape, end.dtype) for shape in shapes))
+    whole = jnp.array([[0, 1], [0, 1]], end.dtype)
     first = _Search(
-        at_rest, blank, at_rest, at_rest, one, jnp.inf * one, zero, zero + 3, no, zero, no
+        at_rest,
+        at_rest,
+        at_rest,
+        whole,
+        stride * one,
+        jnp.inf * one,
+        zero,
+        zero + 3,
+        no,
+        no,
+        zero,
+        no,
     )
     last = jax.lax.while_loop(unfinished, turn, first)
-    return poison(last.nodes, last.done), last.linearised
+    return poison(last.nodes, last.done)

@@ -3,6 +3,8 @@
 Its connections are Γ⁽ᵅ⁾ = Γ⁽⁰⁾ − α T / 2, where Γ⁽⁰⁾ is Levi-Civita's.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,6 +21,9 @@ from dualflat.numerics.matrices import symmetric
 class MetricSource(Source):
     metric: Map
     cubic: Map | None
+    approach: Callable[[Array, Array], tuple[Array, Array]]
+    """`LocalGeometry.approach`, along the straight line in the coordinates that the metric was
+    given in. Those show which points a later chart names twice."""
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         return Intrinsic(self, point)
@@ -51,8 +56,7 @@ class Intrinsic(LocalGeometry):
         return self.metric().mv(step) + self.connection(step, jnp.asarray(alpha, step.dtype)) / 2
 
     def approach(self, other: Array) -> tuple[Array, Array]:
-        step = other - self.point
-        return self.metric().mv(step), self.source.square(self.point, step)
+        return self.source.approach(self.point, other)
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
         source, t = self.source, self.point

@@ -12,7 +12,10 @@ from dualflat.numerics.control import select
 from dualflat.numerics.linalg import matmul, or_one, solve_definite
 from dualflat.numerics.tolerances import rank_tolerance, solve_tolerance
 
-_MAX_STEPS = 100
+_MAX_STEPS = 200
+_MAX_TURN = 0.3
+"""The sine of the largest angle by which the direction may turn in one step. Longer steps could
+pass on the wrong side of a pole, and so arrive a whole period away from the nearest twin."""
 
 
 class _Approach(NamedTuple):
@@ -46,7 +49,13 @@ def find_twin(source: Source, start: Array, end: Array) -> tuple[Array, Array]:
         is_twin = is_settled & (separation < rank_tolerance(end) * apart(point) ** 2)
         radius = jnp.maximum(now.radius, 2 * length)
         # A step that ends on a steep rise has gone too far.
-        is_good = jnp.isfinite(size) & (matmul(downhill, now.direction) >= -(now.size**2) / 2)
+        onwards = matmul(downhill, now.direction)
+        is_good = jnp.isfinite(size) & (onwards >= -(now.size**2) / 2)
+        stride = lengths(metric, now.direction)
+        sideways = size**2 - (onwards / or_one(stride)) ** 2
+        is_good &= (now.size == 0) | (sideways <= (_MAX_TURN * jnp.maximum(size, now.size)) ** 2)
+        # Nor may the metric change much within a step, or the turn could go unseen.
+        is_good &= (stride <= 2 * now.size) & (now.size <= 2 * stride)
         moved = _Approach(point, direction, size, is_twin, radius, now.steps + 1)
         return select(is_good, moved, now._replace(radius=length / 4, steps=now.steps + 1))
 
