@@ -18,7 +18,8 @@ generated: $(VENV)/.has-test
 
 # The oldest versions that pyproject.toml allows, on the tests that lean most on each of them.
 FLOOR_TESTS ?= $(patsubst %,tests/%.py,data/test_inputs execution/test_numpy_rules plot/test_plot \
-	fitting/test_sparse fitting/test_transformations preconditioning/test_whitened)
+	fitting/test_sparse fitting/test_transformations inference/test_posterior_resampling \
+	preconditioning/test_whitened)
 floors: .venv-floors/.ready
 	.venv-floors/bin/pytest -n auto $(FLOOR_TESTS) $(ARGS)
 

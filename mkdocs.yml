@@ -56,6 +56,7 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
       - Which optimizer?: choosing.md
+      - From other tools: translations.md
   - Tasks:
       - Fit a model: fitting.md
       - Test and predict: inference.md

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import zlib
 
 import jax
@@ -27,6 +28,8 @@ settings.load_profile("seeded")
 def release_compiled_code():
     """Each compiled function holds memory maps, and a process may only have so many."""
     yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):  # It warns of more than 20 open figures.
+        pyplot.close("all")
     jax.clear_caches()
     gc.collect()
 

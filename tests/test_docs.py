@@ -36,11 +36,13 @@ def test_page(page, capsys):
         pytest.importorskip("torch")
         assert run(page)["loss"] < 0.1
         return
-    if page.name in ("README.md", "index.md", "equations.md"):
+    if page.name in ("README.md", "equations.md"):
         pytest.importorskip("torch")
     assert "dfl" in run(page)
+    printed = capsys.readouterr().out
+    if page.name == "README.md":  # Its second output is the demo's.
+        assert blocks(page, "text")[0] in printed
     if page.name == "tutorial.md":
-        printed = capsys.readouterr().out
         assert all(shown in printed for shown in blocks(page, "text"))
 
 

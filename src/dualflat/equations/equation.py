@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import PyTree
 
 from dualflat.data.row_functions import check_indices, stage_rows
 from dualflat.equations.points import PointSource, count_of, rows_at
+from dualflat.execution.costs import QUICK_COMPILATION
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.sharding import WHOLE, Split, on_each, split_of
 from dualflat.numerics.text import show
@@ -22,11 +22,6 @@ from dualflat.staging.tracing import Staged, full_precision
 # Larger chunks would waste more on padding, and leave a CPU's cache.
 JACOBIAN_CHUNK = 64
 RESIDUAL_CHUNK = 256
-# These options halve the wait for the first step, and slow a step by a few percent.
-_QUICK_COMPILATION: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_parallel_codegen_split_count": 1,
-} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 
 
 class NotFinite(DomainError):
@@ -130,6 +125,6 @@ def compile_together(equations: Sequence[Equation]) -> None:
                 lowered = _at_each_point.lower(
                     kernel, equation._split, equation._function, equation._start, chunk
                 )
-                jobs.append((equation, kernel, threads.submit(lowered.compile, _QUICK_COMPILATION)))
+                jobs.append((equation, kernel, threads.submit(lowered.compile, QUICK_COMPILATION)))
     for equation, kernel, job in jobs:
         equation._compiled[kernel] = job.result()

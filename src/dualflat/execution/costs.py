@@ -8,10 +8,17 @@ from math import inf, prod
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import jax
 from jax.extend.core import Jaxpr
 
 from dualflat.execution.equations import inner_traces
 from dualflat.execution.primitives import Equation, Kind, Operation
+
+QUICK_COMPILATION: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": 1,
+} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
+"""XLA's options for a long program that runs for only seconds, so that compiling is what counts."""
 
 _PER_PROGRAM = 4e-2
 _PER_EQUATION = 6e-4

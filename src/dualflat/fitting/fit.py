@@ -206,7 +206,7 @@ def fit(
         explain=partial(explain, dataset=dataset),
         present=shaped if laws is None else estimator.present,
         columns=first.tables,
-        responses=None if dataset.is_streamed else checksum(first.y, first.weights),
+        responses=checksum(first.y, first.weights) if dataset.is_whole else None,
         limits=limits,
         clusters=read_clusters(clusters, dataset) if is_clustered else None,
         sandwich=sandwich,

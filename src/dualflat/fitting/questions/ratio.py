@@ -10,7 +10,7 @@ from dualflat.fitting.effects import Effects, error_of_mean, is_effect
 from dualflat.fitting.questions.wald import joint_test
 from dualflat.metrics.sparse import unit_vectors
 from dualflat.numerics.arrays import on_host
-from dualflat.numerics.linalg import namespace
+from dualflat.numerics.linalg import matmul, namespace
 from dualflat.numerics.probing import BATCHES
 from dualflat.numerics.tolerances import acceptance_tolerance
 
@@ -83,13 +83,11 @@ def likelihood_ratio(small: Any, large: Any) -> LikelihoodRatio:
 def checksum(y: Any, weights: Any) -> Any:
     """Return a few sums that differ for other responses or weights, but not for another order."""
     y, weights = jax.tree.map(on_host, (y, np.ones(len(y), bool) if weights is None else weights))
-    xp, shape = namespace(y, weights), (-1,) + (1,) * (y.ndim - 1)
-    weights = weights.reshape(shape).astype(float)
+    xp, y, weights = namespace(y, weights), y.reshape(len(y), -1), weights.astype(float)
     # An interval may have no end, and a row of weight 0 may hold anything.
-    values = xp.where((weights > 0) & xp.isfinite(y), y, 0).astype(float)
-    angles = xp.arcsinh(values)
-    terms = 1 + 0 * angles, abs(values), xp.maximum(angles, 0), 1 + xp.sin(7 * angles)
-    return xp.stack([(weights * term).sum() for term in terms])
+    values = xp.where((weights[:, None] > 0) & xp.isfinite(y), y, 0).astype(float)
+    terms = abs(values), xp.maximum(values, 0), xp.sqrt(abs(values))
+    return xp.stack([weights.sum(), *(matmul(weights, term).sum() for term in terms)])
 
 
 def _check_comparable(small: Any, large: Any) -> None:

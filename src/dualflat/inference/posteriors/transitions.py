@@ -17,6 +17,7 @@ from jax import Array
 
 from dualflat.data.rows import over_rows
 from dualflat.distributions import Bernoulli, Categorical
+from dualflat.execution.costs import QUICK_COMPILATION
 from dualflat.inference.posteriors.density import Density, Others
 from dualflat.inference.posteriors.gaussians import Gaussian
 from dualflat.numerics.linalg import matmul
@@ -28,11 +29,6 @@ _MAX_DOUBLINGS = 9
 _DIVERGENT_ERROR = 20
 """A trajectory has diverged if its energy errs by so many nats. At the mouth of a funnel's neck,
 most unstable trajectories turn back long before they reach the usual limit of 1,000."""
-# A chain runs for about as long as it takes to compile, which these options shorten.
-_COMPILER_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_parallel_codegen_split_count": 1,
-} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 
 
 class Stratum(NamedTuple):
@@ -140,7 +136,7 @@ def _advance(
     return run._replace(u=frame.unwhiten(run.u), scores=scores), averaging
 
 
-@partial(jax.jit, compiler_options=_COMPILER_OPTIONS)
+@partial(jax.jit, compiler_options=QUICK_COMPILATION)
 def advance(*args: Any) -> tuple[Transitions, Any]:
     with full_precision():
         return _advance(*args)
