@@ -1,5 +1,6 @@
 """What is drawn against closed forms, text that stays text, and an import that changes nothing."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -66,6 +67,19 @@ def test_ellipses():
     assert_allclose(((2 * u + 3 * v) ** 2 + 2 * v**2) / 2**2 / 2, 0.1)
 
 
+def test_circles_look_round_unless_the_units_differ():
+    ax = plot.fisher_ellipses(FLAT, [[0, 0], [9, 0]])
+    ax.figure.draw_without_rendering()
+    (outline,) = drawn(ax).values()
+    assert_allclose(*np.ptp(ax.transData.transform(outline[:121]), axis=0))
+    assert (
+        plot.fisher_ellipses(
+            FLAT.reparametrize(lambda s: s / np.array([1, 1e3])), [0, 0]
+        ).get_aspect()
+        == "auto"
+    )
+
+
 def test_the_legend_is_clear_of_a_full_lattice():
     ax = plot.fisher_ellipses(FLAT, np.indices((9, 9)).T, 0.1)
     ax.figure.draw_without_rendering()
@@ -129,6 +143,17 @@ def test_a_numerical_geodesic():
     assert crookedness(np.exp(theta / 4)) < 1e-7 < 0.01 < crookedness(theta)
 
 
+def test_geodesics_and_dual_transport_in_any_geometry():
+    counts = dfl.Geometry.from_potential(Counts([0, 1]).potential)
+    (theta,) = drawn(plot.geometry_geodesics(counts, [0, 1], [2, -1], alphas=-1)).values()
+    assert crookedness(np.exp(theta)) < 1e-7 < 0.01 < crookedness(theta)
+    _, right = plot.dual_transport(counts, [0, 1], [2, -1], [1, 2], [3, 1], along=1)
+    # A vector keeps its components in θ for α = 1, and those in η = exp θ for α = −1.
+    for power, points in zip([0, 1, -1], drawn(right).values(), strict=True):
+        rates = np.exp([0, 1] + power * points[:, :1] * [2, -2])
+        assert_allclose(points[:, 1], rates @ [3, 2], rtol=1e-7)
+
+
 def test_the_simplex():
     ax = plot.simplex_geodesics(*map(dfl.Categorical, CHANCES), alphas=[0, -1, 3])
     for power, points in zip([0.5, 1, -1], drawn(ax).values(), strict=True):
@@ -148,15 +173,22 @@ def test_the_triangle_claims_a_right_angle_only_if_it_has_one(scale, sign):
     assert len(left.lines) == 4 + (sign == "=")
 
 
-def test_the_legendre_picture_stops_at_the_edge_of_the_domain():
+def test_the_legendre_picture_is_filled_by_the_stretch_between_its_points():
     left, right = (drawn(ax).values() for ax in plot.legendre(dfl.potentials.Burg(), 0.5, 4))
     (curve, tangent, gap), (conjugate, dual_tangent, dual_gap) = left, right
-    assert 0 < curve[0, 0] < 0.05
+    assert_allclose([conjugate[0, 0], curve[-1, 0]], [-2 - 1.75 / 3, 4 + 3.5 / 3], rtol=1e-3)
+    for points in (curve, conjugate):
+        assert (np.abs(np.diff(points, axis=0)) < 0.03 * np.ptp(points, axis=0)).all()
     assert_allclose(curve[:, 1], -np.log(curve[:, 0]), atol=1e-14)
     assert_allclose(tangent[:, 1], 1 - np.log(4) - tangent[:, 0] / 4)
     assert_allclose(conjugate[:, 1], -1 - np.log(-conjugate[:, 0]))
     assert_allclose(dual_tangent[:, 1], dual_tangent[:, 0] / 2 + np.log(0.5))
     assert_allclose([np.ptp(gap[:, 1]), np.ptp(dual_gap[:, 1])], 1 / 8 + np.log(8) - 1)
+
+
+def test_the_legendre_picture_stops_at_the_edge_of_the_domain():
+    curve, *_ = drawn(plot.legendre(lambda x: jnp.sum(x**2.5), 0.5, 4)[0]).values()
+    assert 0 <= curve[0, 0] < 0.05
 
 
 def test_densities():
@@ -181,6 +213,27 @@ def test_paths_and_contours_in_two_charts():
         levels = np.concatenate([[level] * len(line.vertices) for level, line in contours(ax)])
         assert_allclose(bowl(points.T**power), levels, rtol=0.02)
     assert points.min() >= 0  # A negative number has a square, but is no point of this chart.
+
+
+def test_a_result_is_drawn_from_its_iterates():
+    def loss(p):
+        return bowl([p["a"], p["b"]])
+
+    start, euclidean = {"a": 3.0, "b": 2.0}, dfl.potentials.Euclidean()
+    result = dfl.minimize(loss, start, geometry=euclidean, iterates=True)
+    ax = plot.optimizer_paths(loss, result)
+    assert_allclose(drawn(ax)["iterates"][[0, -1]], [[3, 2], [0, 0]], atol=1e-8)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("a", "b")
+    with pytest.raises(TypeError, match="Pass `iterates=True`"):
+        plot.optimizer_paths(loss, {"plain": dataclasses.replace(result, iterates=None)})
+
+
+def test_each_method_steps_straight_in_its_own_chart():
+    start, entropy = np.array([1.0, 0.5]), dfl.potentials.OrthantEntropy()
+    panels = plot.mirror_and_natural_gradient(bowl, entropy, start, 0.1, steps=1)
+    (natural, mirror), (_, in_eta, _) = (drawn(ax).values() for ax in panels)
+    assert_allclose([natural[-1], mirror[-1]], start * [[0.8, 0.6], np.exp([-0.2, -0.4])])
+    assert max(crookedness(natural), crookedness(in_eta)) < 1e-12 < 1e-4 < crookedness(mirror)
 
 
 def test_convergence_hides_no_loss():
@@ -242,6 +295,9 @@ BAD = {
     "is a batch": lambda: plot.optimizer_paths(bowl, {"a": np.ones((3, 4, 2))}),
     "out of range": lambda: plot.optimizer_paths(lambda t: t[2], {"a": [[0, 1]]}),
     "must undo": lambda: plot.two_charts(bowl, {"a": [[4, 9]]}, jnp.square, jnp.square),
+    "must be a Geometry": lambda: plot.geometry_geodesics(P, [0, 1], [1, 1]),
+    "one pair of coordinates": lambda: plot.dual_transport(FLAT, np.eye(2), *np.ones((3, 2))),
+    "must differ": lambda: plot.dual_transport(FLAT, *np.ones((4, 2))),
     "a name for each": lambda: plot.convergence([3, 2, 1]),
     "a run reaches 1": lambda: plot.convergence({"a": [3, 1]}, minimum=2),
 }

@@ -11,9 +11,11 @@ from dualflat.plot.balls import divergence_balls, fisher_ellipses
 from dualflat.plot.conjugates import legendre
 from dualflat.plot.equations import equation_residuals
 from dualflat.plot.landscapes import optimizer_paths, two_charts
-from dualflat.plot.lines import dual_geodesics, geodesics, simplex_geodesics
+from dualflat.plot.lines import dual_geodesics, geodesics, geometry_geodesics, simplex_geodesics
+from dualflat.plot.mirror import mirror_and_natural_gradient
 from dualflat.plot.residuals import diagnostics
 from dualflat.plot.series import convergence, densities, spectrum
+from dualflat.plot.transport import dual_transport
 from dualflat.plot.triangle import pythagoras
 
 __all__ = [
@@ -22,10 +24,13 @@ __all__ = [
     "diagnostics",
     "divergence_balls",
     "dual_geodesics",
+    "dual_transport",
     "equation_residuals",
     "fisher_ellipses",
     "geodesics",
+    "geometry_geodesics",
     "legendre",
+    "mirror_and_natural_gradient",
     "optimizer_paths",
     "pythagoras",
     "simplex_geodesics",

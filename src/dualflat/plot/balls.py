@@ -12,7 +12,14 @@ from dualflat.numerics.domains import POSITIVE
 from dualflat.numerics.errors import DomainError, SingularMetricError
 from dualflat.numerics.linalg import epsilon
 from dualflat.plot import canvas, grids
-from dualflat.plot.inputs import Names, read_names, read_number, read_points, read_window
+from dualflat.plot.inputs import (
+    Names,
+    check_geometry,
+    read_names,
+    read_number,
+    read_points,
+    read_window,
+)
 
 
 def fisher_ellipses(
@@ -33,9 +40,9 @@ def fisher_ellipses(
     ```
 
     An ellipse lies in the tangent plane, so a large one can reach past the edge of the domain.
+    Both axes have one scale, so circles look round, unless the coordinates differ much in units.
     """
-    if not isinstance(geometry, Geometry):
-        raise TypeError(f"`geometry` must be a Geometry, got {type(geometry).__name__}.")
+    check_geometry(geometry)
     points = read_points(centres, "`centres`")
     level = read_number(level, "`level`", POSITIVE)
     names = read_names(names, 2, centres)
@@ -60,6 +67,10 @@ def fisher_ellipses(
     canvas.draw(ax, outline, f"½ g(v, v) = {level:g}" if label is None else label, **look)
     top = rings[..., 1].max() + 0.15 * np.ptp(rings[..., 1])
     ax.update_datalim([(points[0, 0], top)])  # A full lattice leaves no other room for the legend.
+    if canvas.keep_shapes(ax, np.median(np.ptp(rings, axis=1), axis=0)):
+        # A single row or column of centres would otherwise leave the axes a thin strip.
+        middle, extent = ax.dataLim.get_points().mean(0), max(ax.dataLim.size)
+        ax.update_datalim([middle - extent / 4, middle + extent / 4])
     return _finish(ax, points, names, look["color"])
 
 
@@ -109,6 +120,7 @@ def divergence_balls(
             ax.contour(*field, [level], colors=colours, linestyles=dashes, linewidths=1.8)
     canvas.draw(ax, np.zeros((0, 2)), f"D = {level:g}" if label is None else label, **look)
     grids.show_window(ax, whole, np.isnan(measure(points[0], whole)))
+    canvas.keep_shapes(ax, np.ptp(window, axis=1))
     return _finish(ax, points, names, "black")
 
 

@@ -16,6 +16,8 @@ _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#000000", "#E69F00", "#
 _DASHES = ["-", "--", "-.", ":", (0, (5, 1.5, 1, 1.5, 1, 1.5))]
 _MARKERS = "os^Dvx"
 _ENTRY = "dualflat-entry"
+_UNLIKE = 8
+"""Coordinates in which a shape is this many times longer than wide are taken to differ in units."""
 
 
 def one_panel(ax: Axes | None) -> Axes:
@@ -57,6 +59,17 @@ def name_axes(ax: Axes, names: tuple[str, ...] | None) -> None:
         if names or not axis.get_label_text():
             text = names[i] if names else f"t[{i}]"
             axis.set_label_text(text, **verbatim(text))
+
+
+def keep_shapes(ax: Axes, sizes: np.ndarray) -> bool:
+    """Give both axes one scale, so that a circle looks round, and return whether that was done.
+
+    `sizes` are the width and the height of a typical shape. If they are unlike, one scale would
+    flatten it to a line, and each axis keeps its own.
+    """
+    if is_alike := bool(sizes.max() <= _UNLIKE * sizes.min()):
+        ax.set_aspect("equal")
+    return is_alike
 
 
 def set_title(ax: Axes, text: str) -> None:

@@ -16,6 +16,7 @@ from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
 
 _MARGIN, _SPAN = 60, 180  # Points beyond each of x and y, and steps between them.
+_ROUNDS = 6  # Each spaces the points anew, and resolves a slope some 100 times steeper.
 
 
 def legendre(
@@ -31,8 +32,9 @@ def legendre(
     dfl.plot.legendre(jnp.exp, 1.5, 0.0)
     ```
 
-    The gaps above the two tangents are the same Bregman divergence B(x, y). The curves go a third
-    of the way past each point, as far as ψ is finite and convex.
+    The gaps above the two tangents are the same Bregman divergence B(x, y). The curves go on
+    past each point until θ or η has covered a third of its way between the points, and only as far
+    as ψ is finite and convex.
     """
     x = read_number(x, "`x`")
     y = read_number(y, "`y`")
@@ -45,16 +47,19 @@ def legendre(
         raise ValueError(f"`x` and `y` must differ, but both are {x:g}.")
     point = (1,) * psi.domain.ndim
     gap = float(psi.divergence(np.reshape(x, point), np.reshape(y, point)))
-    shares = np.arange(-_MARGIN, _SPAN + _MARGIN + 1) / _SPAN
-    theta = (1 - shares) * min(x, y) + shares * max(x, y)
 
     @lazy_jit  # Here a point outside the domain gives NaN.
     def evaluate(t: Array, y: Array) -> tuple[Array, ...]:
         return psi(t), psi.gradient(t), psi.tangent(t, y), psi.tangent(jnp.zeros_like(t), t)
 
-    values = evaluate(theta.reshape(-1, *point), np.reshape(y, point))
-    heights, eta, tangent, intercepts = (np.ravel(a) for a in values)
-    kept = _convex_stretch(heights, eta)
+    shares = np.arange(-_MARGIN, _SPAN + _MARGIN + 1) / _SPAN
+    following = (1 - shares) * min(x, y) + shares * max(x, y)
+    for _ in range(_ROUNDS):
+        theta = following
+        values = evaluate(theta.reshape(-1, *point), np.reshape(y, point))
+        heights, eta, tangent, intercepts = (np.ravel(a) for a in values)
+        kept = _convex_stretch(heights, eta)
+        following = _respaced(theta, eta, kept)
     ix, iy = (_MARGIN, _MARGIN + _SPAN)[:: 1 if x < y else -1]
     phi = -intercepts  # The tangent of slope η meets the vertical axis at −φ(η).
 
@@ -70,6 +75,24 @@ def legendre(
         canvas.name_axes(ax, tuple(names))
         canvas.set_title(ax, title)
     return panels
+
+
+def _respaced(theta: np.ndarray, eta: np.ndarray, kept: slice) -> np.ndarray:
+    """New values of θ that are evenly spread over both pictures, with x and y where they were."""
+    ends = np.array([_MARGIN, _MARGIN + _SPAN])
+    # Each coordinate runs from 0 to 1 between the two points.
+    across = [(a[kept] - a[ends[0]]) / (np.ptp(a[ends]) or np.inf) for a in (theta, eta)]
+    way, margin = np.maximum.accumulate(sum(across)), _MARGIN / _SPAN
+    first = max(np.interp(-margin, a, way) for a in across)
+    last = min(np.interp(1 + margin, a, way) for a in across)
+    stops = np.interp(
+        np.arange(len(theta)),
+        [0, *ends, len(theta) - 1],
+        [first, 0, way[ends[1] - kept.start], last],
+    )
+    spaced = np.interp(stops, way, theta[kept])
+    spaced[ends] = theta[ends]
+    return spaced
 
 
 def _convex_stretch(heights: np.ndarray, slopes: np.ndarray) -> slice:
@@ -93,5 +116,8 @@ def _draw(ax: Axes, table: Numbers, kept: slice, marks: dict[str, int], labels: 
     canvas.draw(ax, [[place, below], [place, height]], labels[2], **gap)
     for name, index in marks.items():
         canvas.dots(ax, table[index, :2])
-        canvas.write(ax, name, table[index, :2], (-4, 12))
+        # Above a convex curve there is room on the side towards which it falls.
+        side = 1 if table[index + 1, 1] < table[index - 1, 1] else -1
+        canvas.write(ax, name, table[index, :2], (4 * side, 10), ha="left" if side > 0 else "right")
+    ax.margins(0.1, 0.12)
     canvas.legend(ax)

@@ -1,4 +1,4 @@
-"""Points along the α-geodesics of an exponential family, close enough to join by straight lines."""
+"""Points along α-geodesics, close enough to join by straight lines."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ from dualflat.numerics.tolerances import rank_tolerance, rounding_tolerance
 Coordinates = Callable[[Any], Any]
 """From a batch of distributions to a pair of arrays: across, and up."""
 
-_POINTS = 200
+POINTS = 201
 
 
 def natural(p: ExponentialFamily) -> np.ndarray:
@@ -49,9 +49,18 @@ def pairs(p: Any, q: Any) -> list[tuple[Any, Any]]:
 
 def trace(p: Any, q: Any, alpha: float, coordinates: Coordinates) -> np.ndarray:
     """Rows of coordinates from p to q."""
-    t, like = np.linspace(0, 1, _POINTS), jax.tree.leaves(p)[0]
+
+    def locate(t: np.ndarray) -> np.ndarray:
+        return _locate(_members(p, q, t.astype(p.dtype), alpha), coordinates)
+
+    return resolved(locate, alpha, jax.tree.leaves(p)[0])
+
+
+def resolved(locate: Callable[[np.ndarray], np.ndarray], alpha: float, like: Any) -> np.ndarray:
+    """The rows `locate(times)`, for times from 0 to 1 that leave no visible gap between rows."""
+    t = np.linspace(0, 1, POINTS)
     for _ in range(8):
-        points = _locate(_members(p, q, t.astype(p.dtype), alpha), coordinates)
+        points = locate(t)
         sizes = np.abs(points).max(0)
         noise = 100 * rounding_tolerance(like) * sizes + rank_tolerance(like) * sizes.max()
         noise += np.finfo(float).tiny
@@ -60,18 +69,18 @@ def trace(p: Any, q: Any, alpha: float, coordinates: Coordinates) -> np.ndarray:
             return points
         # A geodesic can cover most of its way in an instant. Space the times by drawn length.
         lengths = np.append(0, np.cumsum(steps + 1e-4))
-        t = np.interp(np.linspace(0, lengths[-1], _POINTS), lengths, t)
+        t = np.interp(np.linspace(0, lengths[-1], POINTS), lengths, t)
     raise DomainError(
         f"The geodesic for α = {alpha:g} jumps near {points[steps.argmax()]}. An end is on or too "
-        "near the edge of the family, or the coordinates are not continuous."
+        "near the edge of the domain, or the coordinates are not continuous."
     )
 
 
 def _locate(members: ExponentialFamily, coordinates: Coordinates) -> np.ndarray:
     points = np.asarray(coordinates(members), float)
-    if points.shape != (2, _POINTS):
+    if points.shape != (2, POINTS):
         raise ValueError(
-            f"`coordinates` must return two numbers for each of {_POINTS} distributions, as a pair "
+            f"`coordinates` must return two numbers for each of {POINTS} distributions, as a pair "
             f"of arrays. Got shape {points.shape}."
         )
     if not np.isfinite(points).all():

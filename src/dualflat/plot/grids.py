@@ -1,10 +1,12 @@
 """A user's function on many points of a plane, with NaN outside its domain."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from matplotlib.axes import Axes
 
 from dualflat.execution.policy import lazy_jit
@@ -21,14 +23,23 @@ def grid(window: np.ndarray) -> np.ndarray:
 
 
 def batched(
-    function: Callable[..., Array], name: str, shape: tuple[int, ...] = (), arguments: int = 1
+    function: Callable[..., Array],
+    name: str,
+    shape: tuple[int, ...] = (),
+    arguments: int = 1,
+    unravel: Callable[[Array], Any] = lambda t: t,
 ) -> Callable[..., np.ndarray]:
-    """A function of single points as one of arrays of them. Its result must have `shape`."""
+    """A function of single points as one of arrays of them. Its result must have `shape`.
+
+    `unravel` gives each point the form that the function takes.
+    """
     if not callable(function):
         raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
 
     def checked(*points: Array) -> Array:
-        value = jnp.asarray(function(*points), points[0].dtype)
+        result = function(*map(unravel, points))
+        is_tree = shape and not isinstance(result, Array | np.ndarray)
+        value = jnp.asarray(ravel_pytree(result)[0] if is_tree else result, points[0].dtype)
         if value.squeeze().shape != shape:
             wanted = "two coordinates" if shape else "a scalar"
             raise ValueError(f"{name} must return {wanted}, got shape {value.shape}.")

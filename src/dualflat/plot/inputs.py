@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dualflat.geometry.geometry import Geometry
 from dualflat.numerics.arrays import Numbers, as_array
 from dualflat.numerics.domains import REAL, Domain
 
@@ -33,6 +34,18 @@ def read_points(value: Numbers, name: str) -> np.ndarray:
             f"{name} must have two coordinates along the last axis, got shape {points.shape}."
         )
     return points.reshape(-1, 2)
+
+
+def read_point(value: Numbers, name: str) -> np.ndarray:
+    """One point or vector of a plane."""
+    if len(points := read_points(value, name)) != 1:
+        raise ValueError(f"{name} must be one pair of coordinates, got {len(points)} pairs.")
+    return points[0]
+
+
+def check_geometry(geometry: object) -> None:
+    if not isinstance(geometry, Geometry):
+        raise TypeError(f"`geometry` must be a Geometry, got {type(geometry).__name__}.")
 
 
 def read_window(window: Numbers) -> np.ndarray:

@@ -1,40 +1,54 @@
 """The paths of optimizers over the contours of a loss."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from dualflat.numerics.arrays import Numbers
-from dualflat.numerics.derivatives import Map
 from dualflat.numerics.errors import DomainError
 from dualflat.plot import canvas, grids
-from dualflat.plot.inputs import Names, read_named, read_names, read_points, read_window
+from dualflat.plot.inputs import Names, read_names, read_window
+from dualflat.plot.iterates import Iterates, Paths, read_iterates
 
-Paths = dict[Hashable, np.ndarray]
+Measure = Callable[..., np.ndarray]
 
 
 def optimizer_paths(
-    loss: Map,
-    paths: Mapping[Any, Numbers],
+    loss: Callable[[Any], Any],
+    paths: Any,
     *,
     window: Numbers | None = None,
     names: Names = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Named paths, each an array with a row for each iterate, over the contours of `loss(t)`.
+    """Draw the paths of optimizers over the contours of a loss with two parameters.
 
     ```python
     dfl.plot.optimizer_paths(lambda t: t @ t, {"halving": [[4, 2], [2, 1], [1, 0.5]]})
     ```
 
-    `window` is [(left, right), (bottom, top)], and by default holds the paths. Darker is higher,
-    and contours lie at quantiles of the loss. Where the loss is not finite, the chart is hatched.
+    Darker is higher, and contours lie at quantiles of the loss. Where the loss is not finite, the
+    chart is hatched.
+
+    Args:
+        loss: A function of the parameters. For results it takes them in the form of `params`, and
+            otherwise as a vector.
+        paths: A result of `fit` or `minimize` with `iterates=True`, or a dict of named paths. Each
+            is such a result, or an array with a row for each iterate.
+        window: [(left, right), (bottom, top)]. By default it holds the paths.
+        names: The labels of the axes. By default they are the names of the parameters.
+        ax: The axes to draw on. By default a figure is made.
+
+    Returns:
+        The axes.
+
+    Raises:
+        DomainError: If the loss is not finite at an iterate, or has no contours in the window.
     """
-    measure = grids.batched(loss, "`loss`")
-    points = _read_paths(paths, measure)
-    names = read_names(names, 2, paths[next(iter(points))])
+    (points, _, own_names), measure = _read_landscape(loss, paths)
+    names = read_names(own_names if names is None else names, 2)
     mesh = grids.grid(_around(points) if window is None else read_window(window))
     values = measure(mesh)
     levels, ax = _levels(values), canvas.one_panel(ax)
@@ -44,10 +58,10 @@ def optimizer_paths(
 
 
 def two_charts(
-    loss: Map,
-    paths: Mapping[Any, Numbers],
-    forward: Map,
-    inverse: Map,
+    loss: Callable[[Any], Any],
+    paths: Any,
+    forward: Callable[[Any], Any],
+    inverse: Callable[[Any], Any],
     *,
     names: Names = None,
     other_names: Names = None,
@@ -57,11 +71,10 @@ def two_charts(
 
     `inverse` maps s back to t, as the argument of `Geometry.reparametrize` does.
     """
-    measure = grids.batched(loss, "`loss`")
-    points = _read_paths(paths, measure)
-    there = grids.batched(forward, "`forward`", (2,))
+    (points, unravel, own_names), measure = _read_landscape(loss, paths)
+    there = grids.batched(forward, "`forward`", (2,), unravel=unravel)
     back = grids.batched(inverse, "`inverse`", (2,))
-    names = read_names(names, 2, paths[next(iter(points))])
+    names = read_names(own_names if names is None else names, 2)
     other_names = read_names(other_names, 2, name="`other_names`") or ("s[0]", "s[1]")
     images = {name: there(path) for name, path in points.items()}
     window = _around(points)
@@ -84,23 +97,16 @@ def two_charts(
     return panels
 
 
-def _read_paths(paths: Mapping[Hashable, Numbers], measure: Callable[..., np.ndarray]) -> Paths:
-    points = {}
-    for name, path in read_named(paths, "`paths`").items():
-        if hasattr(path, "history"):
-            raise TypeError(
-                f"The path {name!r} must be an array of points. A result keeps no iterates, but "
-                "`convergence` draws its losses."
-            )
-        points[name] = read_points(path, f"The path {name!r}")
-        if np.ndim(path) > 2:
-            raise ValueError(f"The path {name!r} is a batch, {np.shape(path)}. Name each member.")
-        if len(steps := np.flatnonzero(~np.isfinite(measure(points[name])))):
+def _read_landscape(loss: Callable[[Any], Any], paths: Any) -> tuple[Iterates, Measure]:
+    iterates = read_iterates(paths)
+    measure = grids.batched(loss, "`loss`", unravel=iterates.unravel)
+    for name, path in iterates.paths.items():
+        if len(steps := np.flatnonzero(~np.isfinite(measure(path)))):
             raise DomainError(
                 f"The loss is not finite at row {steps[0]} of the path {name!r}, where t = "
-                f"{points[name][steps[0]]}. Cut the path before it."
+                f"{path[steps[0]]}. Cut the path before it."
             )
-    return points
+    return iterates, measure
 
 
 def _around(paths: Paths) -> np.ndarray:

@@ -1,14 +1,16 @@
-"""The α-geodesics between members of an exponential family, in a chart or on the simplex."""
+"""The α-geodesics of a geometry or of an exponential family, in a chart or on the simplex."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from dualflat.distributions import Categorical, ExponentialFamily, Multinomial
+from dualflat.geometry.geometry import Geometry
 from dualflat.numerics.arrays import Numbers
 from dualflat.plot import canvas, curves
-from dualflat.plot.inputs import Names, read_names, read_numbers
+from dualflat.plot.inputs import Names, check_geometry, read_names, read_numbers, read_points
 
 Traces = dict[float, list[np.ndarray]]
 
@@ -40,6 +42,57 @@ def geodesics(
     names = read_names(names, 2)
     traces = _traces(p, q, alphas, coordinates)
     ax = _draw(canvas.one_panel(ax), traces)
+    canvas.name_axes(ax, names)
+    canvas.legend(ax)
+    return ax
+
+
+def geometry_geodesics(
+    geometry: Geometry,
+    start: Numbers,
+    end: Numbers,
+    *,
+    alphas: Numbers = (1, 0, -1),
+    names: Names = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the α-geodesics of any geometry with two coordinates, in those coordinates.
+
+    ```python
+    half_plane = dfl.Geometry.from_metric(lambda t: jnp.eye(2) / t[1] ** 2)
+    dfl.plot.geometry_geodesics(half_plane, [0, 1], [[2, 1], [4, 2]], alphas=0)
+    ```
+
+    Args:
+        geometry: The geometry. Use its `reparametrize` to draw in another chart.
+        start: The points at which the geodesics begin, along a last axis of length 2.
+        end: The points at which they end. `start` and `end` broadcast.
+        alphas: The connections. Each has one line style and one entry in the legend.
+        names: The labels of the two axes.
+        ax: The axes to draw on. By default a figure is made.
+
+    Returns:
+        The axes.
+
+    Raises:
+        DomainError: If a point lies outside the domain.
+        ConvergenceError: If `Geometry.geodesic` finds no geodesic.
+    """
+    check_geometry(geometry)
+    names = read_names(names, 2, start)
+    read_points(start, "`start`"), read_points(end, "`end`")
+    ends = np.broadcast_arrays(read_numbers(start, "`start`"), read_numbers(end, "`end`"))
+    pairs = np.stack(ends, axis=-2).reshape(-1, 2, 2)
+
+    def locate(pair: np.ndarray, alpha: float, times: np.ndarray) -> np.ndarray:
+        # As an array, α = 0 shares its compiled code with the others.
+        return np.asarray(geometry.geodesic(pair[0], pair[1], times, np.array(alpha)))
+
+    traces = {
+        alpha: [curves.resolved(partial(locate, pair, alpha), alpha, pair) for pair in pairs]
+        for alpha in read_numbers(alphas, "`alphas`").ravel().tolist()
+    }
+    ax = _draw(canvas.one_panel(ax), traces, _KNOWN | {0.0: "Levi-Civita (α = 0)"})
     canvas.name_axes(ax, names)
     canvas.legend(ax)
     return ax
@@ -114,11 +167,11 @@ def _traces(
     }
 
 
-def _draw(ax: Axes, traces: Traces) -> Axes:
+def _draw(ax: Axes, traces: Traces, labels: dict[float, str] = _KNOWN) -> Axes:
     order = list(_KNOWN | traces)  # The named geodesics look the same in every picture.
     for alpha, parts in traces.items():
         points = np.vstack([row for part in parts for row in (part, [np.nan, np.nan])])
-        label = _KNOWN.get(alpha, f"α = {alpha:g}".replace("-", "−"))
+        label = labels.get(alpha, f"α = {alpha:g}".replace("-", "−"))
         canvas.draw(ax, points, label, **canvas.style(order.index(alpha)))
     canvas.dots(ax, [part[end] for part in parts for end in (0, -1)])
     return ax
