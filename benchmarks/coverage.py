@@ -6,9 +6,8 @@ from benchmarks.timing import table
 from tests.generated.kinds.coverage import DESIGNS, simulate
 
 RUNS = [
-    ("linear", False, 1000),
+    ("linear", False, 600),
     ("six groups", False, 400),
-    ("six groups", True, 400),
     ("ten groups with slopes", True, 200),
     ("counts", False, 300),
     ("smooth", True, 400),

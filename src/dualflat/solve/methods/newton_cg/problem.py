@@ -15,7 +15,7 @@ from jax import Array
 from dualflat.numerics.control import PlainModule
 from dualflat.numerics.krylov import Linear
 from dualflat.numerics.linalg import epsilon, finite_part, matmul, or_one
-from dualflat.numerics.line_search import Probe, backtrack, line_search
+from dualflat.numerics.line_search import Probe, line_search, time_at_limit
 from dualflat.solve.certificate.rays import MARGIN
 from dualflat.solve.spaces.base import MAX_PRODUCTS, Curve, Neighbourhood, Space
 from dualflat.staging.tracing import kernel
@@ -198,5 +198,7 @@ class Problem(PlainModule):
         limit = self.max_divergence
         if limit is None:
             return jnp.full_like(length, jnp.inf)
-        longest = (jnp.sqrt(2 * limit) / length).astype(self.dtype)
-        return backtrack(lambda time: self.space.divergence(point, curve(time)) <= limit, longest)
+        guess = (jnp.sqrt(2 * limit) / length).astype(self.dtype)
+        return time_at_limit(
+            lambda t: self.space.divergence(point, curve(t)), limit, guess, jnp.inf
+        )
