@@ -207,7 +207,9 @@ def _check_missing(data: Data, name: str, array: np.ndarray, columns: Any) -> No
 
 
 def to_device(array: Any, dtype: jnp.dtype, padding: int = 0, fill: Any = None) -> Array:
-    """With `padding` more rows, which hold `fill` or else repeat the last."""
+    """Return the array on the device, with `padding` more rows, which hold `fill` or else repeat
+    the last.
+    """
     if isinstance(array, jax.Array) and not padding:
         return gathered(array).astype(dtype)
     aligned = aligned_zeros((len(array) + padding, *array.shape[1:]), dtype)

@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """It has the interface of a `Table`, but cannot be used under `jit`."""
+    """Rows that are read block by block.
+
+    A stream has the interface of a `Table`, but cannot be used under `jit`.
+    """
 
     read: Callable[[], Iterator[Rows]]
     """One pass over the data, in NumPy batches of any lengths."""

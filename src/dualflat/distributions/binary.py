@@ -67,7 +67,7 @@ class Trials(ExponentialFamily):
         return self.mean[..., None]
 
     def _chances(self) -> tuple[Array, Array]:
-        """Of success and of failure."""
+        """Return the probabilities of success and of failure."""
         if self._probs is not None:
             return self._probs, 1 - self._probs
         return jax.nn.sigmoid(self.logits), jax.nn.sigmoid(-self.logits)

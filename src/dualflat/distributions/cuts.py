@@ -45,11 +45,11 @@ class Cuts(NamedTuple):
         return cells == jnp.sum(~self.lie_after(x), axis=0)
 
     def at_least(self, x: ArrayLike, is_after: bool) -> "Cuts":
-        """With those that lie below the cut at `x` moved up to it."""
+        """Return the cuts, with any below the cut at `x` moved up to it."""
         return self._moved(~self.lie_after(x), x, is_after)
 
     def at_most(self, x: ArrayLike, is_after: bool) -> "Cuts":
-        """With those that lie above the cut at `x` moved down to it."""
+        """Return the cuts, with any above the cut at `x` moved down to it."""
         return self._moved(self.lie_after(x), x, is_after)
 
     def _moved(self, where: Array, x: ArrayLike, is_after: bool) -> "Cuts":

@@ -295,7 +295,7 @@ def _trigamma_and_deficit(x: Array) -> tuple[Array, Array]:
 
 
 def _solve_metric(alpha: Array, v: Array) -> Array:
-    """By the Sherman-Morrison formula."""
+    """Return the inverse Fisher metric times v, by the Sherman-Morrison formula."""
     trigamma, deficit = _trigamma_and_deficit(alpha)
     room = _total(deficit) - _trigamma_and_deficit(_total(alpha))[1]
     return (v + _total(v / trigamma) / room) / trigamma

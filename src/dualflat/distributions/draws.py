@@ -48,7 +48,7 @@ def exponential(key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
 def _symmetric(
     quantile: Callable[[Array], Array], key: Array, shape: Shape, dtype: jnp.dtype
 ) -> Array:
-    """By inversion in the nearer tail."""
+    """Draw from a symmetric distribution, by inversion in the nearer tail."""
     below, above = uniform(key, shape, dtype)
     return jnp.where(below < above, 1, -1) * quantile(jnp.minimum(below, above))
 
@@ -135,7 +135,10 @@ def log_unit_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
 
 
 def _marsaglia_tsang(key: Array, concentration: Array, shape: Shape) -> Array:
-    """Their rejection from the cube of a normal variate, for a concentration of 1 or more."""
+    """Draw gamma variates by Marsaglia and Tsang's rejection method.
+
+    It needs a concentration of 1 or more.
+    """
     d, dtype = concentration - 1 / 3, concentration.dtype
 
     def propose(key: Array) -> tuple[Array, Array]:
@@ -187,7 +190,10 @@ def largest_count() -> int:
 
 
 def geometric(key: Array, log_failure: Array, shape: Shape) -> Array:
-    """Its binary digits are independent: that of value 2ʲ has the odds failure^(2ʲ)."""
+    """Draw geometric counts.
+
+    Their binary digits are independent: that of value 2ʲ has the odds failure^(2ʲ).
+    """
     log_failure = jax.lax.stop_gradient(log_failure)
     digits = largest_count().bit_length()
 

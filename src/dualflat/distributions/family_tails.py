@@ -67,7 +67,9 @@ def _(p: StudentT, x: Array) -> Tails:
 
 
 def _of_hazard(log_hazard: Array) -> Tails:
-    """From the logarithm of the cumulative hazard, which may be too small to exponentiate."""
+    """Return both tails from the logarithm of the cumulative hazard, which may be too small to
+    exponentiate.
+    """
     is_tiny = log_hazard < jnp.log(epsilon(log_hazard))
     below = tails.log_complement(-jnp.exp(jnp.where(is_tiny, 0, log_hazard)))
     return jnp.where(is_tiny, log_hazard, below), -jnp.exp(log_hazard)

@@ -54,7 +54,7 @@ class ExponentialFamily(Distribution):
 
     @property
     def dual_potential(self) -> Potential:
-        """Its conjugate φ, as a function of η. It is −entropy − E[carrier(x)]."""
+        """The potential's conjugate φ, as a function of η. It is −entropy − E[carrier(x)]."""
         return self.potential.conjugate
 
     def statistics(self, x: Numbers) -> Array:

@@ -175,7 +175,10 @@ def standardised(p: Distribution, q: Distribution) -> tuple[Distribution, Distri
 
 
 def log_density(p: Distribution, nodes: Array) -> Array:
-    """At the nodes of a rule, which can lie between the counts or outside their range."""
+    """Return the log-density at a rule's nodes.
+
+    Those can lie between the counts or outside their range.
+    """
     if not p.support.is_counts:
         return p.log_density(nodes)
     assert p.support.bounds is not None

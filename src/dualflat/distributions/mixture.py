@@ -229,7 +229,7 @@ def _weighted_scores(p: Mixture, tangent: Mixture) -> Array:
 
 
 class _Labelled(Mixture):
-    """With the geometry of observations whose components are known, which is what EM steps by."""
+    """A mixture with the Fisher metric of labelled observations, which is the one that EM uses."""
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         roots = jnp.sqrt(at_least_tiny(self.weights))

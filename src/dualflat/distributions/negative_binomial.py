@@ -82,7 +82,7 @@ class NegativeBinomial(Distribution):
         return jnp.where(self.mean == 0, jnp.where(x == 0, -self.mean, -jnp.inf), value)
 
     def _positive(self) -> Self:
-        """With 1 in place of a mean of 0, where the formulas have no derivative."""
+        """Return a copy with 1 for a mean of 0, where the formulas have no derivative."""
         return eqx.tree_at(lambda p: p._mean, self, jnp.where(self.mean == 0, 1, self.mean))
 
     def draw(self, key: Array, shape: Shape) -> Array:

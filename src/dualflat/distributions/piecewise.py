@@ -200,7 +200,7 @@ class Partition(NamedTuple):
     pieces: list[Pieces]
     axis: Axis
     knots: Array
-    """Those of all the members, in increasing order."""
+    """The knots of all the members, in increasing order."""
 
     @classmethod
     def of(cls, *members: Any) -> "Partition":

@@ -138,7 +138,7 @@ def _log_density_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
 class Cumulative(eqx.Module):
     density: LineDensity
     panels: Panels
-    """In order."""
+    """The panels of the quadrature, in order."""
     below: Array
     above: Array
     """The masses on each side of each panel."""
@@ -167,13 +167,16 @@ class Cumulative(eqx.Module):
         return self.density.image(self.invert(mass, is_upper))
 
     def invert(self, mass: Array, is_upper: Array) -> Array:
-        """Its place on the line. The side is that in the support."""
+        """Return the quantile on the real line. `is_upper` names the tail in the support."""
         return _root(self, mass, is_upper ^ self.density.is_reversed)[0]
 
 
 @lazy_jit
 def tabulate(p: Distribution, like: Cumulative | None = None) -> Cumulative:
-    """For one member. An earlier table of it spares the search for panels."""
+    """Tabulate one member's distribution function.
+
+    An earlier table of it spares the search for panels.
+    """
     if like is None:
         mode, panels = _panels_for(jax.lax.stop_gradient(p))
     else:

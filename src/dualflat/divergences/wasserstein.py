@@ -108,12 +108,12 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
 
 class _Moves(NamedTuple):
     log_density: Array
-    """Of the source, on its line. It is −∞ in the tails that are left out."""
+    """The source's log-density, on its line. It is −∞ in the tails that are left out."""
     tail: Array
     start: Array
     end: Array
     place: Array
-    """Of the end, on the target's line."""
+    """Where each move ends, on the target's line."""
 
 
 @lazy_jit

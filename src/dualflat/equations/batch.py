@@ -25,9 +25,9 @@ class Sample(NamedTuple):
 
     rows: PyTree
     residuals: np.ndarray
-    """Of shape (points, components)."""
+    """The residuals, in the shape (points, components)."""
     weights: np.ndarray
-    """With these, a sum over the points estimates a mean over the equation's domain."""
+    """The weights with which a sum over the points estimates a mean over the equation's domain."""
 
     @classmethod
     def of(cls, equation: Equation, point: np.ndarray, rows: PyTree) -> "Sample":

@@ -1,4 +1,4 @@
-"""From a finished run to its result and its message."""
+"""The result and the message of a finished run."""
 
 from typing import Any
 

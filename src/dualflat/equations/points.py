@@ -41,7 +41,7 @@ class PointSource(ABC):
 
     @abstractmethod
     def unseen(self, count: int) -> PyTree:
-        """At most `count` points on which to judge the solution."""
+        """Return at most `count` points on which to judge the solution."""
 
 
 class FixedPoints(PointSource):

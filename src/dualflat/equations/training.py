@@ -46,7 +46,8 @@ of the largest that any equation has when all parameters are 0."""
 class Checkpoint(NamedTuple):
     point: np.ndarray
     mean_squares: np.ndarray
-    """On unseen points, for each component of each equation, and then of the data's misfit."""
+    """The mean squares on unseen points: of each equation's components, then of the
+    data's misfit."""
 
 
 class TrainingState(NamedTuple):
@@ -78,7 +79,7 @@ class Training(Method):
     deadline: float
     """A time of `time.perf_counter`."""
     watch: Callable[[TrainingState], object]
-    """It is called after each step, and ends the run by returning a true value."""
+    """A function that is called after each step. It ends the run by returning a true value."""
     rng: np.random.Generator
     record: list[np.ndarray]
     """The mean squares at the start and after each step."""

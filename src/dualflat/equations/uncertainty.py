@@ -23,7 +23,9 @@ _MAX_REMAINDER = 0.3  # In standard errors. It costs a 90% interval 1.5 points o
 
 
 class ConstrainedCovariance(RootCovariance):
-    """It gives NaN for a function that the measurements do not determine, or that has not settled.
+    """The covariance of an inverse problem.
+
+    It gives NaN for a function that the measurements do not determine, or that has not settled.
 
     With A the damped metric, and G its part from the measurements, a function with the gradient c
     is determined by the measurements in the share cᵀA⁻¹GA⁻¹c / cᵀA⁻¹c.
@@ -47,7 +49,10 @@ class ConstrainedCovariance(RootCovariance):
 def constrained_covariance(
     batch: Linearisation, components: int, damping: float, *, is_solved: bool
 ) -> ConstrainedCovariance:
-    """From a batch whose last block is the misfit. Each of its components has its own variance."""
+    """Return the covariance from a batch whose last block is the misfit.
+
+    Each component of the misfit has its own variance.
+    """
     jacobian, block = batch.metric.jacobian, batch.blocks[-1]
     size, dtype = jacobian.shape[1], jacobian.dtype
     identity = np.eye(size, dtype=dtype)

@@ -140,5 +140,8 @@ def _is_high_level(parameter: object) -> bool:
 
 
 def shape_and_dtype(aval: Any) -> tuple[tuple[int, ...], np.dtype]:
-    """Of the NumPy array that holds such a value. A random key is held as one integer."""
+    """Return the shape and dtype of the NumPy array for such a value.
+
+    A random key is held as one integer.
+    """
     return aval.shape, aval.dtype if isinstance(aval.dtype, np.dtype) else np.dtype(np.uint64)

@@ -27,9 +27,9 @@ class Kind(IntEnum):
     MOVING = auto()
     """The results hold entries of the operands, from places that do not depend on any value."""
     RESHAPING = auto()
-    """It repeats or regroups the entries of its one operand."""
+    """The operation repeats or regroups the entries of its one operand."""
     REORDERING = auto()
-    """It selects, reorders or combines entries along an axis."""
+    """The operation selects, reorders or combines entries along an axis."""
     IDENTITY = auto()
     """Each result has the value of its operand."""
     VIEW = auto()
@@ -39,23 +39,23 @@ class Kind(IntEnum):
     ARITHMETIC = auto()
     """An operand of 0 or ∞ can decide its result."""
     KEEPING_ZEROS = auto()
-    """Its result is 0 wherever an operand is, or infinite if it is a negative power."""
+    """The result is 0 wherever an operand is, or infinite if it is a negative power."""
     SINGULAR = auto()
-    """Its slope is infinite somewhere."""
+    """The function's slope is infinite somewhere."""
     SATURATING = auto()
-    """Its slope underflows to 0 far from the origin."""
+    """The function's slope underflows to 0 far from the origin."""
     HEEDING_SIGNS = auto()
-    """With it, a function deals with a negative number itself."""
+    """A function that uses the operation deals with negative numbers itself."""
     READING_BITS = auto()
-    """Its meaning depends on the width of an integer operand."""
+    """The operation's meaning depends on the width of an integer operand."""
     TRUNCATING = auto()
-    """It drops the fraction if its result is an integer."""
+    """The operation drops the fraction if its result is an integer."""
     PRODUCT = auto()
-    """It multiplies operands, or one by itself, so that integers may overflow."""
+    """The operation multiplies operands, or one by itself, so that integers may overflow."""
     RANDOM = auto()
-    """It draws random bits."""
+    """The operation draws random bits."""
     SLOW = auto()
-    """On NumPy it takes as long as about 15 additions."""
+    """On NumPy the operation takes as long as about 15 additions."""
 
     ADD = auto()
     SUBTRACT = auto()
@@ -88,16 +88,16 @@ class Kind(IntEnum):
     CONVOLUTION = auto()
 
     READ = auto()
-    """It reads its first operand at the indices that the others hold."""
+    """The operation reads its first operand at the indices that the others hold."""
     WRITE = auto()
-    """It changes its first operand at the indices that others hold."""
+    """The operation changes its first operand at the indices that others hold."""
     GATHER = auto()
     SCATTER = auto()
     ACCUMULATE = auto()
     """A scatter that adds its updates, or subtracts them."""
 
     CALL = auto()
-    """Its results are those of an inner trace."""
+    """The operation's results are those of an inner trace."""
     TRANSPARENT = auto()
     """A call whose derivatives are those of its inner trace too."""
     JIT = auto()
@@ -113,7 +113,7 @@ class _Row(NamedTuple):
     kinds: frozenset[Kind]
     parameters: frozenset[str]
     aliases: dict[str, str]
-    """From the name under which an analysis reads a parameter to JAX's name for it."""
+    """JAX's name for each parameter, by the name under which an analysis reads it."""
     tests: tuple[tuple[str, Callable[[Any], bool]], ...]
     """Parameters of which only some values are understood."""
 

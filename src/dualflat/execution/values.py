@@ -19,7 +19,10 @@ _ADOPTED_FROM = 4096
 
 
 def has_numpy_form(aval: Any) -> bool:
-    """Not so for half precision, complex numbers, other generators or mutable references."""
+    """Return whether the NumPy route can hold such a value.
+
+    It cannot hold half precision, complex numbers, other generators or mutable references.
+    """
     if not isinstance(aval, jax.core.ShapedArray):
         return False
     if isinstance(aval.dtype, np.dtype):

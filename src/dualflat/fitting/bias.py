@@ -92,7 +92,7 @@ class FirthState(NamedTuple):
     secants: Array
     """Broyden's estimate of the map from that to Newton's step."""
     share: Array
-    """Of the step that leads to the trial."""
+    """The share of the step that leads to the trial."""
     direction: Array
 
 

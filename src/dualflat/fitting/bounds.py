@@ -34,9 +34,12 @@ _LEAST_ROOM = 0.1
 _LEAST_SHARE = 0.1
 """The turn's share is 0 between the bounds and 1 on them, but 1/3 at a rate or a chance of 0."""
 _NEGLIGIBLE_CHANGE = 1e-3
-"""Of the log-likelihood, when a parameter is put on the bound that it has reached."""
+"""The most that the log-likelihood may change when a parameter is put on the bound it reached."""
 _SHORT_STEP = 0.01
-"""In standard errors. A quadratic model holds over it, and other bounds are seldom in its way."""
+"""A step, in standard errors, over which a quadratic model holds.
+
+So near, other bounds are seldom in its way.
+"""
 _FORM = "`bounds` is one pair (lower, upper), each a number or like `params`."
 
 
@@ -133,7 +136,7 @@ class Bounded(PlainModule, Objective):
 
     @classmethod
     def of(cls, objective: Objective, limits: Limits, start: Array) -> tuple["Bounded", Array]:
-        """With the start, in its coordinates."""
+        """Return the bounded objective, and the start in its coordinates."""
         return cls(objective, limits.chart(start)), start * ~limits.is_limited
 
     def at(self, z: Array) -> tuple[Objective, Array, Array, Array, Array]:
@@ -194,7 +197,10 @@ class Bounded(PlainModule, Objective):
         return _through(slope, objective.connection(point, slope * v))
 
     def straightened(self, z: Array, displacement: Array) -> Array:
-        """It solves point(z + d) = point(z) + slope · displacement, a quadratic in d or tan d."""
+        """Return the step d that is straight in the parameters.
+
+        It solves point(z + d) = point(z) + slope · displacement, a quadratic in d or tan d.
+        """
         xp, limits = namespace(z), self.chart.limits
         _, _, slope, bend, _ = self.at(z)
         is_sine = (limits.lower > -np.inf) & (limits.upper < np.inf)
@@ -341,7 +347,10 @@ def _flat(given: PyTree, default: float, parameters: Parameters, name: str) -> A
 
 
 def _by_label(given: dict[Any, Any], parameters: Parameters, like: Any, name: str) -> list[Any]:
-    """For a vector whose entries have the labels of a pandas object or of a frame's columns."""
+    """Read a dict of limits for a vector whose entries have labels.
+
+    Those come from a pandas object or from a frame's columns.
+    """
     keys = {str(key): value for key, value in given.items()}
     found = {own for own in parameters.labels if own and like.shape == (len(own),)}
     found = {own for own in found if keys.keys() <= set(own)}

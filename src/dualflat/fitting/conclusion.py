@@ -1,4 +1,4 @@
-"""From where a fit has ended to its result: the estimate and its errors."""
+"""A fit's result, with the estimate and its errors, from the point at which the fit has ended."""
 
 from dataclasses import replace
 from functools import partial

@@ -32,7 +32,7 @@ class Covariance(eqx.Module):
     is_known: Array
     """False for a parameter that the data do not identify, and for all if the fit failed."""
     degrees_of_freedom: Array
-    """Of the t distribution of an estimate over its standard error. ∞ gives the normal one."""
+    """The t distribution's, for an estimate over its standard error. ∞ gives the normal one."""
     source: Source = eqx.field(static=True)
     """Whether C is the inverse of the expected or the observed information, or the sandwich."""
 
@@ -122,7 +122,9 @@ class MatrixCovariance(Covariance):
 
     @classmethod
     def of(cls, matrix: Array, source: Source, freedom: Any = np.inf) -> "MatrixCovariance":
-        """From a matrix that has NaN on its diagonal for the unknown parameters."""
+        """Return the covariance for a matrix that has NaN on its diagonal for the unknown
+        parameters.
+        """
         variances = on_host(matrix).diagonal()
         xp = namespace(variances, freedom)
         freedom = xp.asarray(freedom, matrix.dtype)

@@ -69,11 +69,14 @@ class Effects(NamedTuple):
 
     mode: Array
     spread: Array
-    """Their standard deviations given the data, at the estimate. `stderr` adds its uncertainty."""
+    """The effects' conditional standard deviations. `stderr` adds the estimate's uncertainty."""
     degrees_of_freedom: Array
     """How many parameters they are worth."""
     law: Any = None
-    """Their fitted distribution. It is `None` for a `Precision`, a `Spline` or a `Matern`."""
+    """The effects' fitted distribution.
+
+    It is `None` for a `Precision`, a `Spline` or a `Matern`.
+    """
     scale: Array | None = None
     """The standard deviation in that distribution: for correlated columns, that of each."""
     correlation: Array | None = None
@@ -121,13 +124,13 @@ class Accuracy(NamedTuple):
     method: str
     """"exact", "laplace" or "quadrature"."""
     nodes: int = 1
-    """For each effect."""
+    """The number of quadrature nodes for each effect."""
     error: float = 0.0
     """What a finer rule, or importance sampling, adds to the log-likelihood."""
     shift: float | None = None
     """How many standard errors a finer rule moves the estimate by."""
     effective_size: float | None = None
-    """Of the importance sample."""
+    """The effective size of the importance sample."""
     monte_carlo: MonteCarlo | None = None
     """`None` if the Hessian of the effects was factored directly."""
 

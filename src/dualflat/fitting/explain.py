@@ -184,7 +184,10 @@ def _flat(result: Result) -> tuple[Array, Array]:
 
 
 def explain_cause(result: Result, objective: Sum) -> str:
-    """With the parameters that matter, along the direction, where the loss is still sloping."""
+    """Put a failure into words.
+
+    The message names the parameters along the direction in which the loss still slopes.
+    """
     words = _CAUSES.get(Cause(int(result.cause)), "")
     if "{" not in words:
         return words

@@ -28,7 +28,7 @@ class Face(NamedTuple):
     sides: Array
     """−1 for a parameter on its lower bound, 1 for one on its upper, and otherwise 0."""
     inverse: Inverse
-    """Of the metric of `held`."""
+    """The inverse of the metric of `held`."""
 
     def held(self, objective: Bounded) -> tuple[Bounded, Array]:
         """The objective with those parameters fixed and no bounds, and the point in its chart."""

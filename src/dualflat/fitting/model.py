@@ -166,7 +166,10 @@ def stage_flat(function: Callable[[Array], PyTree], start: Array, name: str) -> 
 
 
 def mended(function: Staged, leaves: int = 1) -> Staged:
-    """With the derivatives that a solver needs, in so many of its first inputs."""
+    """Return the function with the derivatives that a solver needs.
+
+    They are in so many of its first inputs.
+    """
     return with_both_modes(with_fixed_limits(function, leaves), leaves)
 
 

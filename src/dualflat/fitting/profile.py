@@ -42,7 +42,7 @@ class _Bracketing(NamedTuple):
     inner: Array
     """The furthest minimum that is within the interval."""
     inner_root: Array
-    """Its signed root of the likelihood ratio."""
+    """The signed root of the likelihood ratio at `inner`."""
     trend: Array
     """How the minimum moves with the distance."""
     outer: Array

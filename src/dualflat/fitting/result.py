@@ -93,7 +93,7 @@ class Result(Outcome):
 
     @property
     def effects(self) -> dict[str, Effects]:
-        """For each leaf of `random`: its modes and its fitted distribution.
+        """The modes and the fitted distribution of each leaf of random effects.
 
         Each has a `mode`, a `spread` and `degrees_of_freedom`. Where its distribution has them, it
         also has a `scale`, a `correlation`, a `range` and a `law`, and otherwise those are `None`.
@@ -130,7 +130,8 @@ class Result(Outcome):
 
     @property
     def degrees_of_freedom(self) -> Array:
-        """Those of the t distribution behind the intervals and tests. ∞ is the normal limit.
+        """The degrees of freedom of the intervals' and tests' t distribution. ∞ is the normal
+        limit.
 
         For `least_squares` and a normal response with one scale, they are the observations beyond
         the coefficients. In a mixed model each coefficient has its own, which `to_frame` and

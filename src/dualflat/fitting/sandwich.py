@@ -29,7 +29,10 @@ _MAX_UNSEEN_SHARE = 0.01
 
 
 class SandwichCovariance(RootCovariance):
-    """It also refuses a variance that the scatter of the scores cannot show."""
+    """The sandwich covariance.
+
+    It gives NaN for a variance that the scatter of the scores cannot show.
+    """
 
     frame: Array
     """A root of the model-based covariance, scaled to the scatter of the rows' scores."""

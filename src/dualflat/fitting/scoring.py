@@ -35,7 +35,10 @@ class Scored(Observation):
     """A scoring rule's value for one row."""
 
     score: Staged | None
-    """Of the model's output and `y`. A `Foreign` output is the negative score itself."""
+    """The score, as a function of the model's output and `y`.
+
+    A `Foreign` output is the negative score itself.
+    """
 
     is_likelihood: ClassVar[bool] = False
 

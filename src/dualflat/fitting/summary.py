@@ -111,7 +111,7 @@ def coefficients(
 def coefficient_table(
     names: list[str], found: dict[str, np.ndarray]
 ) -> tuple[list[list[str]], list[str]]:
-    """Those as text, and the notes that belong under them."""
+    """Return the `coefficients` as a table of text, and the notes that belong under it."""
     statistic = list(found)[-2]
     formats = {"estimate": ".6g", "std. error": ".4g", "sandwich": ".4g", "corrected": ".4g"}
     formats["df"] = ".1f"

@@ -36,7 +36,10 @@ from dualflat.staging.tracing import Staged
 
 _ORDER = 12
 _EDGES = np.array([1, 2, 3, 4, 6, 8, 11, 15, 20, 28, 40, 56, 80, 112, 150, 190, np.inf])
-"""Of the panels, in logit u. The first are narrow enough for Q to be interpolated to rounding."""
+"""The edges of the quadrature's panels, in logit u.
+
+The first are narrow enough for Q to be interpolated to rounding.
+"""
 
 _LAST_ROWS = 3
 _HEAVY = "the tails are too heavy for the Wasserstein distance, which needs a finite variance."
@@ -80,7 +83,7 @@ def _levels(dtype: np.dtype) -> _Levels:
 
 @lazy_jit
 def _quantiles(p: Distribution) -> Array:
-    """At the nodes. They are NaN if the rule misses mass or variance."""
+    """Return the quantiles at the nodes. They are NaN if the rule misses mass or variance."""
     levels = _levels(p.dtype)
     values = _invert(p, levels.tails, levels.is_upper)
     terms = levels.weights * (values - values[len(values) // 2, 0]) ** 2
@@ -141,7 +144,9 @@ def nearest(members: Distribution, x: Array, w: Array) -> Array:
 def fit_quantiles(
     member: Callable[[PyTree], Distribution], start: PyTree, x: Array, w: Array, *, is_point: Array
 ) -> Result:
-    """Its `loss` is the squared distance, and its errors are the sandwich's.
+    """Fit the member that is nearest to the data in Wasserstein distance.
+
+    The result's `loss` is the squared distance, and its errors are the sandwich's.
 
     `is_point` says that the data are one value, on which members can close in for ever.
     """

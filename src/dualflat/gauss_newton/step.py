@@ -17,7 +17,7 @@ from array_api_compat import array_namespace
 from dualflat.gauss_newton.metric import Array, GaussNewtonMetric, Solve
 
 FIRST_DAMPING = 1e-2
-"""For residuals that are scaled so that the metric has a trace of about 1."""
+"""The first damping. The residuals are scaled so that the metric has a trace of about 1."""
 
 _MAX_TRIALS = 12
 _MAX_CORRECTIONS = 10
@@ -32,7 +32,7 @@ _LEAST_NORM = 10.0  # Smaller parameters count as this large, so that they can g
 
 class DampedStep(NamedTuple):
     displacement: Array
-    """It is 0 if no trial lowered the sum of squares."""
+    """The step, which is 0 if no trial lowered the sum of squares."""
     damping: float
     """The damping with which the next step should start."""
     pseudo_inverse: Solve | None

@@ -1,4 +1,4 @@
-"""From a user's function to a source, once the dimension and the dtype of its points are known."""
+"""A source for a user's function, once the dimension and the dtype of its points are known."""
 
 from collections.abc import Callable
 from dataclasses import replace

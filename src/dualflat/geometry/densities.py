@@ -24,7 +24,7 @@ class DensitySource(Source):
     """Independent observations, one for each of `rows`."""
 
     log_prob: Staged
-    """Of the point, a row and one observation."""
+    """The log-density, as a function of the point, a row and one observation."""
     rows: PyTree
     is_normalised: bool = eqx.field(static=True)
 

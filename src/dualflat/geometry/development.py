@@ -60,7 +60,10 @@ def _departures(source: Source, x: Array, reach: Array | float) -> Departures:
 
 
 class _Offsets(NamedTuple):
-    """From a start to an end. The vectors are at the end."""
+    """The changes of θ and η and the divergence from a start to an end.
+
+    The vectors are at the end.
+    """
 
     natural: Array
     expectation: Array

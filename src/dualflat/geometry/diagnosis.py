@@ -24,7 +24,7 @@ class Diagnosis:
     scaled_condition: float
     """The same once each coordinate has length 1: what a diagonal preconditioner would leave."""
     unidentified: np.ndarray
-    """As rows, the directions that have no length, at the first point that has any."""
+    """The directions that have no length, as rows, at the first point that has any."""
     is_dually_flat: bool | None
     affine_for: tuple[int, ...] | None
     """The α, of +1 and −1, whose geodesics are straight lines in these coordinates."""
@@ -82,7 +82,9 @@ def diagnose(source: Source, points: Array) -> Diagnosis:
 
 @lazy_jit
 def _vanishing(source: Source, points: Array) -> Array:
-    """At each point, whether the curvature and each of the two connections is 0 to rounding."""
+    """Return, for each point, whether the curvature and each of the two connections is 0 to
+    rounding.
+    """
 
     def at(point: Array) -> Array:
         sizes = departures(source.at(point))

@@ -42,7 +42,7 @@ from dualflat.numerics.tolerances import rounding_tolerance
 
 @singledispatch
 def squared_distance(p: Any, q: Any) -> Array:
-    """For one pair."""
+    """Return the squared Fisher-Rao distance between one pair of distributions."""
     raise TypeError(f"For {type(p).__name__}, choose coordinates and use `Geometry.from_model`.")
 
 
@@ -185,7 +185,10 @@ def _warped(
 
 
 def _dirichlet_inner(t: Array, v: Array, w: Array) -> Array:
-    """In log-concentrations, with the leading terms of the trigamma functions combined."""
+    """Return a Dirichlet's Fisher inner product, in its log-concentrations.
+
+    The leading terms of the trigamma functions are combined.
+    """
     alpha = jnp.exp(t)
     total = alpha.sum()
     gaps = trigamma_gap(jnp.append(alpha, total))
@@ -261,7 +264,10 @@ def _(p: d.StudentT, q: d.StudentT) -> Array:
 
 
 def _student_inner(t: Array, v: Array, w: Array) -> Array:
-    """In log(1 + u), loc and log((1 + u) scale), for u = 1/df. There the metric is diagonal.
+    """Return the Fisher inner product of Student's t.
+
+    The coordinates are log(1 + u), loc and log((1 + u) scale), for u = 1/df. There the metric is
+    diagonal.
 
     A series continues it past the normal limit u = 0, which a search may cross on its way.
     """

@@ -15,11 +15,11 @@ class Departures(NamedTuple):
     """The largest components of three tensors, in a frame that is orthonormal in the metric."""
 
     curvature: Array
-    """Of the Riemann tensor for α = +1. It vanishes exactly where that for α = −1 does."""
+    """The Riemann tensor for α = +1. It vanishes exactly where that for α = −1 does."""
     exponential: Array
-    """Of the connection for α = +1."""
+    """The connection for α = +1."""
     mixture: Array
-    """Of the connection for α = −1."""
+    """The connection for α = −1."""
     size: Array
     """The reciprocal of the shortest length that matters: that of the region of interest, or that
     over which the coordinates bend. The curvature is a sum of terms as large as its square."""

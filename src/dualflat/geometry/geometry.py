@@ -327,7 +327,10 @@ class Geometry(eqx.Module):
         dtype: DTypeLike | None = None,
         throw: bool = True,
     ) -> Array:
-        """Its points at `times`, whose axes come after the batch axes. It reaches `end` at 1."""
+        """Return the geodesic's points at `times`.
+
+        Their axes come after the batch axes, and the geodesic reaches `end` at the time 1.
+        """
         ends = {"start": start, "end": end}
         return self._join(operations.geodesic, ends, dtype, throw, times=times, alpha=alpha)
 

@@ -37,7 +37,7 @@ class Defect(IntEnum):
 
 
 class Tensors(NamedTuple):
-    """In some frame. Connections have their lowered index last."""
+    """The metric and the two dual connections in some frame, with the lowered index last."""
 
     metric: Array
     mixture: Array

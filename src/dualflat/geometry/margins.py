@@ -119,7 +119,10 @@ def _when(needed: Any, update: Callable[[], Any], otherwise: Any) -> Any:
 
 
 def _may_be_feasible(logs: Array, targets: list[Array]) -> Array:
-    """Only the zeros matter to that, so the test scales a table of ones. A large one is skipped."""
+    """Return whether a table with these zeros may have those margins.
+
+    Only the zeros matter, so the test scales a table of ones. A large one is skipped.
+    """
     if logs.size * sum(target.size for target in targets) > _MAX_NEWTON_ENTRIES:
         return to_jax(True)
     ones = to_jax((on_host(logs) > -np.inf).astype(logs.dtype))

@@ -76,7 +76,10 @@ def _gradient(x: Array) -> Array:
 
 
 def _hessian_product(tangent: Array, _: Array, x: Array) -> Array:
-    """By divided differences, which stay finite at repeated eigenvalues."""
+    """Return the Hessian's product with a tangent.
+
+    It uses divided differences, which stay finite at repeated eigenvalues.
+    """
     values, axes = jnp.linalg.eigh(x)
     gaps, middle = values[:, None] - values, (values[:, None] + values) / 2
     near = rounding_tolerance(x)

@@ -83,9 +83,9 @@ class _Linearised(NamedTuple):
     """A geodesic to first order."""
 
     jacobians: Array
-    """Of each segment's last state in its first."""
+    """The Jacobian of each segment's last state in its first."""
     metrics: Array
-    """At each node."""
+    """The metric at each node."""
 
 
 def _has_no_conjugate_point(path: _Linearised) -> Array:
@@ -118,7 +118,7 @@ class _Search(NamedTuple):
     stride: Array
     """The fraction of the rest of the way that is being tried."""
     size: Array
-    """Of the last correction."""
+    """The size of the last correction."""
     tries: Array
     budget: Array
     """The integrator's steps per segment. A bad guess must not use many."""

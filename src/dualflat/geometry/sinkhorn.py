@@ -123,7 +123,10 @@ def _on_cells(shift: Array, targets: list[Array]) -> Array:
 
 
 def _newton_step(logs: Array, targets: list[Array], shortfall: Array) -> Array:
-    """On the dual, Σ exp(logs + shift) − shift · targets, with a ridge that follows the error."""
+    """Return Newton's step on the dual, Σ exp(logs + shift) − shift · targets.
+
+    Its ridge follows the error.
+    """
     table, wanted = jnp.exp(logs), or_one(ravel_pytree(targets)[0])
     unit, error = jnp.sqrt(wanted), jnp.abs(shortfall / wanted).max()
     ridge = error / _REACH + 16 * epsilon(logs)
@@ -153,7 +156,7 @@ def _newton_step(logs: Array, targets: list[Array], shortfall: Array) -> Array:
 
 
 def _hessian(table: Array, targets: list[Array], unit: Array) -> Array:
-    """Of the dual, in the given units. Each block is a joint margin of the table."""
+    """Return the dual's Hessian, in the given units. Each block is a joint margin of the table."""
     places = ravel_pytree(jax.tree.map(lambda a: jnp.zeros(a.shape, int), targets))[1]
     upper = jnp.zeros((unit.size, unit.size), table.dtype)
     for rows, columns in combinations(places(jnp.arange(unit.size)), 2):

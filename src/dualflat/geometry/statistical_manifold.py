@@ -91,7 +91,7 @@ class Intrinsic(LocalGeometry):
         )
 
     def _tensors_at(self, frame: Array, z: Array) -> Tensors:
-        """At the displacement z in the frame."""
+        """Return the tensors at the displacement z in the frame."""
         check_cube(frame.shape[1])
 
         def metric(z: Array) -> Array:
@@ -113,7 +113,10 @@ def in_frame(tensor: Array, frame: Array) -> Array:
 
 
 def _is_symmetric(tensor: Array, norms: Array) -> Array:
-    """In all its indices, to within rounding beside the lengths of the coordinates."""
+    """Return whether a tensor is symmetric in all its indices.
+
+    The tolerance is rounding beside the lengths of the coordinates.
+    """
     sizes = jnp.prod(jnp.stack(jnp.meshgrid(*[norms] * tensor.ndim, indexing="ij")), axis=0)
     allowed = 16 * slack(tensor) * (jnp.abs(tensor) + sizes)
     swaps = [tensor.swapaxes(0, axis) for axis in range(1, tensor.ndim)]

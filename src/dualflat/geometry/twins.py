@@ -23,7 +23,7 @@ class _Approach(NamedTuple):
     direction: Array
     """The natural gradient, downhill."""
     size: Array
-    """Its length."""
+    """The length of the natural gradient."""
     is_twin: Array
     radius: Array
     steps: Array

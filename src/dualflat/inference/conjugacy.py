@@ -26,7 +26,7 @@ class Update(NamedTuple):
 
 class _Pair(NamedTuple):
     likelihood: Callable[..., d.Distribution]
-    """From the unknown quantity z and the known parameters."""
+    """The likelihood, as a function of the unknown quantity z and the known parameters."""
     increment: Callable[..., Any]
     """What one observation adds to the prior's natural parameters."""
 

@@ -192,7 +192,10 @@ def _between_counts(function: Callable[[Array], Array], bounds: Any, x: Array) -
 
 
 def _evaluate(function: Callable[..., Array], p: Any, other: Any) -> Array:
-    """As one program if it can be, since a quadrature has thousands of operations."""
+    """Call the function, as one compiled program if possible.
+
+    A quadrature has thousands of operations.
+    """
     if not isinstance(p, Distribution):
         return function(p, other)
     return compiled(Staged(function, p, other), "__call__", p, other)

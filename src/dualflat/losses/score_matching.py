@@ -57,7 +57,10 @@ class _Hyvarinen(IntegralRule):
         return over_members(_on_circle if p.support.is_periodic else _on_line, p, q)
 
     def kink_search(self, p: Any) -> Callable[[Any, Array], Array] | None:
-        """At a kink, the Laplacian has a point mass that no observation would meet."""
+        """Return the search for kinks in the log-density, if it needs one.
+
+        At a kink, the Laplacian has a point mass that no observation would meet.
+        """
         # The families that the library exports are smooth. A user's own, or a function, may not be.
         is_ours = type(innermost(p)) in vars(distributions).values()
         return None if is_ours else _kinks

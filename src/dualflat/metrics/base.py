@@ -120,7 +120,10 @@ class Metric(Printable):
         """
 
     def restricted(self, is_kept: Array) -> "Metric":
-        """With zeros in the other rows and columns. This serves a form that is a root."""
+        """Return the metric with zeros in the rows and columns that are not kept.
+
+        This default serves a form that is a root.
+        """
         return jax.tree.map(lambda a: a * is_kept, self)
 
     def weak_parts(self, vectors: Array, ridges: Array) -> Array:

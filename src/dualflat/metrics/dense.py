@@ -80,7 +80,10 @@ class DenseMetric(Metric):
         return DenseMetric(self.matrix + damping.astype(identity.dtype) * identity)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
-        """By Cholesky. The smallest ridge that keeps a singular matrix factorable is added."""
+        """Factor the damped matrix by Cholesky's method.
+
+        The smallest ridge that keeps a singular matrix factorable is added.
+        """
         xp = namespace(self.matrix)
         floor = xp.where(self.diagonal() == 0, 1, self.ridge * self.diagonal())
 

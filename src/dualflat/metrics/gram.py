@@ -23,10 +23,13 @@ def sample_space_solver(root: Array) -> Callable[[ArrayLike], Solve]:
 
 
 class GramMetric(RootMetric):
-    """As `DenseMetric` does, its `factorize` gives up half the digits for Cholesky's speed."""
+    """A metric that is given by its root, and factored through its square.
+
+    As in `DenseMetric`, `factorize` gives up half the digits for Cholesky's speed.
+    """
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
-        """For a `scale` of at least `norms()`."""
+        """Factor the damped metric. The `scale` must be at least `norms()`."""
         solver = sample_space_solver(self.root / scale)
 
         def with_damping(damping: ArrayLike) -> Solve:

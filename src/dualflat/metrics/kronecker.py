@@ -75,7 +75,8 @@ def _decompose(factor: Factor) -> tuple[Array, Factor]:
 
 @jax.custom_jvp
 def _eigh(stack: Array) -> tuple[Array, Array]:
-    """Of positive semidefinite matrices, or NaN. Small units are not taken for rounding.
+    """Return the eigendecompositions of positive semidefinite matrices, or NaN. Small units are not
+    taken for rounding.
 
     Singular values of a root keep twice the range of eigenvalues. If that is too little, QR
     iteration after a pivoted QR keeps them all (Drmač), at several times the cost.

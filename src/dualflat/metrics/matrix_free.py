@@ -44,7 +44,7 @@ class MatrixFreeMetric(DenseFallback):
         return jax.lax.map(entry, jnp.arange(self.size))
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        """By conjugate gradients, to a relative error of 5e-7 or better (2e-3 in float32).
+        """Solve by conjugate gradients. The relative error is 5e-7 or better (2e-3 in float32).
 
         That holds both in the given units and in those of `norms()`, which are estimated. An
         error that is larger is no more than the rounding of `v` causes.

@@ -61,7 +61,7 @@ class SparseMetric(Metric):
         return diagonal
 
     def at(self, indices: np.ndarray) -> np.ndarray:
-        """Those columns of G."""
+        """Return the columns of G at these indices."""
         return self.product(unit_vectors(self.sparsity.size, indices))
 
     def restricted(self, is_kept: Any) -> "SparseMetric":
@@ -90,7 +90,7 @@ class SparseMetric(Metric):
     def factor(
         self, plan: Plan | None = None, like: "Factorisation | None" = None
     ) -> "Factorisation":
-        """Its factorisation, which is a direct one unless the plan says otherwise.
+        """Return the factorisation, which is a direct one unless the plan says otherwise.
 
         The work of `like` is reused if its matrix is this one but for the scale of each unknown.
         """

@@ -27,7 +27,7 @@ class Sparsity:
         self.columns = np.concatenate([diagonal, entries.col])
 
     def places(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Of entries that it has."""
+        """Return the places of some entries among the stored values."""
         low, high = np.minimum(rows, columns), np.maximum(rows, columns)
         if (is_below := low < high).any():
             low[is_below] = self._lower[high[is_below], low[is_below]]

@@ -1,4 +1,4 @@
-"""From a batch to the statistics of each block, and to the Fisher matrix as a metric."""
+"""Each block's statistics in a batch, and the Fisher matrix that they give as a metric."""
 
 import math
 from collections.abc import Callable

@@ -98,7 +98,10 @@ class KroneckerBlock(Block):
         return statistics.trace / math.prod(self.shape[1:])
 
     def invert(self, statistics: Factors, damping: Array) -> tuple[Factor, Factor]:
-        """With factored damping: √damping is added to each factor, so two products apply it."""
+        """Invert with factored damping.
+
+        √damping is added to each factor, so two products apply it.
+        """
         return invert_together([(self, statistics, damping)], False, None)[0]
 
     def precondition(self, inverted: tuple[Factor, Factor], part: Array) -> Array:
@@ -118,7 +121,10 @@ class KroneckerBlock(Block):
 def invert_together(
     blocks: list[tuple[Any, Factors, Array]], is_automatic: bool, mesh: Any
 ) -> list[tuple[Factor, Factor]]:
-    """With a mesh, each matrix is inverted on one device, and sent to the others."""
+    """Invert several matrices at once.
+
+    With a mesh, each matrix is inverted on one device, and sent to the others.
+    """
 
     def damped(piece: Array, shift: Array) -> Array:
         if piece.ndim == 1:

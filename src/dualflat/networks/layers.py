@@ -30,9 +30,12 @@ class Use:
     kind: str
     view: View
     shape: tuple[int, int, int]
-    """Of the stack of matrices, with all the layers that scans run over."""
+    """The shape of the stack of matrices, with all the layers that scans run over."""
     nudge: jax.ShapeDtypeStruct
-    """Its first axes are those of the scans around it."""
+    """The shape of the perturbation of its result.
+
+    The first axes are those of the scans around it.
+    """
     scans: tuple[int, ...]
     """A number for each of those scans."""
     bias: int | None = None
@@ -40,7 +43,10 @@ class Use:
     """How many operations read the product. A bias only belongs to it if it is the only one."""
 
     def flat(self, rows: Array) -> Array:
-        """From the nudge's axes to (stack, rows, ...). A scan's shared weight has more rows."""
+        """Reshape from the nudge's axes to (stack, rows, ...).
+
+        A scan's shared weight has more rows.
+        """
         stacked = [*self.view.scans, len(self.scans)]
         rows = jnp.moveaxis(rows, stacked, range(len(stacked)))
         return rows.reshape(self.shape[0], -1, *rows.shape[len(self.scans) + 2 :])

@@ -105,7 +105,7 @@ class Network(eqx.Module):
             )
 
     def normalised(self) -> "Network":
-        """With the statistics of its batch, which take a forward pass."""
+        """Return the network with the statistics of its batch, which take a forward pass."""
         if self.statistics is None:
             return self
         function = self.statistics.filled(self.function, self.leaves, self.inputs)

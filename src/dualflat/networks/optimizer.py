@@ -46,7 +46,7 @@ class NaturalGradientState(NamedTuple):
     stretch: Array
     """The logarithm of how far beyond the natural gradient a step may go."""
     kl: Array
-    """Of the last step, for one example, as the damped approximate Fisher matrix has it."""
+    """The last step's KL divergence for one example, by the damped approximate Fisher matrix."""
 
     @property
     def skipped(self) -> Array:

@@ -31,9 +31,11 @@ _MAX_PRODUCTS = 50
 
 class FisherState(NamedTuple):
     steps: Array
-    """Those that were taken."""
+    """The number of steps that were taken."""
     skipped: Array
-    """Those that were not, as the batch, its gradient or a damped inverse was not finite."""
+    """The number of steps that were skipped, as the batch, its gradient or a damped inverse was not
+    finite.
+    """
     statistics: list[PyTree]
     peaks: list[Array]
     """For each block, the highest `level` so far."""
@@ -122,7 +124,10 @@ class Preconditioner(NamedTuple):
         ]
 
     def _damping(self, peak: Array, network: Network, steps: Array) -> Array:
-        """It follows a block's curvature up but not down, as a fall comes of growing certainty."""
+        """Return a block's damping.
+
+        It follows the block's curvature up but not down, as a fall comes of growing certainty.
+        """
         if self.damping is not None:
             return jnp.full_like(peak, at_step(self.damping, steps))
         # A block that has had no effect so far is all but held, until it has been measured again.
@@ -132,7 +137,10 @@ class Preconditioner(NamedTuple):
     def _solve(
         self, layout: Layout, grads: list[Array], state: FisherState, batch: Batch
     ) -> tuple[list[Array], Array]:
-        """With this batch's own Fisher matrix, whose rank may be low. Also the new peak."""
+        """Solve with this batch's own Fisher matrix, whose rank may be low.
+
+        The new peak is returned too.
+        """
         gradient, unravel = ravel_pytree(grads)
         network = batch.network
 
@@ -185,7 +193,10 @@ def _levels(layout: Layout, statistics: list[PyTree]) -> list[Array]:
 
 
 def _is_due(steps: Array, repeats: int, longest: int) -> Array:
-    """At intervals that double after every so many, since the statistics settle down."""
+    """Return whether to renew at this step.
+
+    The intervals double after every so many, since the statistics settle down.
+    """
     interval = 2 ** jnp.frexp(jnp.maximum(steps / repeats, 1))[1] // 2
     return steps % jnp.minimum(interval, longest) == 0
 

@@ -22,7 +22,7 @@ class Product(NamedTuple):
     shape: tuple[int, int, int]
     to_matrix: list[Step]
     to_result: list[Step]
-    """From the shape (stack, rows, out)."""
+    """The steps that lead to the result from the shape (stack, rows, out)."""
 
 
 def as_product(operation: Operation, operands: list[Array], position: int) -> Product | None:

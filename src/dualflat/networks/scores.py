@@ -39,7 +39,7 @@ class Scores(NamedTuple):
     outputs: list[Array]
     """For each use of a weight, its part of s is inputsᵀ outputs."""
     weights: Any = None
-    """Of the examples, if they have any. The gradients and the outputs carry their roots."""
+    """The examples' weights, if they have any. The gradients and the outputs carry their roots."""
 
 
 class Batch(eqx.Module):

@@ -39,7 +39,7 @@ class StepOptions(NamedTuple):
         return cls(total_steps, learning_rate, weight_decay)
 
     def share(self, pace: Pace) -> Array:
-        """Of the rate that this step takes."""
+        """Return the share of the rate that this step takes."""
         rate = jnp.asarray(at_step(self.learning_rate, pace.steps), pace.rate.dtype)
         return rate * step_rule.decay(jnp, pace, self.total_steps)
 

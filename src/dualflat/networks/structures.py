@@ -14,7 +14,7 @@ from dualflat.numerics.errors import check_count, check_size
 class Layout(NamedTuple):
     blocks: list[Block]
     uses: list[Use]
-    """Those that the blocks refer to."""
+    """The uses of weights that the blocks refer to."""
 
 
 @dataclass(frozen=True)

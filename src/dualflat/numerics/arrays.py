@@ -1,4 +1,4 @@
-"""From numbers as users hold them to arrays, and work along their batch axes."""
+"""Arrays from numbers as users hold them, and functions that work along batch axes."""
 
 import math
 from collections.abc import Callable, Sequence, Sized

@@ -21,7 +21,10 @@ Extra = TypeVar("Extra")
 
 
 class PlainModule(eqx.Module):
-    """For loops in Python. Equinox would make a pytree of each method that is looked up."""
+    """A module whose methods are quick to look up, for loops in Python.
+
+    Equinox would make a pytree of each method that is looked up.
+    """
 
     __getattribute__ = object.__getattribute__
 

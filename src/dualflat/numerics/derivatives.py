@@ -34,7 +34,7 @@ def value_and_jacobian(function: Callable[[X], T], x: X) -> tuple[T, Any]:
 def batched_value_and_gradient(
     function: Callable[[X], Array],
 ) -> Callable[[X], tuple[Array, X]]:
-    """For a function that gives one value for each point of a batch."""
+    """Return `value_and_grad` for a function that gives one value for each point of a batch."""
 
     def both(x: X) -> tuple[Array, X]:
         values, pull = jax.vjp(function, x)
@@ -98,7 +98,10 @@ without_curvature.defjvps(
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def safe_sqrt(x: Array) -> Array:
-    """At 0 its slope is 0, as a distance has no better one, and higher derivatives are NaN."""
+    """Return the square root.
+
+    At 0 its slope is 0, as a distance has no better one, and higher derivatives are NaN.
+    """
     return jnp.sqrt(x)
 
 

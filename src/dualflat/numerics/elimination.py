@@ -131,7 +131,10 @@ def _independent_set(graph: Any, is_left: np.ndarray) -> np.ndarray:
 
 
 class DenseFactor:
-    """With pivoting, which finds the rank. Only the lower triangle is read."""
+    """A dense Cholesky factorisation with pivoting, which finds the rank.
+
+    Only the lower triangle is read.
+    """
 
     def __init__(self, matrix: np.ndarray, tolerance: float | None = None):
         """A pivot below the tolerance counts as 0."""

@@ -23,7 +23,7 @@ MEMORY = 2**14  # Entries of earlier residuals. More would cost more than a chea
 class Krylov(NamedTuple):
     solution: Array
     residual: Array
-    """Its length in the preconditioner's norm, relative to that of the right-hand side."""
+    """The residual's length in the preconditioner's norm, relative to the right-hand side's."""
     direction: Array
     """The last one that was searched."""
     is_indefinite: Array
@@ -150,7 +150,10 @@ class Response(NamedTuple):
 
 
 def respond(linear: Linear, like: Array) -> Response:
-    """From 8 products. Rounding shows as a failure to be linear, whatever the outputs' units."""
+    """Estimate the size and the rounding error of a linear map's outputs, from 8 products.
+
+    Rounding shows as a failure to be linear, whatever the outputs' units.
+    """
     probes, factor = _probes(0, 4, like), 0.5**0.5
     images, scaled = jnp.split(jax.lax.map(linear, jnp.vstack([probes, factor * probes])), 2)
     return Response(_root_mean_square(images), _root_mean_square(scaled / factor - images))
@@ -178,7 +181,9 @@ def _root_mean_square(rows: Array) -> Array:
 def leading_eigenpairs(
     operator: Linear, vector: jax.ShapeDtypeStruct, count: int
 ) -> tuple[Array, Array]:
-    """Of a symmetric operator, by LOBPCG. A failure raises an error, or gives NaN under `jit`."""
+    """Return the leading eigenpairs of a symmetric operator, by LOBPCG. A failure raises an error,
+    or gives NaN under `jit`.
+    """
     start = jax.random.normal(jax.random.key(0), (vector.size, count + 4), vector.dtype)
     values, axes = _lobpcg(operator, start, count)
     if is_concrete(values) and jnp.isnan(values).any():

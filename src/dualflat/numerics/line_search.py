@@ -24,7 +24,7 @@ class Probe(NamedTuple):
     point: Array
     loss: Array
     slope: Array
-    """Of the loss, with respect to the time."""
+    """The derivative of the loss with respect to the time."""
 
 
 class _Bracket(NamedTuple):

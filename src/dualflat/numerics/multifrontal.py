@@ -129,7 +129,7 @@ class Dissection:
         self.cost, self.entries = sum(a.cost for a in depths), sum(a.stored for a in depths)
         parts = zip(depths, tree.parents[::-1], [*depths[1:], None], entries, strict=True)
         self.levels = [_Level(a.length, [*a.batches(b, c)], *own) for a, b, c, own in parts]
-        """From the deepest one up."""
+        """The levels of the tree, from the deepest one up."""
 
     def factor(self, matrix: np.ndarray) -> "FrontalFactor":
         if self.entries > _MAX_ENTRIES:

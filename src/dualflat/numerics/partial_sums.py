@@ -29,7 +29,10 @@ class Tabulated(NamedTuple):
 
 
 def tabulate_masses(masses: Array) -> Tabulated:
-    """For the weighted values of a density at Gauss's nodes. A single row is a list of atoms."""
+    """Tabulate the partial sums of the weighted values of a density at Gauss's nodes.
+
+    A single row is a list of atoms.
+    """
     integrals = _interpolation(len(masses), -1)
     within = (integrals[2:] - integrals[0]) / gauss_legendre(len(masses), np.dtype(float))[1]
     return _accumulated(masses, matmul(within.astype(masses.dtype), masses))
@@ -45,8 +48,9 @@ def _accumulated(masses: Array, within: Array) -> Tabulated:
 
 @cache
 def _interpolation(order: int, derivative: int) -> np.ndarray:
-    """From values at Gauss's nodes on [0, 1] to a derivative of their interpolant, or for −1 to its
-    integral. The rows are for 0, for 1, and then for the nodes."""
+    """Return the matrix that maps values at Gauss's nodes on [0, 1] to a derivative of their
+    interpolant, or for −1 to its integral. The rows are for 0, for 1, and then for the nodes.
+    """
     nodes = legendre.leggauss(order)[0]
     basis = np.linalg.inv(legendre.legvander(nodes, order - 1))
     series = legendre.legint(basis) if derivative < 0 else legendre.legder(basis, derivative)

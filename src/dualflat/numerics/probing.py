@@ -71,7 +71,7 @@ class Probing:
     """
 
     def __init__(self, size: int, rows: np.ndarray, columns: np.ndarray, labels: np.ndarray):
-        """It eliminates the largest set that has one label and no entry among its members."""
+        """Plan to eliminate the largest set that has one label and no entry among its members."""
         is_first = np.ones(size, bool)
         is_first[rows[labels[rows] == labels[columns]]] = False
         is_first &= labels == np.bincount(labels, is_first, 1).argmax()
@@ -164,7 +164,7 @@ class ProbedFactor:
         return self._estimate.remainders
 
     def inverse(self) -> np.ndarray:
-        """Its estimate at the places of the matrix's own entries."""
+        """Return an estimate of the inverse at the places of the matrix's own entries."""
         return self._inverse
 
     def diagonal_error(self) -> float:

@@ -280,7 +280,10 @@ def find_modes(log_density: Integrand, dtype: jnp.dtype) -> tuple[Modes, Array]:
 
 
 def _mode_between(log_density: Integrand, low: Array, high: Array) -> Modes:
-    """Its width is the least power of 2 over which the log-density falls by ½."""
+    """Find the mode between two points.
+
+    Its width is the least power of 2 over which the log-density falls by ½.
+    """
     centre = bisect(lambda x: slope(log_density)(x) > 0, low, high)
     reaches = 2.0 ** jnp.arange(-60, 61, dtype=low.dtype)
     around = _defined(log_density(centre + reaches[:, None] * jnp.array([0, -1, 1], low.dtype)))

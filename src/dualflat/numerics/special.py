@@ -100,7 +100,7 @@ def gamma_deviance(shape: Array, rate: Array, x: Array) -> Array:
 
 
 def gamma_log_density(shape: Array, rate: Array, x: Array) -> Array:
-    """For x ≥ 0. At 0 it is the limit."""
+    """Return a gamma distribution's log-density for x ≥ 0. At 0 it is the limit."""
     at_zero = x == 0
     positive = jnp.where(at_zero, 1, x)
     inside = -gamma_deviance(shape, rate, positive) - jnp.log(positive) - log_gamma_gap(shape)
@@ -411,7 +411,10 @@ def scaled_exponential_integral(x: Array) -> Array:
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def log_sigmoid(x: Array) -> Array:
-    """Its slope costs one exponential, where that of JAX's own costs two and a logarithm."""
+    """Return log(1 / (1 + exp(−x))).
+
+    Its slope costs one exponential, where that of JAX's own costs two and a logarithm.
+    """
     return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 

@@ -50,7 +50,7 @@ def from_one_side(log_mass: Array, is_lower: Array | bool) -> Tails:
 
 
 def from_smaller(below: Array, above: Array) -> Tails:
-    """Of two estimates, the smaller has more digits."""
+    """Return both tails from the smaller of their two estimates, which has more digits."""
     return from_one_side(jnp.minimum(below, above), below < above)
 
 

@@ -54,7 +54,7 @@ def verbatim(text: str) -> dict[str, Any]:
 
 
 def name_axes(ax: Axes, names: tuple[str, ...] | None) -> None:
-    """Without names, the labels that the axes already have are kept."""
+    """Label the axes. Without names, the labels that the axes already have are kept."""
     for i, axis in enumerate([ax.xaxis, ax.yaxis]):
         if names or not axis.get_label_text():
             text = names[i] if names else f"t[{i}]"

@@ -22,7 +22,7 @@ from dualflat.numerics.errors import DomainError
 from dualflat.numerics.tolerances import rank_tolerance, rounding_tolerance
 
 Coordinates = Callable[[Any], Any]
-"""From a batch of distributions to a pair of arrays: across, and up."""
+"""A function from a batch of distributions to a pair of arrays: across, and up."""
 
 POINTS = 201
 

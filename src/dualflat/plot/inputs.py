@@ -1,4 +1,4 @@
-"""From what users pass to checked NumPy arrays and names."""
+"""Checked NumPy arrays and names, from what users pass to the plots."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -19,7 +19,7 @@ class Iterates(NamedTuple):
 
     paths: Paths
     unravel: Callable[[Array], PyTree]
-    """From a point of the plane to the parameters that the user's functions take."""
+    """The map from a point of the plane to the parameters that the user's functions take."""
     names: Any
     """The names of the two coordinates, if the paths have any."""
 

@@ -67,7 +67,10 @@ def pythagoras(
 
 
 def _arms(views: list[list[np.ndarray]]) -> np.ndarray:
-    """In each chart, short tangents to the two sides at q, of one Fisher length: dθ·dη = ds²."""
+    """Return short tangents to the two sides at q, in each chart.
+
+    They have the same Fisher length, with dθ·dη = ds².
+    """
     legs = np.array([view[:2] for view in views])
     tangents = legs[:, :, 1] - legs[:, :, 0]
     # Each side is straight in one chart, and the other chart has it only to first order.

@@ -14,7 +14,7 @@ from dualflat.preconditioning.stacks import Array, Shape
 
 _FEW_ROWS = 256
 _SHIFT = 8
-"""In units of the rounding error of a Gram matrix."""
+"""The diagonal shift, in units of the rounding error of a Gram matrix."""
 
 
 def pays(shape: Shape) -> bool:

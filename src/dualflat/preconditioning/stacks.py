@@ -43,7 +43,7 @@ class Stacks:
     """Each stack holds matrices of one shape, turned so that they are at least as tall as wide."""
 
     shapes: tuple[Shape, ...]
-    """Of the leaves."""
+    """The shapes of the leaves."""
 
     @property
     def members(self) -> dict[tuple[int, int], list[int]]:

@@ -32,7 +32,7 @@ class Factor(NamedTuple):
     """A block-diagonal matrix for each of a stack, with the axes (stack, block, row, column)."""
 
     moments: Array
-    """In the `basis`. Their scale means nothing."""
+    """The gradients' second moments, in the `basis`. Their scale means nothing."""
     basis: Array | None
     """`None` if the blocks are single numbers."""
 

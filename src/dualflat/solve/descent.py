@@ -40,7 +40,7 @@ _REACH = 1e4
 
 class Attempt(NamedTuple):
     problem: Problem
-    """In the space and the coordinates of the method that ran."""
+    """The problem in the space and the coordinates of the method that ran."""
     run: Run
     end: LastPoint
     positions: list[Array]

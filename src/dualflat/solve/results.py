@@ -91,7 +91,7 @@ R = TypeVar("R", bound=Outcome)
 
 
 def shared_fields(run: Run) -> dict[str, Any]:
-    """Those of an `Outcome`, but for `params`."""
+    """Return the fields of an `Outcome`, but for `params`."""
     loss = jax.device_put(run.state.loss)
     return {"loss": loss, "cause": run.cause, "steps": run.steps, "history": run.history}
 

@@ -32,7 +32,7 @@ class Cause(IntEnum):
     """Why a solver ended as it did. The tens are the `Status`."""
 
     NONE = 0
-    """It converged."""
+    """The solver converged."""
     MAX_STEPS = 10
     """The step limit was reached."""
     KINK = 20
@@ -62,9 +62,11 @@ class Cause(IntEnum):
 
 
 RUNNING = -1
-"""In place of a cause, while there are steps to take."""
+"""The code that stands in for a cause while there are steps to take."""
 STOPPED = -2
-"""In place of a cause, once the steps have ended at a point that has yet to be certified."""
+"""The code that stands in for a cause once the steps have ended, at a point that has yet to be
+certified.
+"""
 
 
 def status_of(cause: Any) -> Any:

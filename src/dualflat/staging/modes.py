@@ -97,7 +97,10 @@ def _call_jvp(primals: Any, tangents: Any, *, function: Any, jacobian: Any) -> t
 
 
 def _by_differences(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """As `jax.jacfwd`, by central differences that are wide enough for a solver's own errors."""
+    """Return what `jax.jacfwd` would, by central differences.
+
+    They are wide enough for a solver's own errors.
+    """
 
     def jacobian(inputs: Any) -> Any:
         point, unravel = ravel_pytree(inputs)

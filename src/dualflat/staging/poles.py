@@ -12,7 +12,7 @@ from dualflat.execution.primitives import Equation, Kind, Operation
 from dualflat.staging.tracing import Staged
 
 _BISECTIONS = 26
-"""They locate a time between the least float and 1 to five digits."""
+"""So many bisections locate a time between the least float and 1 to five digits."""
 _STANDOFFS = np.array([1e-3, 2e-3, 4e-3])
 """Where slopes are compared before a divisor's zero, as shares of the way there."""
 

@@ -20,14 +20,18 @@ from dualflat.staging.reuse import cached_by_value
 from dualflat.staging.tracing import Staged
 
 _MAX_PREDICTORS = 16
-"""With more, their Jacobian would cost more than it saves, so the parameters themselves serve."""
+"""The most linear predictors that a row may have.
+
+With more, their Jacobian would cost more than it saves, so the parameters themselves serve.
+"""
 
 
 class Predictors(NamedTuple):
     linear: Staged | None
-    """From the parameters and a row to the predictors, or `None` if they are the parameters."""
+    """The map from the parameters and a row to the predictors, or `None` if they are the same."""
     response: Staged
-    """From the predictors' linear parts and (a row, `is_live`, offsets) to the model's result.
+    """The map from the predictors' linear parts and (a row, `is_live`, offsets) to the model's
+    result.
 
     Each of the three is a tuple of arrays of the `shapes`, so that autodiff can skip whole ones.
     `is_live` is 0 where a predictor reads no parameter, so that no derivative is taken there.

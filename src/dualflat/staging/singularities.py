@@ -29,7 +29,9 @@ def with_fixed_limits(function: Staged, leaves: int = 1) -> Staged:
 
 
 def unsaturated(tree: PyTree) -> PyTree:
-    """Its functions with a slope of 1 wherever that of an `exp` or its kin has underflowed to 0.
+    """Return the tree with its functions' saturated slopes replaced.
+
+    A slope is 1 wherever that of an `exp` or its kin has underflowed to 0.
 
     A parameter that has a derivative only in this reading lies on a plateau.
     """

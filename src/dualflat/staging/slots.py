@@ -44,7 +44,10 @@ class Slots(NamedTuple):
 
 
 def find_slots(model: Staged, size: int, x: PyTree, rows: int) -> Slots:
-    """For a model of a vector of that size and a row of `x`."""
+    """Find which parameters each row reads.
+
+    The model takes a vector of that size and a row of `x`.
+    """
     row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), x)
     tape, locate = _survey(model, size, row, None)
     if tape.lengths:

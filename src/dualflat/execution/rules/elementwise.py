@@ -53,7 +53,10 @@ def _digamma(x: np.ndarray) -> np.ndarray:
 
 
 def _incomplete_gamma(name: str) -> Function:
-    """At a shape of 0 or ∞, what XLA gives depends on its method and its version."""
+    """Return the rule for an incomplete gamma function.
+
+    A shape of 0 or ∞ is left to XLA, whose answer there depends on its method and its version.
+    """
 
     def function(shape: np.ndarray, x: np.ndarray) -> np.ndarray:
         if ((shape == 0) | (shape == np.inf)).any():
@@ -112,7 +115,10 @@ def _remainder(equation: Equation) -> Function:
 
 
 def _integer_power(equation: Equation) -> Function:
-    """By repeated squaring, which is much quicker than `pow`."""
+    """Return the rule for an integer power.
+
+    It uses repeated squaring, which is much quicker than `pow`.
+    """
     exponent = equation.params["y"]
 
     def power(x: np.ndarray) -> np.ndarray:

@@ -39,7 +39,9 @@ def _locator(
     indexed: Sequence[int],
     batch_pairs: dict[int, int],
 ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """From a gather's or a scatter's indices to flat positions, and whether they were in range.
+    """Return the function from a gather's or a scatter's indices to flat positions.
+
+    That function also tells whether they were in range.
 
     The windows, together, have the given `shape`. Its `window_axes` run along the operand's axes
     that are neither `dropped` nor batched, and its other axes along the indices. `batch_pairs`

@@ -147,7 +147,10 @@ class Dependence(NamedTuple):
 
     @classmethod
     def of(cls, scaled: np.ndarray, units: Any) -> "Dependence":
-        """From directions that are given in those units, in which no coordinate is favoured."""
+        """Return the dependence along some directions.
+
+        They are given in those units, in which no coordinate is favoured.
+        """
         is_spare = np.zeros(len(scaled), bool)
         if scaled.size:
             scaled = np.linalg.qr(scaled)[0]

@@ -1,4 +1,4 @@
-"""From the end of the search in the outer parameters to an `Endpoint` over all of them."""
+"""A mixed model's `Endpoint` over all parameters, from the end of the search in the outer ones."""
 
 from dataclasses import replace
 from itertools import compress

@@ -31,7 +31,10 @@ from dualflat.staging.tracing import Staged
 
 @dataclass(frozen=True, eq=False)
 class MixedEstimator(SparseEstimator):
-    """It minimises the marginal loss. As an objective it is that of the rows, given the effects."""
+    """The estimator that minimises the marginal loss.
+
+    As an objective, it is the loss of the rows, given the effects.
+    """
 
     joint: Joint
     parameters: Parameters

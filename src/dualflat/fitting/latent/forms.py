@@ -24,7 +24,9 @@ class ShortForm(eqx.Module):
 
     @abstractmethod
     def start(self, shape: Shape, name: str) -> dict[str, np.ndarray]:
-        """Its parameters by name, in the order of `own`. It refuses a shape that does not fit.
+        """Return the form's starting parameters by name, in the order of `own`.
+
+        It refuses a shape that does not fit.
 
         The fit sets scales from the data, so the values of those here have no effect.
         """

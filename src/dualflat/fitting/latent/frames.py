@@ -42,7 +42,7 @@ class EffectFrames(eqx.Module):
     def of(
         cls, model: Staged, start: Array, x: PyTree, rows: int, spans: dict[str, Span]
     ) -> "EffectFrames":
-        """From the Jacobian of the user's model at the start, in some of the rows `x`."""
+        """Find the frames from the model's Jacobian at the start, in some of the rows `x`."""
         picks = np.linspace(0, rows - 1, _SAMPLE).astype(int)
         model, start, x = constant((model, start, jax.tree.map(lambda a: on_host(a)[picks], x)))
         matrices = {}

@@ -45,7 +45,7 @@ _Gaussian = Normal | MultivariateNormal | _Entries
 
 class _FunctionSource(LawSource):
     function: Staged
-    """From the list of all leaves to a `_Gaussian` for each random one."""
+    """The function from the list of all leaves to a `_Gaussian` for each random one."""
     spans: tuple[Span, ...] = eqx.field(static=True)
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
     """The shape of each random leaf."""

@@ -46,9 +46,9 @@ class Slopes(NamedTuple):
 
     point: np.ndarray
     values: np.ndarray
-    """In the values of the inner Hessian H."""
+    """The derivatives in the values of the inner Hessian H."""
     frame: np.ndarray
-    """It also changes as trace(frameᵀ H frame) does."""
+    """A matrix such that the integral also changes as trace(frameᵀ H frame) does."""
     precision: Any
     nodes: Iterable[tuple[Any, ...]]
     """Where the joint loss was read: batches of points, each with the posterior weights there of
@@ -107,7 +107,11 @@ class Joint:
         return self.inner_block(quadratic).factor(self.plan)
 
     def expand(self, point: np.ndarray, is_fisher: bool = False) -> Quadratic:
-        """With the Hessian's rows for the inner parameters, or with the data's Fisher metric."""
+        """Return the joint loss to second order.
+
+        Its matrix has the Hessian's rows for the inner parameters, or else the data's Fisher
+        metric.
+        """
         rows, prior = self.structure.rows, self.structure.prior
         data: Any = rows.metric(point, True) if is_fisher else rows.hessian(point, self.is_inner)
         loss, magnitude, gradient, precision, read_columns = prior.expand(point, self._axes)

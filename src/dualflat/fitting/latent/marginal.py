@@ -44,7 +44,7 @@ class Marginal(Objective):
         return loss if self.penalty is None else loss + self.penalty.loss(point)
 
     def gradient(self, point: Any, error: float = 0) -> Any:
-        """With an `error` in standard errors, it may stop short of the mode of the effects."""
+        """Return the gradient. The effects may stop `error` standard errors short of their mode."""
         found = self.integral.find(point, error) if error else self.integral.at(point)
         gradient = np.nan * point if found is None else found.gradient
         return gradient if self.penalty is None else gradient + self.penalty.gradient(point)

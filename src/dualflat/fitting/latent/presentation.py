@@ -1,4 +1,4 @@
-"""From a result over a mixed model's flat parameters to the one over the user's."""
+"""The result that the user gets, from one over a mixed model's flat parameters."""
 
 from dataclasses import replace
 

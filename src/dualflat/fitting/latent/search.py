@@ -39,7 +39,9 @@ _NOTICEABLE = 1e-3
 _FAR = 0.1
 """A gain which shows that a point was not near the maximum."""
 _NEAR, _CONVERGED = 2e-3, 1e-5
-"""In standard errors, where scoring ends, so that one Hessian serves, and where Newton does."""
+"""The distances from the maximum, in standard errors, at which Fisher scoring and Newton's method
+end. The first is so small that one Hessian serves.
+"""
 _MAX_RESTART_STEPS = 100
 
 

@@ -68,7 +68,10 @@ class Spline:
         return c[0] + offset * (c[1] + offset * (c[2] + offset * c[3]))
 
     def law(self, scale: Numbers) -> Precision:
-        """For the coefficients: the curve bends away from a free straight line by about `scale`."""
+        """Return the distribution of the coefficients, which is the spline's penalty.
+
+        The curve departs from a free straight line by about `scale`.
+        """
         law = Precision(np.diag(np.arange(self.size) > 0).astype(float), jnp.asarray(scale) ** -2)
         law.scale = abs(jnp.asarray(scale, float)).reshape(())
         return law

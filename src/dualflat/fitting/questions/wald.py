@@ -147,7 +147,7 @@ class WaldTest(NamedTuple):
     """The number of independent constraints. For a smooth it is an effective number."""
     p_value: float
     denominator_degrees_of_freedom: float
-    """Those of the F distribution to which `f_statistic` is referred. ∞ gives the χ² test."""
+    """The F distribution's second parameter, for `f_statistic`. ∞ gives the χ² test."""
 
     @property
     def f_statistic(self) -> float:

@@ -41,7 +41,7 @@ class Lines(NamedTuple):
 
     predictors: np.ndarray
     left: np.ndarray
-    """It has a line for each of the `predictors`."""
+    """The left factor, with a line for each of the `predictors`."""
     right: np.ndarray
 
 

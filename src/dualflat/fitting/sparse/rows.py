@@ -33,7 +33,7 @@ class _Chunk(NamedTuple):
     design: Design
     response: RowLosses
     places: slice
-    """Its rows among all of them."""
+    """The chunk's rows among all of them."""
 
     def lines(self, point: np.ndarray, among: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """For each of those predictors: the losses, the gradients, and its line of the Hessians."""
@@ -89,7 +89,7 @@ class SparseRows:
         return total.T
 
     def metric(self, point: np.ndarray, is_rough: bool = False) -> Expansion:
-        """With the Fisher metric, or with a quicker one that is close to it."""
+        """Return the expansion with the Fisher metric, or with a quicker one close to it."""
         every = np.arange(self._pattern.count)
 
         def roots(chunk: _Chunk) -> np.ndarray:
@@ -107,7 +107,10 @@ class SparseRows:
         return self._expansion(terms, product, np.ones(point.size, bool))
 
     def hessian(self, point: np.ndarray, is_wanted: np.ndarray) -> Expansion:
-        """With the Hessian, whose entries are complete in the rows and columns that are wanted."""
+        """Return the expansion with the Hessian.
+
+        Its entries are complete in the rows and columns that are wanted.
+        """
         wanted = self._pattern.touched(is_wanted)
 
         def terms(chunk: _Chunk) -> tuple[np.ndarray, np.ndarray, Iterable[Lines]]:
@@ -176,7 +179,10 @@ class SparseRows:
         product: Callable[[_Chunk, np.ndarray], np.ndarray],
         is_wanted: np.ndarray,
     ) -> Expansion:
-        """From each chunk's losses, gradients and matrices, and the product with those matrices."""
+        """Add up each chunk's losses, gradients and matrices.
+
+        `product` multiplies by those matrices.
+        """
         where, indices, table = self.sparsity, self._pattern.indices, self.whole.table
         shapes = len(where.rows), (where.size, len(indices)), (len(indices), len(indices))
         sums, gradient, is_line = (

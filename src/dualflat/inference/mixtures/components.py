@@ -59,7 +59,10 @@ class Components(eqx.Module):
         return jax.nn.one_hot(x.astype(int), self.categories, dtype=x.dtype)
 
     def log_densities(self, members: Any) -> Callable[[Array], Array]:
-        """From rows to a matrix, with a row for each member. Factorisations are made only once."""
+        """Return the function from rows of data to their log-densities.
+
+        Its matrix has a row for each member, and factorisations are made only once.
+        """
         if not self._is_gaussian:
             return lambda x: _each(lambda p: p.log_prob(x), members, x)
         apply: Callable[[Array, Array], Array]
@@ -80,7 +83,7 @@ class Components(eqx.Module):
         return of_rows
 
     def moments(self, x: Array, weights: Array) -> Moments:
-        """For each row of weights."""
+        """Return the weighted moments for each row of weights."""
         centres = self.centres(x)
         mass, shares, centre = _average(centres, weights)
         columns = centres.T
@@ -114,7 +117,7 @@ class Components(eqx.Module):
         return columns[..., None] * jnp.eye(columns.shape[-1], dtype=columns.dtype)
 
     def resolution(self, centre: Array, floor: Array) -> Array:
-        """By column, the spread that rounding alone can give to ties."""
+        """Return, for each column, the spread that rounding alone can give to ties."""
         if self.family not in (Normal, LogNormal, MultivariateNormal):
             return epsilon(floor) * floor
         return (64 * epsilon(centre)) ** 2 * (centre**2 + floor)

@@ -81,7 +81,7 @@ class Projections(NamedTuple):
 
     @property
     def bare(self) -> "Projections":
-        """Without the rows, so that a trace serves any of them."""
+        """Return a copy without the rows, so that a trace serves any of them."""
         return self._replace(table=None)
 
     @property
@@ -94,7 +94,9 @@ class Projections(NamedTuple):
         return self.size / 2 * self.nat * namespace(self.unit).log(self.observations)
 
     def scaled_to(self, p: Mixture) -> "Projections":
-        """With a lower reference and floor, if these clusters are far narrower than the data."""
+        """Return a copy with a lower reference and floor, if these clusters are far narrower than
+        the data.
+        """
         if self.reference is None:
             return self
         reference, floor, nat = _rescaled(self.bare, p)
@@ -143,7 +145,10 @@ def projections(
     hard: bool,
     one: Array,
 ) -> Projections:
-    """For a whole data set. Its `mean` is NaN if a row lies outside the family's support."""
+    """Return the projections for a whole data set.
+
+    Their `mean` is NaN if a row lies outside the family's support.
+    """
     mean, columns, reference = on_one_device(_overall(table, components))
     share = 0 if held is not None else epsilon(one) ** _FLOOR_POWER if floor is None else floor
     if held is not None:

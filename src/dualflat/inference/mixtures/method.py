@@ -59,7 +59,10 @@ class Acceleration(NamedTuple):
     first_divergence: Array
     """That of the first of these."""
     floor: Array | None
-    """It starts as that of the projections, and may be lowered."""
+    """The floor of the components' spread.
+
+    It starts as the projections' own, and may be lowered.
+    """
 
 
 class ExpectationMaximisation(Method):
@@ -72,7 +75,7 @@ class ExpectationMaximisation(Method):
 
     @property
     def negligible(self) -> Array:
-        """It is 0 for hard steps, which come to an end by themselves."""
+        """The gain below which the steps stop. It is 0 for hard steps, which end by themselves."""
         parameters = len(self.start.weights) * self.em.size
         return _NEGLIGIBLE * parameters * self.em.nat * ~self.em.is_hard
 

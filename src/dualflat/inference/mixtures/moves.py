@@ -38,7 +38,7 @@ class Merges(NamedTuple):
 
     partners: Array
     merged: Mixture
-    """Its weights are those of the pairs."""
+    """The merged components, with the weights of their pairs."""
     costs: Array
 
 
@@ -175,7 +175,7 @@ def _seed_splits(
 
 
 def _typical_spread(em: Projections, p: Mixture) -> Array:
-    """By column, the geometric mean over the rows."""
+    """Return the components' spread in each column, as a geometric mean over the rows."""
     logs = jnp.log(em.components.by_column(moments_of(p).spread))
     return jnp.exp(jnp.tensordot(p.weights, logs, 1, precision="highest"))
 
@@ -274,5 +274,5 @@ def _join(*trees: Any) -> Any:
 
 
 def _where(flags: Array, if_true: Array, if_false: Array) -> Array:
-    """With `flags` along the first axes."""
+    """Return `jnp.where`, with `flags` along the first axes."""
     return jnp.where(leading(flags, if_true), if_true, if_false)

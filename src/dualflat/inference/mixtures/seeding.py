@@ -27,7 +27,10 @@ _MAX_LLOYD_STEPS = 20
 
 
 def first_start(em: Projections, key: Array, count: int) -> tuple[Projections, Mixture]:
-    """With it, projections whose reference and floor suit the scale of its clusters."""
+    """Return projections and a first mixture.
+
+    The projections' reference and floor suit the scale of its clusters.
+    """
     seeds = jax.tree.map(namespace(em.unit).asarray, _bregman_seeds(em, key, count))
     if em.reference is not None:
         floor = epsilon(em.unit) ** TIE_POWER * em.components.by_column(em.reference)

@@ -23,8 +23,9 @@ from dualflat.staging.tracing import kernel
 _TOLERANCE, _PATIENCE = 3e-4, 2
 """A trial ends when so many steps in a row gain less than so many nats for each row."""
 _HORIZON = 30
-"""It also ends if, at their pace, it would not pass its rival in so many steps, or in three
-times those that it is allowed."""
+"""A trial also ends if, at its present pace, it would not pass its rival in so many steps, or in
+three times those that it is allowed.
+"""
 _HOT_STEPS = 6
 """Annealing (Ueda and Nakano, 1998) frees the rows that a component holds only because it was
 fitted to them. That advantage is about a nat for each parameter, which sets the temperature."""
@@ -110,7 +111,7 @@ def _run(
 
 @kernel
 def widened(em: Projections, p: Mixture, collapsed: Array) -> Mixture:
-    """With the collapsed components no longer far narrower one way than another."""
+    """Return the mixture with no collapsed component far narrower one way than another."""
     kind = em.components
     _, centre, spread = moments_of(p)
     own = kind.by_column(spread)

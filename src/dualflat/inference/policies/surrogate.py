@@ -36,7 +36,7 @@ class Surrogate(Source):
     actions: Array
     advantages: Array
     weights: Array
-    """With sum 1."""
+    """The rows' weights, which sum to 1."""
 
     def filled(self) -> "Surrogate":
         x, y, z = stand_in((self.observations, self.actions, self.advantages), self.weights)
@@ -65,7 +65,7 @@ class Surrogate(Source):
         return matmul(self.weights * self.advantages, changes)
 
     def gradient(self) -> Array:
-        """Of the surrogate, at the start. NaN if the data are bad."""
+        """Return the surrogate's gradient at the start, or NaN if the data are bad."""
         logs, pull = jax.vjp(self.log_probs, self.start)
         terms = self.weights * self.advantages
         gradient = pull(terms)[0]
@@ -168,7 +168,10 @@ def read_surrogate(
 
 
 def _rounded(value: Array, like: Array) -> Array:
-    """As a narrower leaf will store it, so that the limit is checked on what is returned."""
+    """Round a value as a narrower leaf will store it.
+
+    The limit is then checked on what is returned.
+    """
     if value.dtype == like.dtype:
         return value
     bits = jnp.finfo(like.dtype)

@@ -22,7 +22,10 @@ _CORRECTIONS = 3
 _INVERSE_ITERATIONS = 3
 _MAX_LENGTH = 1000  # In standard deviations.
 _DISCRETE_STEP = 0.25
-"""In standard deviations. A difference must change many discrete draws, or it shows only noise."""
+"""The step for a discrete factor, in standard deviations.
+
+A difference must change many discrete draws, or it shows only noise.
+"""
 
 
 class _Ridge(NamedTuple):
@@ -33,7 +36,7 @@ class _Ridge(NamedTuple):
     excess: Array
     """The most by which Newton's decrement has exceeded the increase that the metric predicts."""
     settled: Array
-    """For how many steps in a row that excess was negligible."""
+    """The number of steps in a row for which that excess was negligible."""
     trials: Array
 
 
@@ -99,7 +102,7 @@ def leave_saddle(elbo: Elbo, start: Estimate, tolerance: float) -> tuple[Estimat
 
 
 def _variance(elbo: Elbo, here: Estimate, step: Array) -> Array:
-    """Of the ELBO's slope along a step, by the method of batch means."""
+    """Return the variance of the ELBO's slope along a step, by the method of batch means."""
     xp, size = namespace(step), here.draws.blocks // _BATCHES
 
     def slope(index: Array) -> Array:

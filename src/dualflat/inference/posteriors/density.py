@@ -23,7 +23,7 @@ from dualflat.inference.posteriors.members import Factors, Point
 from dualflat.inference.posteriors.target import Target
 
 BLOCK, GRADIENT_BLOCK = 1000, 48
-"""At how many points one call evaluates the log-density, and its gradient."""
+"""The numbers of points at which one call evaluates the log-density, and its gradient."""
 
 Others = dict[int, Any]
 

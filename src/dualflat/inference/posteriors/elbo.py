@@ -60,7 +60,7 @@ class Estimate(NamedTuple):
 
     @property
     def predicted_increase(self) -> Array:
-        """Of a full step, if the metric were the Hessian."""
+        """The ELBO's increase over a full step, if the metric were the Hessian."""
         return (self.metric * self.gradient**2).sum() / 2
 
     @property

@@ -36,7 +36,10 @@ def pareto_shape(log_ratios: Array | np.ndarray) -> Array:
 
 
 def pareto_tail(log_ratios: Array | np.ndarray) -> Tail:
-    """By the estimator of Zhang and Stephens (2009), with a weak prior on the shape."""
+    """Fit a generalised Pareto distribution to the largest weights.
+
+    The estimator is that of Zhang and Stephens (2009), with a weak prior on the shape.
+    """
     xp, count = namespace(log_ratios), len(log_ratios)
     size = math.ceil(min(count / 5, 3 * count**0.5))
     ordered = xp.sort(log_ratios)

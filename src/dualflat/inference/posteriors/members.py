@@ -67,7 +67,10 @@ def log_density(q: Factors, draws: Point) -> Array:
 
 
 def members(p: Distribution, label: Any = None) -> Any:
-    """Those of a batch, or a mixture's components, along one axis. A label picks a component."""
+    """Return the members of a batch, or a mixture's components, along one axis.
+
+    A label picks a component.
+    """
     if isinstance(p, Mixture):
         return jax.tree.map(lambda a: a if label is None else a[label][None], p.components)
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(p.batch_shape) :]), p)
@@ -159,7 +162,7 @@ def move_members(each: Any, rows: Array, *, is_shift: bool) -> tuple[Distributio
 
 
 def widened(p: Distribution, factor: Array) -> Distribution:
-    """With each member about so many times as wide."""
+    """Return the distribution with each member about so many times as wide."""
     wide = rule_of(p).widened(family_of(p), factor)
     return eqx.tree_at(lambda p: p.components, p, wide) if isinstance(p, Mixture) else wide
 

@@ -77,7 +77,7 @@ class NaturalGradientInference(Method):
         return Ascent(self._narrowed(estimate), no_memory(zero), *[none] * 6)
 
     def step(self, state: Ascent, is_running: Array) -> Step:
-        """It is `STOPPED` at the end of a stage."""
+        """Take one step. Its cause is `STOPPED` at the end of a stage."""
         bad = Step(state, namespace(state.loss).int32(Cause.BAD_START))
         return when(is_running & state.estimate.is_finite, lambda: self._step(state), bad)
 

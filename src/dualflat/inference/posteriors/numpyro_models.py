@@ -19,10 +19,13 @@ from dualflat.numerics.errors import check_size
 
 class Unconstrained(NamedTuple):
     log_density: Callable[[Array], Array]
-    """With the Jacobians of the maps onto each variable's support."""
+    """The log-density, with the Jacobians of the maps onto each variable's support."""
     size: int
     constrain: Callable[[Array | Resampled], dict[str, Array]]
-    """From a vector, a batch of them or `Resampled`, to the latent and deterministic sites."""
+    """The function that gives the latent and deterministic sites.
+
+    It takes a vector, a batch of them or `Resampled`.
+    """
 
     @property
     def start(self) -> MultivariateNormal:

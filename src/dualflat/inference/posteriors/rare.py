@@ -81,7 +81,7 @@ def _find_updates(elbo: Elbo, here: Estimate) -> list[CoordinateStep]:
 
 @lazy_jit
 def _apply(q: Factors, updates: list[CoordinateStep], least: Array) -> Factors:
-    """Those that increase the ELBO by at least so much."""
+    """Apply the updates that increase the ELBO by at least `least`."""
 
     def of_factor(p: Distribution, update: CoordinateStep) -> Distribution:
         is_chosen, each = update.increase >= least, members.members(p)

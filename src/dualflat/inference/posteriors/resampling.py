@@ -64,7 +64,8 @@ class Resampled(eqx.Module):
     divergences: int
     """How many transitions of NUTS diverged after the warm-up."""
     evaluations: int
-    """At how many points importance sampling and the chains evaluated the log-density."""
+    """The number of points at which importance sampling and the chains evaluated the
+    log-density."""
     refits: int
     """How often the proposal, or the chains' preconditioner, was fitted again."""
     undefined: int

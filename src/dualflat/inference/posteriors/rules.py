@@ -64,11 +64,14 @@ class FactorRule(ABC):
 
     @abstractmethod
     def regress(self, p: Any, source: Any, f: Array, slopes: Any) -> Regression:
-        """From f and its gradient at the draws."""
+        """Return the regression from f and its gradient at the draws."""
 
     @abstractmethod
     def solve(self, halves: Regression) -> Solution:
-        """From the averages over two halves of the draws, along a first axis."""
+        """Solve the regression from the averages over two halves of the draws.
+
+        Those lie along a first axis.
+        """
 
     @abstractmethod
     def move(self, p: ExponentialFamily, v: Array, *, is_shift: bool) -> ExponentialFamily:
@@ -92,7 +95,10 @@ class FactorRule(ABC):
 
 
 class GaussianRule(FactorRule):
-    """With x = loc + root ε, f is fitted by a·ε − ½ εᵀ B ε, and the vector is (a, B/√2)."""
+    """The rule for a Gaussian factor.
+
+    With x = loc + root ε, f is fitted by a·ε − ½ εᵀ B ε, and the vector is (a, B/√2).
+    """
 
     @abstractmethod
     def root(self, p: Any) -> Array: ...
@@ -109,7 +115,7 @@ class GaussianRule(FactorRule):
         return math.prod(p.event_shape)
 
     def stretch(self, p: ExponentialFamily, v: Array) -> Array:
-        """From the frame to the space of x."""
+        """Map a vector from the frame to the space of x."""
         root = self.root(p)
         return matmul(v, root.T) if root.ndim else v[..., 0] * root
 
@@ -297,7 +303,10 @@ def _mean_and_gap(halves: Regression) -> tuple[Regression, Regression]:
 
 
 def _natural_frame(p: ExponentialFamily) -> Array:
-    """By Cholesky, so that it moves smoothly with p, and is NaN where p degenerates."""
+    """Return a frame for the natural parameters.
+
+    It is Cholesky's, so that it moves smoothly with p, and is NaN where p degenerates.
+    """
     root = fisher_root(p.with_natural, p.natural)
     return _frame(RootMetric(root).dense())
 

@@ -19,7 +19,7 @@ class Memory(NamedTuple):
 
     size: Array
     damping: Array
-    """Of Newton's method for the Gaussian means."""
+    """The damping of Newton's method for the Gaussian means."""
     step: Array
     """The last one, if it was short enough for a quadratic model, and otherwise 0."""
     change: Array

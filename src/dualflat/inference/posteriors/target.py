@@ -26,13 +26,16 @@ Anchor = tuple[Point, Evaluation] | None
 class Target(eqx.Module):
     log_density: Staged
     log_likelihood: Staged | None
-    """Of a point and one row."""
+    """The log-likelihood, as a function of a point and one row."""
     table: Table | None
     smooth: tuple[bool, ...] = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
 
     def evaluate(self, draws: Point, key: Any, anchor: Anchor) -> Evaluation:
-        """At pairs of draws, or longer groups. Given an anchor, each sees its own minibatch."""
+        """Evaluate the target at pairs of draws, or longer groups.
+
+        Given an anchor, each sees its own minibatch.
+        """
         pairs = draws[0].shape[:2]
         if anchor is None:
             return self.exactly(draws, pairs)
@@ -53,7 +56,7 @@ class Target(eqx.Module):
         return add(own, self.table.reduce(of_rows, self._chunk_size(count)))
 
     def values(self, draws: Point) -> Array:
-        """At pairs of draws, from all the data."""
+        """Return the log-density at pairs of draws, from all the data."""
         return replace(self, smooth=(False,) * len(draws)).evaluate(draws, None, None)[0]
 
     def anchor(self, q: Factors) -> Anchor:

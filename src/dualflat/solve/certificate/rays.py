@@ -62,7 +62,7 @@ class Bracket(NamedTuple):
 
 
 Change = Callable[[Array], tuple[Array, Array]]
-"""From a time to the change of the loss, and the least change that counts there."""
+"""A function from a time to the change of the loss, and the least change that counts there."""
 
 
 def departure(ray: Ray, change_at: Change, time: Array) -> Bracket:

@@ -15,7 +15,10 @@ _MAX_AXES = 4
 
 
 def rounding_error(magnitude: Array, size: Array, residual: Array) -> Array:
-    """Of a sum of that `magnitude`, in which predictions of that `size` leave such residuals."""
+    """Return the rounding error of a sum of that `magnitude`.
+
+    In it, predictions of that `size` leave such residuals.
+    """
     eps = epsilon(size)
     return 4 * eps * (magnitude + size * (residual + 4 * eps * size))
 

@@ -1,4 +1,4 @@
-"""From what the loss does along each ray to a cause."""
+"""The cause of a run's end, as judged by what the loss does along each ray."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ class _Judge:
     """The least change of the loss that counts."""
 
     def change(self, ray: Ray, time: Array) -> tuple[Array, Array]:
-        """Of the loss, and the least that counts there."""
+        """Return the change of the loss along the ray, and the least change that counts there."""
         survey, moved = self.survey, ray.at(time)
         change = self.landscape.loss(moved) - self.loss
         travel = norm(ray.may_cancel * survey.norms * (moved - survey.point))
@@ -158,7 +158,7 @@ class _Judge:
         return Verdict(first_that_holds(cases, RUNNING), ray.at(time) - point)
 
     def stay(self, views: _View) -> Verdict:
-        """For a point from which no ray falls."""
+        """Return the verdict for a point from which no ray falls."""
         xp, survey, point = namespace(self.loss), self.survey, self.survey.point
         opposite = jax.tree.map(lambda a: xp.roll(a, len(a) // 2, axis=0), views)
         causes = map_rows(lambda sides: self._judge_line(*sides), (views, opposite))

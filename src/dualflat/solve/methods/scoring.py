@@ -30,7 +30,7 @@ class ScoringState(NamedTuple):
     decrement: Any = np.inf
     """The length of the last natural gradient, in standard errors."""
     norms: Any = np.nan
-    """Of the last metric. The next three are in its frame."""
+    """The coordinates' lengths in the last metric. The next three fields are in its frame."""
     gradient: Any = None
     step: Any = None
     inverse: Any = None
@@ -40,11 +40,11 @@ class ScoringState(NamedTuple):
 class Scoring(Method):
     objective: Objective
     enough: float
-    """In standard errors, the distance from the minimum at which it stops."""
+    """The distance from the minimum, in standard errors, at which scoring stops."""
     least_gain: float
-    """It also stops once a step gains less than this, and does not halve that distance."""
+    """Scoring also stops once a step gains less than this, and does not halve that distance."""
     retract: Callable[[Any, Any], Any] = eqx.field(static=True, default=np.add)
-    """From a point and a step to the point at which that step ends."""
+    """The function from a point and a step to the point at which that step ends."""
 
     def init(self, start: Any) -> ScoringState:
         return ScoringState(start, self.objective.loss(start), 0 * start)

@@ -43,7 +43,10 @@ class Neighbourhood(ABC):
         """The point at each time, on the path that sets out with this heading."""
 
     def tangential(self, covector: Array) -> Array:
-        """Without its part across the domain's constraints, which only costs digits."""
+        """Return the covector without its part across the domain's constraints.
+
+        That part only costs digits.
+        """
         return covector
 
     def gap(self, gradient: Array) -> Array:

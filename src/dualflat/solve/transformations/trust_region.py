@@ -36,7 +36,7 @@ class TrustRegionState(NamedTuple):
     step_size: Array
     """The multiple of the natural gradient that the last step took."""
     divergence: Array
-    """Its true divergence, from the old point to the new."""
+    """The step's true divergence, from the old point to the new."""
     failed: Array
     """Whether no allowed step was found, so that the old point was kept."""
     failures: Array

@@ -17,7 +17,7 @@ _BALANCED = 64
 
 
 class Rescaled(Source):
-    """Its coordinates are those of another source, divided by `units`."""
+    """A source whose coordinates are those of another source, divided by `units`."""
 
     source: Source
     units: Array

@@ -32,7 +32,10 @@ from dualflat.solve.status import RUNNING, STOPPED, Cause
 from dualflat.staging.tracing import compiled
 
 REDUCTION = 1e-3
-"""Of the weight, in each stage. It brings an active face 10 to 30 times nearer."""
+"""The factor on the barrier's weight in each stage.
+
+It brings an active face 10 to 30 times nearer.
+"""
 _STAGE_STEPS = 10
 """After so many steps without reaching the centre, the barrier is fitted again."""
 _MAX_IDLE_STAGES = 8
@@ -81,7 +84,7 @@ class Progress(NamedTuple):
 
 class InteriorPoint(Method):
     problem: Problem
-    """Its space is the `NaturalSpace` of a potential."""
+    """The problem, whose space is the `NaturalSpace` of a potential."""
 
     def init(self, start: Array) -> Progress:
         xp, space = namespace(start), space_of(self.problem)
@@ -203,7 +206,10 @@ class InteriorPoint(Method):
         return Step(select(cause == RUNNING, resumed, state._replace(direction=direction)), cause)
 
     def last_point(self, run: Run) -> LastPoint:
-        """Its gap is ∞: that of the barrier bounds the loss only near the point."""
+        """Return the last point.
+
+        Its gap is ∞, since that of the barrier bounds the loss only near the point.
+        """
         state, position = run.state, partial(compiled, potential_of(self.problem), "position")
         point, direction = (
             state.sub.point,

@@ -61,7 +61,7 @@ class Model(NamedTuple):
 
     loss: Array
     gradient: Array
-    """Of the loss alone."""
+    """The gradient of the loss alone."""
     barrier: Array
     residual: Array
     """The subproblem's gradient."""
@@ -144,7 +144,10 @@ def direction(model: Model, frame: Array, stiffness: Array) -> tuple[Array, Arra
 def move(
     problem: Problem, sub: Subproblem, stiffness: Array, is_first_order: Array, is_wanted: Array
 ) -> Move:
-    """With a weight of 0, it only measures how far the loss falls along one line."""
+    """Take one Newton step.
+
+    With a weight of 0, it only measures how far the loss falls along one line.
+    """
     point, weight, potential = sub.point, sub.weight, potential_of(problem)
     model, space = expand(problem, sub), space_of(problem)
     stiffness = jnp.where(weight > 0, stiffness, matmul(abs(model.gradient), sub.barrier.sizes))
@@ -192,7 +195,7 @@ def move(
 
 
 def _length(problem: Problem, point: Array, heading: Array) -> Array:
-    """In the potential's metric. Only a trust region needs it."""
+    """Return a heading's length in the potential's metric. Only a trust region needs it."""
     if problem.max_divergence is None:
         return jnp.ones((), point.dtype)
     lowered = jax.jvp(potential_of(problem)._gradient, (point,), (heading,))[1]

@@ -39,7 +39,7 @@ class Local(NamedTuple):
 
     @property
     def metric(self) -> Metric:
-        """On the free parameters."""
+        """The metric on the free parameters."""
         whole = self.expansion.metric
         return when(~self.is_free.all(), lambda: whole.restricted(self.is_free), whole)
 
@@ -63,7 +63,10 @@ def near(objective: Objective, point: Array, *, robust: bool) -> Local:
 
 
 def newton_step(objective: Objective, local: Local) -> Array:
-    """In the free parameters. It is NaN unless the Hessian is positive definite in those."""
+    """Return Newton's step in the free parameters.
+
+    It is NaN unless the Hessian is positive definite in those.
+    """
     units = local.is_free / or_one(local.norms)
     is_ignored = (units == 0) | (local.norms == 0)
     solve = objective.newton_solver(local.point, units, is_ignored.astype(units.dtype))

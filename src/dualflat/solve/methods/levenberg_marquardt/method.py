@@ -63,7 +63,7 @@ class LevenbergMarquardt(Method):
     objective: Objective
     damping: Array | float = INITIAL_DAMPING
     enough: float = 0.0
-    """In standard errors, a distance from the minimum at which the steps end early."""
+    """The distance from the minimum, in standard errors, at which the steps end early."""
     geodesic: bool = eqx.field(static=True, default=True)
     robust: bool = eqx.field(static=True, default=False)
     has_fallback: bool = eqx.field(static=True, default=True)

@@ -34,9 +34,9 @@ from dualflat.solve.objective import Objective
 from dualflat.solve.status import RUNNING, STOPPED, Cause, Status, code, status_of
 
 _NEGLIGIBLE = 1e-4
-"""In standard errors: what may be left of the way to an optimum, unless rounding hides it."""
+"""The distance to an optimum that may be left, in standard errors, unless rounding hides it."""
 _TOLERABLE = 0.1
-"""In standard errors: the most that rounding may hide. It widens an interval by half a percent."""
+"""The most that rounding may hide, in standard errors. It widens an interval by half a percent."""
 _SUBSPACE = 64
 
 _inverse_of = jax.jit(lambda metric: metric.invert())  # Only for its shapes, which are cached.
@@ -44,7 +44,7 @@ _inverse_of = jax.jit(lambda metric: metric.invert())  # Only for its shapes, wh
 
 @dataclass(frozen=True)
 class Examiner:
-    """It judges the point at which the steps on an objective have ended."""
+    """The judge of the point at which the steps on an objective have ended."""
 
     objective: Objective
 
@@ -86,7 +86,10 @@ class Examiner:
 
 
 class SampleSpaceExaminer(Examiner):
-    """In sample space the data's metric is always singular, so only the rays decide."""
+    """The examiner for sample space.
+
+    There the data's metric is always singular, so only the rays decide.
+    """
 
     def is_regular(self, local: Local, inverse: Inverse, claim: Array) -> Array:
         return namespace(local.point).array(False)
@@ -98,7 +101,10 @@ class SampleSpaceExaminer(Examiner):
 
 
 def inverse_metric(objective: Objective, point: Array) -> Inverse:
-    """By Cholesky's factor where that is accurate, and otherwise by singular values."""
+    """Invert the metric.
+
+    It uses Cholesky's factor where that is accurate, and otherwise by singular values.
+    """
 
     def invert(robust: bool) -> Inverse:
         return _invert(objective.expand(point, robust=robust).metric, point, robust)

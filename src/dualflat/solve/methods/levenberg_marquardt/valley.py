@@ -23,7 +23,7 @@ _MAX_CORRECTIONS = 8
 class _Floor(NamedTuple):
     point: Array
     tangent: Array
-    """It has length 1, with each coordinate taken by itself."""
+    """The floor's tangent. It has length 1, with each coordinate taken by itself."""
     shares: Array
     """Each coordinate's part of that length."""
     rise: Array

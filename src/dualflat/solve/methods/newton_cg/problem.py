@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     damping: Array
     """The inverse of the step size."""
     tolerance: Array
-    """For the linear solves."""
+    """The tolerance of the linear solves."""
     before: Reading
     momentum: Array
     """The last heading, times its damping."""
