@@ -429,6 +429,7 @@ class Result(Outcome):
 
     def summary(self) -> Text:
         """A table of the estimates and their standard errors."""
+        self._check_single()
         return summarise(self, self._headline(), self._coefficients())
 
     @property
