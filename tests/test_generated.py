@@ -26,7 +26,7 @@ HARD = [
     ("mixed", 770089),  # A gradient where an autoregression has no variance
     ("mixed", 770433),  # A log scale that starts at 6e-11
     ("mixed", 770280),  # A trial at a correlation of 1, where the factor has no derivative
-    *[("small_samples", seed) for seed in (3, 6)],
+    ("small_samples", 3),
 ]
 
 

@@ -19,8 +19,12 @@ _POINTS = 32
 """The scattered points in one roadmap. Its cost grows as their square."""
 _ROUNDS = 12
 """The most roadmaps that are drawn, if none joins the two points."""
-_COARSE, _FINE = 9, 129
-"""The samples of the metric along an edge of a roadmap, and along a leg of a route."""
+_COARSE = (1 - np.cos(np.linspace(0, np.pi, 9))) / 2
+"""The times at which the metric is sampled along an edge of a roadmap."""
+_ENDS = 2.0 ** -np.arange(10, 53)
+_FINE = np.r_[(1 - np.cos(np.linspace(0, np.pi, 129))) / 2, _ENDS, 1 - _ENDS]
+"""The times along a leg of a route. They crowd geometrically towards its ends, since a leg that
+spans many powers of ten has most of its length there."""
 _SPIKE = 2.0
 """A peak of the speed that is this many times a neighbouring sample counts as the domain's edge.
 A formula such as 1/y² is finite on both sides of its pole, where it peaks by at least 3."""
@@ -80,9 +84,9 @@ def detour(source: Source, start: Array, end: Array, wanted: Array) -> tuple[Arr
     return jnp.where(total < jnp.inf, route, line), total
 
 
-def _edge_length(source: Source, a: Array, b: Array, samples: int) -> Array:
+def _edge_length(source: Source, a: Array, b: Array, samples: np.ndarray) -> Array:
     """The length of a straight edge, or ∞ if it seems to leave the domain."""
-    times = (1 - np.cos(np.linspace(0, np.pi, samples, dtype=a.dtype))) / 2
+    times = np.unique(samples.astype(a.dtype))
 
     def speed(time: Array) -> Array:
         metric = source.at((1 - time) * a + time * b).metric()
