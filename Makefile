@@ -5,16 +5,13 @@ BIN := $(VENV)/bin
 # Pinned, so that pip takes a CPU build where it is offered one.
 TORCH ?= torch==2.13.0 accelerate peft transformers
 
-# The tests run in a process for each core, so more threads would only get in each other's way.
-PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(1)/bin/pytest -n auto
-
 .PHONY: demo test generated floors lint docs benchmark
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/engel.py
 
 test: $(VENV)/.has-test
-	$(call PYTEST,$(VENV)) $(ARGS)
+	$(BIN)/pytest -n auto $(ARGS)
 
 generated: $(VENV)/.has-test
 	$(BIN)/python -m tests.generated $(ARGS)
@@ -24,7 +21,7 @@ FLOOR_TESTS ?= $(patsubst %,tests/%.py,data/test_inputs execution/test_numpy_rul
 	fitting/test_sparse fitting/test_transformations inference/test_posterior_resampling \
 	preconditioning/test_whitened)
 floors: .venv-floors/.ready
-	$(call PYTEST,.venv-floors) $(FLOOR_TESTS) $(ARGS)
+	.venv-floors/bin/pytest -n auto $(FLOOR_TESTS) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
