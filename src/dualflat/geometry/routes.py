@@ -5,6 +5,8 @@ goes a long way round, a probabilistic roadmap (Kavraki and others, 1996) finds 
 shortest path in a graph of scattered points, whose edges have their lengths in the metric.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,7 +88,7 @@ def detour(source: Source, start: Array, end: Array, wanted: Array) -> tuple[Arr
 
 def _edge_length(source: Source, a: Array, b: Array, samples: np.ndarray) -> Array:
     """The length of a straight edge, or ∞ if it seems to leave the domain."""
-    times = np.unique(samples.astype(a.dtype))
+    times: Any = np.unique(samples.astype(a.dtype))
 
     def speed(time: Array) -> Array:
         metric = source.at((1 - time) * a + time * b).metric()
