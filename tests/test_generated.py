@@ -42,7 +42,7 @@ def test_every_allowed_pair_of_the_options_of_fit_is_drawn():
     """Problems are only drawn, not fitted. The kind "mixed" draws the options of random effects."""
     given = inspect.signature(dfl.fit).parameters.values()
     options = {option.name for option in given if option.kind == option.KEYWORD_ONLY}
-    options -= {"random", "reml", "integration", "max_steps", "progress", "iterates", "throw"}
+    options -= {"random", "reml", "integration", "max_steps", "progress", "throw"}
     refused = [(name, other) for name, (others, _) in _EXCLUDED.items() for other in others]
     refused += [("batches", "clusters"), ("batches", "survey_weights")]
     missing = set(map(frozenset, combinations(options, 2))) - set(map(frozenset, refused))

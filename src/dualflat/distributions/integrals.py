@@ -123,7 +123,7 @@ def logs_at(p: Distribution, rule: Rule) -> Array:
 
 
 def log_stretch_of(rule: Rule) -> Array | float:
-    """What `logs_at` exceeds `log_prob` by, since a rule may be in another variable than x."""
+    """Return `logs_at` less `log_prob`: the log-Jacobian of the rule's variable against x."""
     return rule.log_stretch() if isinstance(rule, PiecewiseRule) else 0.0
 
 
@@ -214,7 +214,7 @@ def integrate_entropy(p: Distribution) -> Array:
 
 
 def weighted_scores(p: Distribution, tangent: Distribution) -> Array:
-    """For one member, the scores at the nodes of a rule, times the roots of the nodes' masses.
+    """Return one member's scores at a rule's nodes, times the roots of the nodes' masses.
 
     To move a limit is to move an atom or an end of the support, which has infinite length. So the
     change of each limit follows as a further entry, with the largest factor that can be squared.

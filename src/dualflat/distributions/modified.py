@@ -1,4 +1,4 @@
-"""What censored, truncated and inflated distributions share.
+"""The code that censored, truncated and inflated distributions share.
 
 Each is defined through its base's atoms, chances of intervals, masses and pieces, and supplies the
 same four. So they nest in any order. On an atom `log_prob` is the log-probability of that value,

@@ -93,7 +93,7 @@ class Axis(eqx.Module):
         return log_stretch(self.bounds, self.sign * places)
 
     def covers(self, pieces: Pieces, places: Array) -> Array:
-        """For each piece along a first axis, whether its density is positive at some places."""
+        """Return whether each piece's density is positive at the places. Pieces come first."""
         lower, upper = (self.place_of(stop_gradient(a)) for a in (pieces.lower, pieces.upper))
         is_used = ~(pieces.log_weights == -jnp.inf) & ((lower < upper) | (self.bounds is None))
         lower, upper, is_used = (a.reshape(-1, *[1] * places.ndim) for a in (lower, upper, is_used))
@@ -152,7 +152,7 @@ class PiecewiseRule(NamedTuple):
     is_outer: Array
     axis: Axis
     places: Array
-    """For a density, it has a column for each panel."""
+    """The places of the nodes. For a density, they have a column for each panel."""
     knots: Array
 
     def total(self, terms: Array) -> Array:
@@ -170,7 +170,7 @@ class PiecewiseRule(NamedTuple):
         return jnp.where(is_unused, 0, logs + no_slope_on_edge(p))
 
     def log_stretch(self) -> Array:
-        """What `logs` exceeds the log-density of x by, at each node that has a weight."""
+        """The excess of `logs` over the log-density of x, at each node that has a weight."""
         stretch = jnp.append(self.axis.log_stretch(self.places), jnp.zeros_like(self.knots))
         return jnp.where(self.log_weights == -jnp.inf, 0, stretch)
 

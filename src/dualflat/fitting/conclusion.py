@@ -44,8 +44,8 @@ class Statistics(NamedTuple):
     freedom: ArrayLike = np.inf
     """The degrees of freedom with which that factor is known."""
     gain: ArrayLike = 0.0
-    """What the information criteria add to the log-likelihood, if it integrates over directions
-    that they count as parameters."""
+    """The amount that the information criteria add to the log-likelihood. It is 0 unless that
+    integrates over directions which they count as parameters."""
 
 
 class Mixed(NamedTuple):

@@ -32,7 +32,7 @@ class Covariance(eqx.Module):
     is_known: Array
     """False for a parameter that the data do not identify, and for all if the fit failed."""
     degrees_of_freedom: Array
-    """The t distribution's, for an estimate over its standard error. ∞ gives the normal one."""
+    """The degrees of freedom of an estimate over its standard error. ∞ is the normal limit."""
     source: Source = eqx.field(static=True)
     """Whether C is the inverse of the expected or the observed information, or the sandwich."""
 

@@ -141,3 +141,13 @@ def run(case):
     assert_allclose(predictive.loc, result.predict(design.model, rows, new=design.new).mean)
     assert_allclose(predictive.scale, scale, rtol=0.015)
     assert_allclose(1 / predictive.df, 1 / freedom, rtol=0.06, atol=1e-3)
+
+    if design.count == 70:  # Fewer rows could not tell the residuals' distribution.
+        residuals = result.quantile_residuals(
+            design.model, design.rows(np.s_[:-2]), unit * design.y
+        )
+        assert stats.kstest(residuals, "norm").pvalue > 1e-4
+    if case.aside("bootstrap", 0.2):
+        moves = np.asarray(result.bootstrap(key, 8)["b"] - result.params["b"]) / unit
+        squares = np.sum(moves * np.linalg.solve(inverse, moves.T).T)
+        assert 1e-4 < stats.chi2.cdf(squares, moves.size) < 1 - 1e-4

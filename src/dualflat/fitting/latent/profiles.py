@@ -25,7 +25,7 @@ _PROBE = 0.01
 
 @dataclass(frozen=True, eq=False)
 class Profiles:
-    """What the profiles of the outer parameters need of the search's end."""
+    """The profile likelihoods of the outer parameters, which start from the search's end."""
 
     stage: Stage
     limits: Limits

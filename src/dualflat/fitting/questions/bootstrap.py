@@ -22,7 +22,7 @@ from dualflat.staging.tracing import Staged
 
 
 class Refitting(NamedTuple):
-    """What it takes to repeat a fit on other responses."""
+    """A fit's rows and estimate, with the function that repeats it on other responses."""
 
     rows: Any
     """The fit's `RowSum`."""

@@ -44,7 +44,7 @@ class Limited(NamedTuple):
     """Which parameters have no variance only because an estimate lies at a limit."""
 
     sides: Array
-    """For a parameter on a lower bound −1, on an upper bound 1, and otherwise 0."""
+    """Each parameter's side: −1 on a lower bound, 1 on an upper bound, and otherwise 0."""
     is_vanished: Any = False
     """The parameters at whose limit a variance is 0, or a correlation is ±1."""
     is_pinned: Any = False
@@ -65,9 +65,9 @@ class Derived(NamedTuple):
     value: PyTree
     stderr: PyTree
     degrees_of_freedom: PyTree
-    """For each entry, those of the t distribution behind its interval. ∞ is the normal limit."""
+    """The degrees of freedom of each entry's t distribution. ∞ is the normal limit."""
     inflation: PyTree
-    """For each entry, the factor by which its interval corrects `stderr` for the bias of a variance
+    """The factor by which each entry's interval corrects `stderr` for the bias of a variance
     that was estimated by maximum likelihood."""
 
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
