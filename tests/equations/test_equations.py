@@ -16,7 +16,7 @@ from scipy.optimize import curve_fit
 
 import dualflat as dfl
 from dualflat.equations import training
-from dualflat.equations.batch import Sample
+from dualflat.equations.points import Sample
 
 KEY = jax.random.key(0)
 START = {"w": np.linspace(0.5, 2, 8), "b": np.linspace(-1, 1, 8), "v": np.full(8, 0.1)}
@@ -83,10 +83,10 @@ def test_a_module_solves_a_complex_equation():
 def test_points_are_chosen_by_their_residual_and_weighted_back(rng):
     x = rng.random(4000)
     sample = Sample(x, 0.01 + np.exp(-(((x[:, None] - 0.5) / 0.01) ** 2)), np.full(4000, 1 / 4000))
-    thinned = [sample.thinned(200, rng) for _ in range(200)]
-    assert np.mean(abs(thinned[0].rows - 0.5) < 0.02) > 0.2
-    assert_allclose(np.mean([a.mean_squares for a in thinned]), sample.mean_squares, rtol=0.03)
-    assert_allclose(np.mean([a.weights @ a.rows for a in thinned]), x.mean(), rtol=0.03)
+    chosen = [sample.resampled(200, rng) for _ in range(200)]
+    assert np.mean(abs(chosen[0].rows - 0.5) < 0.02) > 0.2
+    assert_allclose(np.mean([a.mean_squares for a in chosen]), sample.mean_squares, rtol=0.03)
+    assert_allclose(np.mean([a.weights @ a.rows for a in chosen]), x.mean(), rtol=0.03)
 
 
 def test_steps_go_on_in_sample_space_when_memory_holds_few_rows(monkeypatch):

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from dualflat.networks import estimate
+from dualflat.networks import chunks
 
 
 def problem():
@@ -106,7 +106,7 @@ def test_the_empirical_estimator_squares_gradients(structure):
 
 
 def test_examples_are_taken_in_chunks(monkeypatch, true):
-    monkeypatch.setattr(estimate, "_CHUNK_ENTRIES", 200)
+    monkeypatch.setattr(chunks, "_CHUNK_ENTRIES", 200)
     metric = dfl.fisher(
         classifier, PARAMS, pd.DataFrame(X), structure=dfl.Diagonal(), reduction="sum"
     )

@@ -40,7 +40,7 @@ def blocks_of(function, params, inputs):
         scores = batch.scores(layout.uses, [], batch.rows)
         plain = batch.scores([], list(range(len(network.leaves))), batch.rows).gradients
         found = []
-        for block in filter(lambda block: not block.gradients, layout.blocks):
+        for block in filter(lambda block: not block.gradient_leaves, layout.blocks):
             rebuilt = 0
             for use, is_transposed in block.uses:
                 rows = scores.inputs[use][0, 0]

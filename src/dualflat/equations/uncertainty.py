@@ -1,8 +1,11 @@
-"""The covariance of an estimate from noisy measurements, with the equations as constraints.
+"""Standard errors for an inverse problem: noisy measurements, with the equations as constraints.
 
-To first order the estimate is θ + J⁺ε, where ε is the noise of the measurements and J⁺ is the
-damped pseudo-inverse of the last step. That is the constrained estimate only where the equations
-far outweigh the data, and the data far outweigh the damping. Both are checked for each function.
+To first order, noise ε in the measurements moves the estimate by J⁺ε, where J⁺ is the damped
+pseudo-inverse of the weighted Jacobian. So the covariance is the sandwich J⁺ cov(ε) J⁺ᵀ.
+
+Below, A = JᵀJ + λI is the damped Gauss-Newton matrix, and G is the measurements' part of JᵀJ. The
+sandwich is right for a quantity only if the measurements decide it: the damping must not, and the
+equations must act as hard constraints. That is checked for each quantity that the user asks for.
 """
 
 from typing import Any
@@ -11,64 +14,75 @@ import numpy as np
 import scipy
 from jax import Array
 
-from dualflat.equations.batch import Linearisation
+from dualflat.equations.linearisation import Linearisation
 from dualflat.fitting.covariance import RootCovariance
 from dualflat.numerics.linalg import epsilon
 
 MAX_PARAMETERS = 4_000
-"""The most parameters for which a covariance is kept. It takes two square matrices."""
+"""The most parameters for which a covariance is kept, since it holds dense square matrices."""
 
-_LEAST_SHARE = 0.8  # Below it, a standard error could be wrong by a tenth.
-_MAX_REMAINDER = 0.3  # In standard errors. It costs a 90% interval 1.5 points of its coverage.
+_MIN_MEASURED_SHARE = 0.8  # Below it, a standard error could be wrong by a tenth.
+_MAX_REMAINING_STEP = 0.3  # In standard errors. It costs a 90% interval 1.5 points of its coverage.
 
 
 class ConstrainedCovariance(RootCovariance):
-    """The covariance of an inverse problem.
+    """The covariance of an inverse problem's parameters.
 
-    It gives NaN for a function that the measurements do not determine, or that has not settled.
-
-    With A the damped metric, and G its part from the measurements, a function with the gradient c
-    is determined by the measurements in the share cᵀA⁻¹GA⁻¹c / cᵀA⁻¹c.
+    For a quantity with the gradient c, the variance is NaN in two cases: the share that the
+    measurements determine, cᵀA⁻¹GA⁻¹c / cᵀA⁻¹c, is too small, or one more step would still move it.
     """
 
-    measured: Array
-    """A square root of A⁻¹GA⁻¹."""
-    total: Array
-    """A square root of A⁻¹."""
-    remainder: Array
-    """The step that the linear model would still take."""
+    measured_root: Array
+    """A matrix R with RRᵀ = A⁻¹GA⁻¹."""
+    inverse_root: Array
+    """A matrix R with RRᵀ = A⁻¹."""
+    remaining_step: Array
+    """The next Gauss-Newton step, up to its sign: A⁻¹Jᵀr for the residuals r."""
 
     def _quadratic(self, slopes: Array) -> Array:
+        """Return the variance of each quantity whose gradient is a row of `slopes`, or NaN."""
         variances = np.asarray(super()._quadratic(slopes))
-        measured, total = (((slopes @ root) ** 2).sum(1) for root in (self.measured, self.total))
-        has_settled = (slopes @ self.remainder) ** 2 <= _MAX_REMAINDER**2 * variances
-        is_sound = has_settled & (measured >= _LEAST_SHARE * total)
-        return np.where(is_sound, variances, np.nan)  # type: ignore[return-value]
+        measured = ((slopes @ self.measured_root) ** 2).sum(1)
+        is_determined = measured >= _MIN_MEASURED_SHARE * ((slopes @ self.inverse_root) ** 2).sum(1)
+        has_settled = (slopes @ self.remaining_step) ** 2 <= _MAX_REMAINING_STEP**2 * variances
+        return np.where(is_determined & has_settled, variances, np.nan)  # type: ignore[return-value]
 
 
 def constrained_covariance(
-    batch: Linearisation, components: int, damping: float, *, is_solved: bool
+    linear: Linearisation, components: int, damping: float, *, is_solved: bool
 ) -> ConstrainedCovariance:
-    """Return the covariance from a batch whose last block is the misfit.
+    """Return the covariance at the final parameters.
 
-    Each component of the misfit has its own variance.
+    Args:
+        linear: The linearised problem, whose last block is the misfit of the measurements.
+        components: How many numbers one measurement has. Each has its own noise variance.
+        damping: λ, as in the last step.
+        is_solved: Whether the run converged. If not, every standard error is NaN.
     """
-    jacobian, block = batch.metric.jacobian, batch.blocks[-1]
+    jacobian, block = linear.metric.jacobian, linear.blocks[-1]
     size, dtype = jacobian.shape[1], jacobian.dtype
     identity = np.eye(size, dtype=dtype)
+    # QR keeps the digits that forming JᵀJ would lose.
     upper = np.linalg.qr(np.vstack([jacobian, damping**0.5 * identity]), mode="r")
-    total = scipy.linalg.solve_triangular(upper, identity)
-    whitened = jacobian[block] @ total
+    inverse_root = scipy.linalg.solve_triangular(upper, identity)
+    whitened = jacobian[block] @ inverse_root
     leverages = np.vecdot(whitened, whitened).reshape(-1, components)
-    freedom = np.maximum((1 - leverages).sum(0), epsilon(jacobian))
-    noise = np.sqrt((batch.residuals[block].reshape(-1, components) ** 2).sum(0) / freedom)
+    degrees = np.maximum((1 - leverages).sum(0), epsilon(jacobian))  # Of freedom, by component.
+    noise = np.sqrt((linear.residuals[block].reshape(-1, components) ** 2).sum(0) / degrees)
 
-    def root_with(deviations: np.ndarray) -> np.ndarray:
+    def sandwich_root(deviations: np.ndarray) -> np.ndarray:
+        """Return a root of J⁺ cov(ε) J⁺ᵀ, for these standard deviations of the components."""
         rows = whitened * np.resize(deviations, len(whitened))[:, None]
-        return total @ np.transpose(np.linalg.qr(rows, mode="r"))
+        return inverse_root @ np.transpose(np.linalg.qr(rows, mode="r"))
 
-    root, remainder = root_with(noise), total @ (total.T @ (jacobian.T @ batch.residuals))
-    is_known = np.full(size, is_solved and freedom.min() >= 0.5)
-    fields: list[Any] = [np.vecdot(root, root), is_known, np.asarray(freedom.min()), "expected"]
-    fields += root, root_with(np.ones(1, dtype)), total, remainder
-    return ConstrainedCovariance(*fields)
+    root = sandwich_root(noise)
+    fields: dict[str, Any] = {
+        "variances": np.vecdot(root, root),
+        "is_known": np.full(size, is_solved and degrees.min() >= 0.5),
+        "degrees_of_freedom": np.asarray(degrees.min()),
+        "root": root,
+        "measured_root": sandwich_root(np.ones(1, dtype)),
+        "inverse_root": inverse_root,
+        "remaining_step": inverse_root @ (inverse_root.T @ (jacobian.T @ linear.residuals)),
+    }
+    return ConstrainedCovariance(source="expected", **fields)

@@ -1,4 +1,4 @@
-"""The Gauss-Newton step for networks, in any library of the array API standard.
+"""The Levenberg-Marquardt step that `fit_equations` and `torch.GaussNewton` share.
 
-Nothing here imports JAX or PyTorch. `fit_equations` and `torch.GaussNewton` both take this step.
+It is written against the array API standard, and imports neither JAX nor PyTorch.
 """

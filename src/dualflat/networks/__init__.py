@@ -1,1 +1,1 @@
-"""Neural networks: their layers, their Fisher matrix in each structure, and their optimizer."""
+"""Neural networks: the Fisher matrix in several structures, and the optimizers for training."""

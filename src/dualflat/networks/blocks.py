@@ -1,7 +1,8 @@
-"""Blocks: parts of the parameters, each with its own statistics, metric and preconditioner.
+"""The diagonal blocks of an approximate Fisher matrix, each for some leaves of the parameters.
 
-A block is static. Its statistics and its inverse are plain pytrees of arrays, so that they can live
-in an optimizer's state.
+A block turns score vectors s into *statistics*, which stand for its part of Σ s sᵀ. From those it
+makes a `Metric` for `fisher`, or a damped inverse for an optimizer. The block itself holds no
+arrays. Its statistics and its inverse are plain pytrees, which can live in an optimizer's state.
 """
 
 from abc import ABC, abstractmethod
@@ -19,69 +20,87 @@ from dualflat.metrics.low_rank import solve_woodbury, woodbury
 from dualflat.networks.scores import Scores
 from dualflat.numerics.linalg import finite_part, matmul, or_one
 
-LEAST_BULK = 0.003
+MIN_TYPICAL_OVER_MEAN = 0.003
+"""The floor of a typical eigenvalue over the mean one. It keeps a matrix of rank 1 damped."""
 
 
-def bulk(diagonal: Array, entries: Array) -> Array:
-    """Roughly, a matrix's typical eigenvalue as a share of the mean one.
+def typical_over_mean(diagonal: Array, entries: Array) -> Array:
+    """Estimate the ratio of a matrix's typical eigenvalue to its mean one, without decomposing it.
 
-    What stands out must not set the damping of all the rest, be it one large eigenvalue, such as a
-    sigmoid's mean gives, or some coordinates in larger units.
+    The mean would set too high a damping if a few directions dominate. So this is the smaller of
+    two discounts. One removes a dominant eigenvalue, such as inputs with a large mean give. The
+    other, from the diagonal's geometric mean, removes coordinates that are in larger units.
+
+    Args:
+        diagonal: The matrix's diagonal.
+        entries: Any array with the matrix's Frobenius norm, such as its entries or eigenvalues.
     """
-    trace, is_live = or_one(diagonal.sum()), diagonal > 0
-    outside_largest = 1 - jnp.sqrt(jnp.sum((entries / trace) ** 2))
-    logs = jnp.log(diagonal / trace * diagonal.size + LEAST_BULK)
-    geometric_mean = jnp.exp(jnp.sum(is_live * logs) / or_one(is_live.sum()))
-    return jnp.clip(outside_largest, 0, 4 * geometric_mean) + LEAST_BULK
+    trace, is_positive = or_one(diagonal.sum()), diagonal > 0
+    # The Frobenius norm is close to the largest eigenvalue, if that one dominates.
+    without_largest = 1 - jnp.sqrt(jnp.sum((entries / trace) ** 2))
+    logs = jnp.log(diagonal / trace * diagonal.size + MIN_TYPICAL_OVER_MEAN)
+    geometric_mean = jnp.exp(jnp.sum(is_positive * logs) / or_one(is_positive.sum()))
+    return jnp.clip(without_largest, 0, 4 * geometric_mean) + MIN_TYPICAL_OVER_MEAN
 
 
 @dataclass(frozen=True)
 class Block(ABC):
+    """One diagonal block of the Fisher matrix. A subclass chooses how it is approximated."""
+
     leaves: tuple[int, ...]
+    """The positions of its leaves among the trained ones."""
 
     label: ClassVar[str]
+    """What `block_summary` calls it."""
     is_additive: ClassVar[bool] = True
-    """Whether the measures of two batches add up to those of both."""
+    """Whether the results of `measure` for two batches add up to that for both."""
 
     @property
-    def gradients(self) -> tuple[int, ...]:
-        """The leaves for which it needs each example's gradient."""
+    def gradient_leaves(self) -> tuple[int, ...]:
+        """The leaves whose per-example gradients it needs."""
         return self.leaves
 
     def take(self, leaves: list[Array]) -> Array:
+        """Extract its part of a vector that is given as a list of leaves."""
         return jnp.concatenate([leaves[i].ravel() for i in self.leaves])
 
     def describe(self, leaf: int) -> str:
+        """Return the text of `block_summary` for one of its leaves."""
         return self.label
 
     @abstractmethod
     def measure(self, scores: Scores, weight: float) -> PyTree:
-        """What it needs of `weight` × Σ s sᵀ."""
+        """Return what it keeps of `weight` × Σ s sᵀ, for one chunk of examples."""
 
     def finish(self, sums: PyTree) -> PyTree:
-        """The statistics, from what was measured on all of a batch."""
+        """Turn the sum of `measure` over all chunks of a batch into statistics."""
         return sums
 
     def blend(self, old: PyTree, new: PyTree, share: Array) -> PyTree:
+        """Return the statistics of (1 − share) × old + share × new, for a moving average."""
         return jax.tree.map(lambda a, b: (1 - share) * a + share * b, old, new)
 
     @abstractmethod
-    def metric(self, statistics: PyTree) -> Metric: ...
+    def metric(self, statistics: PyTree) -> Metric:
+        """Return the matrix that the statistics stand for."""
 
     def trace(self, statistics: PyTree) -> Array:
         return self.metric(statistics).trace()
 
     @abstractmethod
-    def level(self, statistics: PyTree) -> Array:
-        """A typical eigenvalue, which automatic damping is a multiple of."""
+    def typical_eigenvalue(self, statistics: PyTree) -> Array:
+        """Return the scale of the matrix, of which the automatic damping is a multiple."""
 
     @abstractmethod
-    def invert(self, statistics: PyTree, damping: Array) -> PyTree: ...
+    def invert(self, statistics: PyTree, damping: Array) -> PyTree:
+        """Return the damped inverse, in the form that `precondition` takes."""
 
     @abstractmethod
-    def precondition(self, inverted: PyTree, part: Array) -> Array: ...
+    def precondition(self, inverted: PyTree, part: Array) -> Array:
+        """Multiply what `take` has extracted by the damped inverse."""
 
-    def _root(self, scores: Scores, weight: float) -> Array:
+    def _score_matrix(self, scores: Scores, weight: float) -> Array:
+        """Return S with SᵀS = `weight` × Σ s sᵀ. It has a row for each score of each example."""
         parts = [scores.gradients[i] for i in self.leaves]
         rows = parts[0].shape[0] * parts[0].shape[1]
         return weight**0.5 * jnp.concatenate([part.reshape(rows, -1) for part in parts], axis=1)
@@ -89,20 +108,23 @@ class Block(ABC):
 
 @dataclass(frozen=True)
 class DiagonalBlock(Block):
+    """A block whose statistics are its diagonal."""
+
     reason: str = ""
+    """Why the `Kronecker` structure fell back on a diagonal here, if it did."""
 
     def describe(self, leaf: int) -> str:
         return f"diagonal ({self.reason})" if self.reason else "diagonal"
 
     def measure(self, scores: Scores, weight: float) -> Array:
-        return jnp.sum(self._root(scores, weight) ** 2, axis=0)
+        return jnp.sum(self._score_matrix(scores, weight) ** 2, axis=0)
 
     def metric(self, statistics: Array) -> Metric:
         return DiagonalMetric(statistics)
 
-    def level(self, statistics: Array) -> Array:
+    def typical_eigenvalue(self, statistics: Array) -> Array:
         # Every example informs every entry, so a diagonal needs less damping than a matrix.
-        return statistics.mean() * bulk(statistics, statistics) / 8
+        return statistics.mean() * typical_over_mean(statistics, statistics) / 8
 
     def invert(self, statistics: Array, damping: Array) -> Array:
         return self.metric(statistics).solve(jnp.ones_like(statistics), damping=damping)
@@ -112,22 +134,24 @@ class DiagonalBlock(Block):
 
 
 class FullBlock(Block):
+    """A block whose statistics are its whole matrix."""
+
     label = "dense"
 
     def measure(self, scores: Scores, weight: float) -> Array:
-        return RootMetric(self._root(scores, weight)).dense()
+        return RootMetric(self._score_matrix(scores, weight)).dense()
 
     def metric(self, statistics: Array) -> Metric:
         return DenseMetric(statistics)
 
-    def level(self, statistics: Array) -> Array:
-        return statistics.diagonal().mean() * bulk(statistics.diagonal(), statistics)
+    def typical_eigenvalue(self, statistics: Array) -> Array:
+        return statistics.diagonal().mean() * typical_over_mean(statistics.diagonal(), statistics)
 
     def invert(self, statistics: Array, damping: Array) -> Array:
         # Rounding can leave a singular matrix indefinite by more than a small damping.
         shift = jnp.maximum(damping, DenseMetric(statistics).ridge * statistics.diagonal())
-        frame = DenseMetric(statistics + jnp.diag(shift.astype(statistics.dtype))).frame()
-        return matmul(frame, frame.T)
+        inverse_root = DenseMetric(statistics + jnp.diag(shift.astype(statistics.dtype))).frame()
+        return matmul(inverse_root, inverse_root.T)
 
     def precondition(self, inverted: Array, part: Array) -> Array:
         return matmul(inverted, part)
@@ -135,7 +159,11 @@ class FullBlock(Block):
 
 @dataclass(frozen=True)
 class LowRankBlock(Block):
-    """The leading eigenpairs, and the diagonal of the rest."""
+    """A block RᵀR + diag(d), with the statistics (R, d). It is inverted by Woodbury's identity.
+
+    The rows of R are the leading eigenvectors times the square roots of their eigenvalues, and d is
+    the diagonal of the remainder.
+    """
 
     rank: int
 
@@ -143,19 +171,19 @@ class LowRankBlock(Block):
     is_additive = False
 
     def measure(self, scores: Scores, weight: float) -> tuple[Array, Array]:
-        return self._truncated(self._root(scores, weight), 0)
+        return self._truncate(self._score_matrix(scores, weight), 0)
 
     def blend(self, old: PyTree, new: PyTree, share: Array) -> tuple[Array, Array]:
         root = jnp.concatenate([jnp.sqrt(1 - share) * old[0], jnp.sqrt(share) * new[0]])
-        return self._truncated(root, super().blend(old[1], new[1], share))
+        return self._truncate(root, super().blend(old[1], new[1], share))
 
     def metric(self, statistics: tuple[Array, Array]) -> Metric:
         return LowRankMetric(*statistics)
 
-    def level(self, statistics: tuple[Array, Array]) -> Array:
-        values = jnp.append(jnp.sum(statistics[0] ** 2, axis=1), statistics[1])
+    def typical_eigenvalue(self, statistics: tuple[Array, Array]) -> Array:
+        rough_eigenvalues = jnp.append(jnp.sum(statistics[0] ** 2, axis=1), statistics[1])
         diagonal = self.metric(statistics).diagonal()
-        return diagonal.mean() * bulk(diagonal, values)
+        return diagonal.mean() * typical_over_mean(diagonal, rough_eigenvalues)
 
     def invert(self, statistics: tuple[Array, Array], damping: Array) -> tuple[Array, Array]:
         return woodbury(statistics[0], statistics[1] + damping)
@@ -163,32 +191,36 @@ class LowRankBlock(Block):
     def precondition(self, inverted: tuple[Array, Array], part: Array) -> Array:
         return solve_woodbury(inverted, part)
 
-    def _truncated(self, root: Array, shift: Array | float) -> tuple[Array, Array]:
-        _, values, axes = jnp.linalg.svd(finite_part(root), full_matrices=False)
-        rows = values[:, None] * axes + 0 * root.sum()
+    def _truncate(self, root: Array, diagonal: Array | float) -> tuple[Array, Array]:
+        """Approximate rootᵀroot + diag(diagonal) by statistics (R, d) with the same diagonal."""
+        _, values, vectors = jnp.linalg.svd(finite_part(root), full_matrices=False)
+        rows = values[:, None] * vectors + 0 * root.sum()  # This restores a NaN kept from the SVD.
         kept = jnp.pad(rows[: self.rank], [(0, max(self.rank - len(rows), 0)), (0, 0)])
-        return kept, shift + jnp.sum(rows[self.rank :] ** 2, axis=0)
+        return kept, diagonal + jnp.sum(rows[self.rank :] ** 2, axis=0)
 
 
-class RootBlock(Block):
-    """The rows themselves. An optimizer keeps nothing of them from step to step."""
+class SampleSpaceBlock(Block):
+    """An exact block SᵀS, whose statistics are the matrix S of the batch's scores.
+
+    A solve factorises SSᵀ, which is small if the batch is. Nothing is kept from step to step.
+    """
 
     label = "exact, in sample space"
     is_additive = False
 
     def measure(self, scores: Scores, weight: float) -> Array:
-        return self._root(scores, weight)
+        return self._score_matrix(scores, weight)
 
     def metric(self, statistics: Array) -> Metric:
         return RootMetric(statistics)
 
-    def level(self, statistics: Array) -> Array:
+    def typical_eigenvalue(self, statistics: Array) -> Array:
         gram = matmul(statistics, statistics.T)
-        return gram.trace() / min(statistics.shape) * bulk(gram.diagonal(), gram)
+        return gram.trace() / min(statistics.shape) * typical_over_mean(gram.diagonal(), gram)
 
     def invert(self, statistics: Array, damping: Array) -> tuple[Array, Array]:
         return statistics, damping
 
     def precondition(self, inverted: tuple[Array, Array], part: Array) -> Array:
-        root, damping = inverted
-        return sample_space_solver(root)(damping)(part)
+        score_matrix, damping = inverted
+        return sample_space_solver(score_matrix)(damping)(part)

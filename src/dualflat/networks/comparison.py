@@ -1,7 +1,8 @@
-"""How close a preconditioner comes to the natural gradient."""
+"""Measuring, on one batch, how close each preconditioner comes to the exact natural gradient."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.data.parameters import split_parameters
-from dualflat.networks.estimate import check_finite, fisher
+from dualflat.networks.chunks import check_examples
+from dualflat.networks.estimate import fisher
 from dualflat.networks.network import Model, Network
 from dualflat.networks.structures import BlockDiagonal, Diagonal, Kronecker, LowRank, Structure
 from dualflat.numerics.domains import POSITIVE
@@ -27,49 +29,67 @@ def compare_preconditioners(
     damping: float = 1e-3,
     preconditioners: Mapping[str, Structure | Callable[[PyTree], PyTree]] | None = None,
 ) -> dict[str, float]:
-    """The share of the natural gradient's gain that each preconditioner keeps, from 0 to 1.
+    """Score preconditioners by the share of the natural gradient's decrease that each achieves.
 
-    The gain is that of the best step along a direction, in the quadratic model whose curvature is
-    the exact Fisher matrix plus `damping`. It is the squared cosine of their angle in that metric.
+    The decrease is that of the best step along the preconditioned gradient, in the quadratic model
+    of the loss whose curvature is the exact Fisher matrix plus `damping`. The share is the squared
+    cosine, in that metric, of the angle between the direction and the natural gradient.
 
     Args:
+        model: A function `model(params, example)` that returns a distribution for one example.
+        params: The parameters, as a pytree.
+        inputs: The batch: a pytree of arrays, each with the examples along its first axis.
+        targets: The observation for each example.
+        damping: What is added to the diagonal of the Fisher matrix and of its approximations.
         preconditioners: By name, structures or functions from the gradient to a direction. The
             default has the plain gradient, Adam's, the empirical Fisher and each approximation
             that fits in memory. Adam's divides by the examples' root mean square gradient.
+
+    Returns:
+        For each name, a number from 0 to 1. The natural gradient itself would get 1.
+
+    Raises:
+        DomainError: The gradient is zero, `damping` is not positive, or an example is invalid.
+
+    Examples:
+        With the Fisher matrix diag(1, 9) / 2 and a gradient along (1, 1), the plain gradient gets
+        2² / (10 × 10/9) = 0.36.
+
+        >>> model = lambda w, x: dfl.Normal(x @ w, 1.0)
+        >>> x, y, plain = np.diag([1.0, 3.0]), np.array([3.0, 1.0]), {"plain": lambda grads: grads}
+        >>> shares = dfl.compare_preconditioners(model, np.zeros(2), x, y, preconditioners=plain)
+        >>> round(shares["plain"], 2)
+        0.36
     """
     POSITIVE.check(damping, "`damping`")
     network = Network(model, params, inputs, targets=targets)
-    like = split_parameters(params)[0]
-    check_finite(network, targets := network.shaped(targets))
-    grads = jax.tree.unflatten(
-        jax.tree.structure(like),
-        jax.jit(jax.grad(Network.loss, 1))(network, network.leaves, targets),
-    )
-    gradient = ravel_pytree(grads)[0]
-    exact = fisher(model, params, inputs)
-    best = matmul(gradient, exact.solve(gradient, damping=damping))
-    if not best > 0:
+    check_examples(network, targets := network.shape_targets(targets))
+    leaves = jax.jit(jax.grad(Network.loss, 1))(network, network.leaves, targets)
+    grads = jax.tree.unflatten(jax.tree.structure(split_parameters(params)[0]), leaves)
+    gradient, exact = ravel_pytree(grads)[0], fisher(model, params, inputs)
+    # Along a direction v, the model's loss can fall by (g·v)² / (2 vᵀFv). The halves cancel below.
+    best_decrease = matmul(gradient, exact.solve(gradient, damping=damping))
+    if not best_decrease > 0:
         raise DomainError("The gradient is zero, so there are no directions to compare.")
 
-    def share(given: Structure | Callable[[PyTree], PyTree]) -> float:
-        if isinstance(given, Structure):
-            v = fisher(model, params, inputs, structure=given).solve(gradient, damping=damping)
+    def share(preconditioner: Structure | Callable[[PyTree], PyTree]) -> float:
+        if isinstance(preconditioner, Structure):
+            metric = fisher(model, params, inputs, structure=preconditioner)
+            v = metric.solve(gradient, damping=damping)
         else:
-            v = ravel_pytree(given(grads))[0]
-        slope = matmul(gradient, v)
-        return 0.0 if slope <= 0 else float(slope**2 / matmul(v, exact.mv(v) + damping * v) / best)
+            v = ravel_pytree(preconditioner(grads))[0]
+        if (slope := matmul(gradient, v)) <= 0:
+            return 0.0
+        return float(slope**2 / matmul(v, exact.mv(v) + damping * v) / best_decrease)
 
     if preconditioners is not None:
-        return {name: share(given) for name, given in preconditioners.items()}
+        return {name: share(preconditioner) for name, preconditioner in preconditioners.items()}
 
-    def empirical(**options: Any) -> Any:
-        return fisher(model, params, inputs, estimator="empirical", targets=targets, **options)
-
+    empirical = partial(fisher, model, params, inputs, estimator="empirical", targets=targets)
+    root_mean_squares = jnp.sqrt(empirical(structure=Diagonal()).diagonal())
     shares = {
         "gradient": share(lambda grads: grads),
-        "Adam": share(
-            lambda _: gradient / (jnp.sqrt(empirical(structure=Diagonal()).diagonal()) + 1e-8)
-        ),
+        "Adam": share(lambda _: gradient / (root_mean_squares + 1e-8)),
         "empirical Fisher": share(lambda grads: empirical().solve(grads, damping=damping)),
     }
     for structure in (Diagonal(), LowRank(), Kronecker(), BlockDiagonal()):

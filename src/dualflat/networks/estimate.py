@@ -1,34 +1,23 @@
-"""Each block's statistics in a batch, and the Fisher matrix that they give as a metric."""
+"""`fisher`, the Fisher information matrix of a network on a batch, and `block_summary`."""
 
-import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.data.parameters import split_parameters
-from dualflat.distributions.validity import is_poisoned
-from dualflat.metrics import MatrixFreeMetric, Metric
-from dualflat.networks.blocks import RootBlock
+from dualflat.metrics import Metric
+from dualflat.networks.chunks import check_examples, measure, nan_if_out_of_range
 from dualflat.networks.network import Model, Network, as_batch
 from dualflat.networks.scores import Batch, Estimator
-from dualflat.networks.structures import Kronecker, Layout, MatrixFree, Structure
-from dualflat.networks.tree_metric import TreeMetric
-from dualflat.numerics.control import is_concrete, is_tracing
-from dualflat.numerics.domains import poison
-from dualflat.numerics.errors import DomainError, check_size
-from dualflat.numerics.sharding import automatically, device_count, has_explicit_axes
+from dualflat.networks.structures import Kronecker, MatrixFree, Structure
+from dualflat.networks.tree_metric import TreeMetric, matrix_free
+from dualflat.numerics.sharding import automatically, has_explicit_axes
 from dualflat.numerics.text import Text
-from dualflat.staging.indices import has_lookups, out_of_range
-
-T = TypeVar("T")
-
-_CHUNK_ENTRIES = 2**24
 
 
 def fisher(
@@ -43,68 +32,107 @@ def fisher(
     weights: Any = None,
     reduction: Literal["mean", "sum"] = "mean",
 ) -> Metric:
-    """The Fisher matrix of `model(params, example)`, as a mean or a sum over a batch of inputs.
+    """Return the Fisher information matrix of a model, for a batch of inputs.
 
-    ```python
-    model = lambda w, x: dfl.Normal(w * x, 1.0)
-    dfl.fisher(model, 2.0, jnp.array([1.0, 2.0, 3.0]), reduction="sum").dense()  # 14
-    ```
-
-    The metric's `mv` and `solve` take a pytree like `params`, or a vector in the order of
-    `jax.flatten_util.ravel_pytree`.
+    For one example x it is E[∇log p(y | x) ∇log p(y | x)ᵀ], with the gradient in the parameters
+    and the expectation over the model's own predictions y.
 
     Args:
-        structure: `MatrixFree()`, `Dense()`, `SampleSpace()`, or one of the approximations
-            `Kronecker()`, `BlockDiagonal()`, `LowRank(rank)` and `Diagonal()`.
-        estimator: "exact" takes a backward pass for each predicted value. "sampled" is unbiased,
-            takes one, and needs a `key`. "empirical" squares the gradients at `targets`, and is
-            another matrix.
-        weights: How many times each example counts.
+        model: A function `model(params, example)` that returns a distribution for one example. Any
+            batch normalisation in it must use frozen statistics.
+        params: The parameters: a pytree, such as Flax's or an Equinox module.
+        inputs: The batch: a pytree of arrays, each with the examples along its first axis.
+        structure: `MatrixFree()`, `Dense()` or `SampleSpace()` for the exact matrix, or one of the
+            approximations `Kronecker()`, `BlockDiagonal()`, `LowRank(rank)` and `Diagonal()`.
+        estimator: "exact" takes a backward pass for each value that an example predicts. "sampled"
+            is unbiased, and takes one pass. "empirical" uses the observed `targets` in place of the
+            expectation, which gives a different matrix.
+        key: A JAX key, for the sampled estimator.
+        targets: The observations, for the empirical estimator.
+        weights: How many times each example counts. Give padding the weight 0.
+        reduction: Whether to take the "mean" or the "sum" over the examples.
+
+    Returns:
+        The matrix as a `Metric`. Its `mv` and `solve` take a pytree like `params`, or a vector in
+            the order of `jax.flatten_util.ravel_pytree`. Their `damping` is added to the diagonal
+            exactly, also for `Kronecker`.
+
+    Raises:
+        DomainError: A prediction is not a valid distribution, an index is out of range, or a target
+            is impossible. Under `jit`, the results are NaN instead.
+        SizeError: The structure would need an array of more than 10⁸ entries.
+        TypeError: The model returns no distribution, or the estimator lacks its `key` or `targets`.
+
+    Examples:
+        For y ~ Normal(wx, 1), the information about w is Σx² = 1 + 4 + 9.
+
+        >>> model = lambda w, x: dfl.Normal(w * x, 1.0)
+        >>> metric = dfl.fisher(model, 2.0, np.array([1.0, 2.0, 3.0]), reduction="sum")
+        >>> print(metric.dense().round(6))
+        [[14.]]
     """
     check_structure(structure)
     if reduction not in ("mean", "sum"):
         raise ValueError(f'`reduction` must be "mean" or "sum", got {reduction!r}.')
-    like, given = split_parameters(params)[0], (params, inputs, key, targets, weights)
+    like, arguments = split_parameters(params)[0], (params, inputs, key, targets, weights)
 
     def read(
         params: PyTree, inputs: PyTree, key: Any, targets: Any, weights: Any
     ) -> tuple[Batch, Any]:
+        """Return the checked batch, and the factor on the sum over its examples."""
         network = Network(model, params, inputs, weights=weights, targets=targets)
         batch = Batch(network, estimator, key, targets)
-        return batch, 1.0 if reduction == "sum" else 1 / batch.network.mass
+        check_examples(network, batch.keys_or_targets if estimator == "empirical" else None)
+        factor = 1.0 if reduction == "sum" else 1 / network.total_weight
+        return batch, nan_if_out_of_range(factor, network)
 
-    def estimate(*given: PyTree) -> tuple[Any, Any]:
-        batch, weight = read(*given)
-        check_finite(batch.network, batch.extras if estimator == "empirical" else None)
-        weight = unless_out_of_range(weight, batch.network)
-        if isinstance(structure, MatrixFree):
-            return _whole(jax.tree_util.Partial(_product, batch, weight), batch.network)
-        return _estimate(batch, structure, weight)
-
-    if isinstance(structure, MatrixFree) and has_explicit_axes(given):
-        # The rows must stay where they are, so each product makes the axes automatic anew.
-        product = eqx.Partial(_explicit_product, read, given)
+    # `automatically` lets the compiler place the work, if the inputs have explicit mesh axes.
+    if not isinstance(structure, MatrixFree):
+        parts = automatically(lambda *args: _block_metrics(*read(*args), structure), *arguments)
+        return TreeMetric(*parts, like)
+    if has_explicit_axes(arguments):
+        # A batch that `automatically` returned would be gathered, so each product reads it anew.
+        product = eqx.Partial(_sharded_product, read, arguments)
         return matrix_free(product, Network(model, params, inputs), like)
-    return TreeMetric(*automatically(estimate, *given), like)
-
-
-@eqx.filter_jit
-def _explicit_product(read: Callable[..., Any], given: tuple[PyTree, ...], v: Array) -> Array:
-    return automatically(lambda given, v: _product(*read(*given), v), given, v)
+    batch, factor = read(*arguments)
+    return matrix_free(jax.tree_util.Partial(_product, batch, factor), batch.network, like)
 
 
 def block_summary(
     model: Model, params: PyTree, example_input: PyTree, *, structure: Structure = Kronecker()
 ) -> Text:
-    """A table of the parameters, each with the block that `structure` gives it."""
+    """List each parameter with its block of the Fisher matrix, to show which layers were found.
+
+    Args:
+        model: A function `model(params, example)` that returns a distribution.
+        params: The parameters, as a pytree.
+        example_input: One example, without a batch axis.
+        structure: The structure whose blocks are listed, as in `fisher`.
+
+    Returns:
+        A table with a line for each leaf: its name, its shape and its block.
+
+    Raises:
+        SizeError: A block of the structure would have more than 10⁸ entries.
+
+    Examples:
+        The bias is a fourth row of the weight matrix.
+
+        >>> model = lambda p, x: dfl.Normal(p["gain"] * jnp.tanh(x @ p["w"] + p["b"]), 1.0)
+        >>> params = {"w": np.ones((3, 2)), "b": np.zeros(2), "gain": np.ones(2)}
+        >>> dfl.block_summary(model, params, np.ones(3))
+        b      (2,)     Kronecker (a bias, with its weight)
+        gain   (2,)     diagonal (a scale)
+        w      (3, 2)   Kronecker (dense, 4 by 2)
+    """
     check_structure(structure)
     network = Network(model, params, as_batch(example_input))
     blocks, lines = structure.layout(network).blocks, []
     for i, (name, leaf) in enumerate(zip(network.names, network.leaves, strict=True)):
-        found = [block.describe(i) for block in blocks if i in block.leaves] or ["matrix-free"]
-        lines.append((name, str(leaf.shape), " + ".join(found)))
-    first, second = (max(len(line[i]) for line in lines) for i in (0, 1))
-    return Text("\n".join(f"{a:{first}}   {b:{second}}   {c}" for a, b, c in lines))
+        labels = [block.describe(i) for block in blocks if i in block.leaves] or ["matrix-free"]
+        lines.append((name, str(leaf.shape), " + ".join(labels)))
+    name_width, shape_width = (max(len(line[i]) for line in lines) for i in (0, 1))
+    return Text("\n".join(f"{a:{name_width}}   {b:{shape_width}}   {c}" for a, b, c in lines))
 
 
 def check_structure(structure: object) -> None:
@@ -114,107 +142,22 @@ def check_structure(structure: object) -> None:
         )
 
 
-def check_finite(network: Network, targets: Array | None = None) -> None:
-    """Name an example that the model cannot take. Under `jit`, the results are NaN."""
-    if not (is_concrete((network, targets)) and is_concrete(rows := _faults(network, targets))):
-        return
-    if (row := int(rows[0])) < network.examples:
-        raise DomainError(
-            f"The model's distribution is not valid for example {row}. Look for NaN there or in "
-            "the parameters, for an index that is out of range, or for a negative weight."
-        )
-    if (row := int(rows[1])) < network.examples:
-        raise DomainError(f"The target of example {row} is missing, or impossible under the model.")
-
-
-def unless_out_of_range(factor: Any, network: Network) -> Any:
-    """NaN for an index out of range that `check_finite` cannot see, as JAX would clip it."""
-    if not (has_lookups(network.function) and (is_tracing() or not is_concrete(network))):
-        return factor
-    is_valid = _faults(jax.lax.stop_gradient(network), None)[0] == network.examples
-    return poison(jnp.asarray(factor, network.dtype), is_valid)
+@eqx.filter_jit
+def _block_metrics(batch: Batch, factor: float, structure: Structure) -> tuple[list[Metric], Any]:
+    """Return the metric of each block of the structure, and the blocks."""
+    layout = structure.layout(batch.network)
+    pairs = zip(layout.blocks, measure(layout, batch, factor), strict=True)
+    return [block.metric(statistics) for block, statistics in pairs], tuple(layout.blocks)
 
 
 @jax.jit
-def _faults(network: Network, targets: Array | None) -> Array:
-    """The first example with a bad distribution, and with a bad target. Past the end if none."""
-    function, leaves, count = network.function, network.leaves, network.examples
-
-    def of_example(example: PyTree, target: Any, weight: Any, index: Array) -> Array:
-        p = function(leaves, example)
-        weight = 1 if weight is None else weight
-        is_bad = is_poisoned(p).any() | out_of_range(function, leaves, example)
-        is_lost = ~jnp.isfinite(0.0 if target is None else p.log_prob(target).sum())
-        flags = jnp.stack([is_bad | ~jnp.isfinite(weight), is_lost])
-        return jnp.where(flags & (weight != 0), index, count)
-
-    rows = network.inputs, targets, network.weights, jnp.arange(count)
-    return _in_chunks(lambda rows: jax.vmap(of_example)(*rows).min(0), jnp.minimum, rows, 256)
-
-
-def _in_chunks(
-    function: Callable[[PyTree], T], merge: Callable[[Array, Array], Array], rows: PyTree, size: int
-) -> T:
-    """A chunk takes `size` rows from each device, so that none have to move."""
-    count, devices = len(jax.tree.leaves(rows)[0]), device_count(rows)
-    devices = math.gcd(count, devices)
-    if (chunks := (count // devices - 1) // size) == 0:
-        return function(rows)
-    rows = jax.tree.map(lambda a: a.reshape(devices, -1, *a.shape[1:]), rows)
-
-    def of_chunk(start: Array | int, size: int) -> T:
-        part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, axis=1), rows)
-        return function(jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), part))
-
-    def include(index: Array, total: T) -> T:
-        return jax.tree.map(merge, total, of_chunk(index * size, size))
-
-    tail = of_chunk(chunks * size, count // devices - chunks * size)
-    return jax.lax.fori_loop(0, chunks, include, tail)
-
-
-def matrix_free(product: Any, network: Network, like: PyTree) -> Metric:
-    return TreeMetric(*_whole(product, network), like)
-
-
-def _whole(product: Any, network: Network) -> tuple[list[Metric], Any]:
-    whole = MatrixFreeMetric(product, network.size, network.dtype)
-    return [whole], (RootBlock(tuple(range(len(network.leaves)))),)
-
-
-@jax.jit
-def _product(batch: Batch, weight: float, v: Array) -> Array:
+def _product(batch: Batch, factor: float, v: Array) -> Array:
+    """Multiply a flat vector by `factor` × the sum of the examples' Fisher matrices."""
     network = batch.network
     unravel = ravel_pytree([leaf.astype(network.dtype) for leaf in network.leaves])[1]
-    return weight * network.mass * ravel_pytree(batch.product()(unravel(v)))[0]
+    return factor * network.total_weight * ravel_pytree(batch.product()(unravel(v)))[0]
 
 
 @eqx.filter_jit
-def _estimate(batch: Batch, structure: Structure, weight: float) -> tuple[list[Metric], Any]:
-    layout = structure.layout(batch.network)
-    statistics = measure(layout, batch, weight)
-    parts = [block.metric(own) for block, own in zip(layout.blocks, statistics, strict=True)]
-    return parts, tuple(layout.blocks)
-
-
-def measure(layout: Layout, batch: Batch, weight: float) -> list[PyTree]:
-    """The statistics of each block, for `weight` × the sum over the examples."""
-    wanted = [leaf for block in layout.blocks for leaf in block.gradients]
-
-    @jax.jit
-    def score(rows: PyTree) -> Any:
-        return batch.scores(layout.uses, wanted, rows)
-
-    def total(rows: PyTree) -> list[PyTree]:
-        scores = score(rows)
-        return [block.measure(scores, weight) for block in layout.blocks]
-
-    count = batch.network.examples
-    entries = sum(a.size for a in jax.tree.leaves(jax.eval_shape(score, batch.rows))) // count
-    is_additive = all(block.is_additive for block in layout.blocks)
-    if batch.estimator == "exact" or not is_additive:
-        remedy = 'Use fewer examples, or `estimator="sampled"`.'
-        check_size(1 if is_additive else count, entries, "The scores", remedy)
-    size = max(1, _CHUNK_ENTRIES // max(entries, 1)) if is_additive else count
-    sums = _in_chunks(total, jnp.add, batch.rows, size)
-    return [block.finish(own) for block, own in zip(layout.blocks, sums, strict=True)]
+def _sharded_product(read: Callable[..., Any], arguments: tuple[PyTree, ...], v: Array) -> Array:
+    return automatically(lambda arguments, v: _product(*read(*arguments), v), arguments, v)

@@ -1,4 +1,13 @@
-"""Kronecker blocks: one for each weight matrix, with its bias and all the places that use it."""
+"""The K-FAC block of one weight matrix (Martens and Grosse, 2015).
+
+A layer's block of the Fisher matrix is approximated by a Kronecker product A ⊗ G. The left factor A
+is the second moment of the layer's inputs, and the right factor G is that of the gradients at its
+outputs. Positions that share the weight, such as a convolution's patches or a sequence's tokens,
+count as separate rows. The product is then scaled to have the trace of the exact block.
+
+Arrays of inputs and of output gradients have the axes (example, score, stack, row, feature). An
+embedding's inputs are indices that stand for one-hot rows, so they lack the last axis.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,50 +15,53 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from dualflat.metrics import KroneckerMetric, Metric
 from dualflat.metrics.kronecker import Factor, multiply, stacked_product, traces
-from dualflat.networks.blocks import Block, DiagonalBlock, bulk
-from dualflat.networks.layers import Layers, Use
+from dualflat.networks.blocks import Block, typical_over_mean
 from dualflat.networks.scores import Scores
 from dualflat.networks.views import View
 from dualflat.numerics.linalg import matmul, or_one
 from dualflat.numerics.matrices import blocked_inverse, identity_like
 from dualflat.numerics.sharding import shared_out
 
-_MAX_PIECES = 8
-_REASONS = {"mul": "a scale", "add": "a shift"}
-
 
 class Factors(NamedTuple):
+    """The statistics of a Kronecker block. Each factor is a tuple of its diagonal pieces."""
+
     left: Factor
     right: Factor
     trace: Array
-    """That of the true block, which the product of the factors is scaled to."""
+    """The trace of the exact block, for each layer of the stack."""
 
 
 @dataclass(frozen=True)
 class KroneckerBlock(Block):
-    """`leaves` are the weight and, if it has one, the bias, which is a last row of the matrix."""
+    """The block of a weight matrix, or of a stack of them, for all the places that use it.
+
+    `leaves` holds the weight and then any bias. A bias is a last row of the matrix, with input 1.
+    """
 
     kind: str
+    """The kinds of layer that use it, for `block_summary`."""
     view: View
+    """How the weight's leaf is rearranged into the matrix."""
     shape: tuple[int, int, int]
+    """The shape (stack, in, out), with the bias's row."""
     uses: tuple[tuple[int, bool], ...]
-    """The number of each use, and whether it sees the matrix transposed."""
+    """For each use, its position in the model's list, and whether it has the matrix transposed."""
     pieces: tuple[int, int]
-    """How many diagonal blocks each factor is cut into, or 0 if it is a diagonal."""
+    """How many diagonal pieces each factor is cut into, or 0 if only its diagonal is kept."""
 
     @property
-    def gradients(self) -> tuple[int, ...]:
+    def gradient_leaves(self) -> tuple[int, ...]:
         return ()
 
     def take(self, leaves: list[Array]) -> Array:
         stack, _, out = self.shape
         bias = [leaves[i].reshape(stack, 1, out) for i in self.leaves[1:]]
-        weight = self.view.of(leaves[self.leaves[0]]).reshape(stack, -1, out)
+        weight = self.view.apply(leaves[self.leaves[0]]).reshape(stack, -1, out)
         return jnp.concatenate([weight, *bias], 1)
 
     def describe(self, leaf: int) -> str:
@@ -64,202 +76,162 @@ class KroneckerBlock(Block):
         return f"Kronecker ({self.kind}, {' by '.join(sides)}{''.join(notes)})"
 
     def measure(self, scores: Scores, weight: float) -> tuple[list[Any], Array]:
+        """Return each use's two second moments with their scales, and the exact block's trace."""
         sides, sums = [], []
         for use, is_transposed in self.uses:
-            rows, turn = scores.inputs[use], -1 if is_transposed else 1
+            inputs, outputs = scores.inputs[use], scores.outputs[use]
             if len(self.leaves) > 1:
-                rows = jnp.concatenate([rows, jnp.ones_like(rows[..., :1])], axis=-1)
-            shares, totals, count = _shares(rows, scores.outputs[use], scores.weights)
-            sides.append(pair := (rows, scores.outputs[use])[::turn])
-            factors = tuple(map(_factor, pair, shares[::turn], self.shape[1:], self.pieces))
-            sums.append((factors, totals[::turn], count))
-        trace = _squared_gradients(*map(_joined, zip(*sides, strict=True), self.shape[1:]))
-        return jax.tree.map(lambda a: weight * a, (sums, trace))
+                inputs = jnp.concatenate([inputs, jnp.ones_like(inputs[..., :1])], axis=-1)
+            row_weights, scales, count = _weights_and_scales(inputs, outputs, scores.weights)
+            order = -1 if is_transposed else 1  # A transposed use has its inputs on the right.
+            sides.append(rows := (inputs, outputs)[::order])
+            moments = map(_second_moment, rows, row_weights[::order], self.shape[1:], self.pieces)
+            sums.append((tuple(moments), scales[::order], count))
+        left, right = map(_concatenate_uses, zip(*sides, strict=True), self.shape[1:])
+        return jax.tree.map(lambda a: weight * a, (sums, _exact_trace(left, right)))
 
     def finish(self, sums: tuple[list[Any], Array]) -> Factors:
-        """Each side of a use is scaled by the other's mean size, so it counts as it matters."""
+        """Add up the uses' moments, each weighted by the mean squared norm of the other side.
 
-        def scaled(factor: Factor, total: Array, count: Array) -> Factor:
-            return tuple((piece.T * (total / or_one(count))).T for piece in factor)
-
-        uses = [
-            tuple(map(scaled, factors, totals, [count] * 2)) for factors, totals, count in sums[0]
+        So a use counts in both factors in proportion to its effect on the prediction.
+        """
+        by_use, trace = sums
+        weighted = [
+            [_scaled(moment, scale / or_one(count)) for moment, scale in zip(*sides, strict=True)]
+            for *sides, count in by_use
         ]
-        left, right = jax.tree.map(lambda *parts: sum(parts), *uses)
-        return Factors(left, right, sums[1])
+        left, right = jax.tree.map(lambda *parts: sum(parts), *weighted)
+        return Factors(left, right, trace)
 
     def metric(self, statistics: Factors) -> Metric:
-        return KroneckerMetric(*self._balanced(statistics))
+        return KroneckerMetric(*self.balanced_factors(statistics))
 
     def trace(self, statistics: Factors) -> Array:
         return statistics.trace.sum()
 
-    def level(self, statistics: Factors) -> Array:
+    def typical_eigenvalue(self, statistics: Factors) -> Array:
+        """Return each layer's mean eigenvalue. `invert_factored` discounts the dominant ones."""
         return statistics.trace / math.prod(self.shape[1:])
 
     def invert(self, statistics: Factors, damping: Array) -> tuple[Factor, Factor]:
-        """Invert with factored damping.
-
-        √damping is added to each factor, so two products apply it.
-        """
-        return invert_together([(self, statistics, damping)], False, None)[0]
+        return invert_factored([(self, statistics, damping)], False, None)[0]
 
     def precondition(self, inverted: tuple[Factor, Factor], part: Array) -> Array:
         return multiply(*inverted, part, precision=None)
 
-    def _balanced(self, statistics: Factors) -> tuple[Factor, Factor]:
-        """Factors with equal mean eigenvalues, whose product has the true trace."""
+    def balanced_factors(self, statistics: Factors) -> tuple[Factor, Factor]:
+        """Rescale the factors to equal mean eigenvalues, so that A ⊗ G has the exact trace."""
+        mean_eigenvalue = jnp.sqrt(self.typical_eigenvalue(statistics))
 
-        def scaled(factor: Factor, size: int) -> Factor:
-            total = or_one(traces(factor))
-            goal = size * jnp.sqrt(self.level(statistics))
-            return tuple((piece.T / total * goal).T for piece in factor)
+        def balanced(factor: Factor, size: int) -> Factor:
+            trace = or_one(traces(factor))  # Dividing first keeps float32 in range.
+            return tuple((piece.T / trace * (size * mean_eigenvalue)).T for piece in factor)
 
-        return scaled(statistics.left, self.shape[1]), scaled(statistics.right, self.shape[2])
+        return balanced(statistics.left, self.shape[1]), balanced(statistics.right, self.shape[2])
 
 
-def invert_together(
+def invert_factored(
     blocks: list[tuple[Any, Factors, Array]], is_automatic: bool, mesh: Any
 ) -> list[tuple[Factor, Factor]]:
-    """Invert several matrices at once.
+    """Return (A + √λ I)⁻¹ and (G + √λ I)⁻¹ for each block: K-FAC's factored Tikhonov damping.
 
-    With a mesh, each matrix is inverted on one device, and sent to the others.
+    Args:
+        blocks: Each block, with its statistics and its damping λ for each layer.
+        is_automatic: Whether λ was derived from the mean eigenvalue. Each piece's damping is then
+            lowered by the ratio of its typical eigenvalue to its mean one.
+        mesh: The devices, if there are several. Each piece is then inverted on only one of them,
+            and sent to the others.
     """
 
-    def damped(piece: Array, shift: Array) -> Array:
+    def invert_piece(piece: Array, shift: Array) -> Array:
         if piece.ndim == 1:
             return 1 / (piece + shift)
-        shift *= bulk(piece.diagonal(), piece) if is_automatic else 1
+        shift *= typical_over_mean(piece.diagonal(), piece) if is_automatic else 1
         return blocked_inverse(piece + shift * identity_like(piece))
 
-    def of_stack(pieces: Array, shifts: Array) -> Array:
+    def invert_stack(pieces: Array, shifts: Array) -> Array:
         if len(pieces) == 1:  # XLA has quicker code for single products.
-            return damped(pieces[0], shifts[0])[None]
-        return jax.vmap(damped)(pieces, shifts)
+            return invert_piece(pieces[0], shifts[0])[None]
+        return jax.vmap(invert_piece)(pieces, shifts)
 
-    factors = [block._balanced(statistics) for block, statistics, _ in blocks]
+    factors = [block.balanced_factors(statistics) for block, statistics, _ in blocks]
     jobs = [
-        (piece, jnp.sqrt(d))
-        for both, (*_, d) in zip(factors, blocks, strict=True)
-        for piece in jax.tree.leaves(both)
+        (piece, jnp.sqrt(damping))
+        for pair, (*_, damping) in zip(factors, blocks, strict=True)
+        for piece in jax.tree.leaves(pair)
     ]
-    inverses = shared_out(damped, jobs, mesh) if mesh and jobs else [of_stack(*job) for job in jobs]
+    if mesh and jobs:
+        inverses = shared_out(invert_piece, jobs, mesh)
+    else:
+        inverses = [invert_stack(*job) for job in jobs]
     return jax.tree.unflatten(jax.tree.structure(factors), inverses)
 
 
-# Rows have the axes (example, score, stack, row, feature). Indices into a table lack the last.
+def _are_indices(rows: Array) -> bool:
+    return rows.ndim == 4
 
 
-def _shares(inputs: Array, outputs: Array, weights: Any) -> tuple[Any, Any, Array]:
-    """For each side, its rows' weights and the other side's total size. Then the count of rows.
+def _scaled(factor: Factor, scales: Array) -> Factor:
+    """Multiply each layer of a factor by its scale."""
+    return tuple((piece.T * scales).T for piece in factor)
 
-    A row that has no effect on the prediction, as padding has none, is left out.
+
+def _weights_and_scales(inputs: Array, outputs: Array, weights: Any) -> tuple[Any, Any, Array]:
+    """Return three things for one use, of which the first two are pairs for (inputs, outputs).
+
+    They are each row's weight in the second moment, the *other* side's sum of squared norms, and
+    the weighted count of rows. A row that has no effect on the prediction, as padding has none,
+    gets the weight 0. The outputs already include the examples' `weights`.
     """
-    effects = jnp.sum(outputs**2, axis=(1, 4))[:, None]
-    is_live = (effects != 0).astype(outputs.dtype)
-    counts = is_live if weights is None else is_live * weights[:, None, None, None]
-    sizes = counts * (1 if inputs.ndim == 4 else jnp.sum(inputs**2, axis=4))
-    effect, size, count = (jnp.sum(a, axis=(0, 1, 3)) for a in (effects, sizes, counts))
-    return (counts, is_live), (effect, size), count
+    output_norms = jnp.sum(outputs**2, axis=(1, 4))[:, None]
+    has_effect = (output_norms != 0).astype(outputs.dtype)
+    counts = has_effect if weights is None else has_effect * weights[:, None, None, None]
+    input_norms = counts * (1 if _are_indices(inputs) else jnp.sum(inputs**2, axis=4))
+    *scales, count = (jnp.sum(a, axis=(0, 1, 3)) for a in (output_norms, input_norms, counts))
+    return (counts, has_effect), tuple(scales), count
 
 
-def _factor(rows: Array, shares: Array, size: int, pieces: int) -> Factor:
-    if rows.ndim == 4:
+def _second_moment(rows: Array, weights: Array, size: int, pieces: int) -> Factor:
+    """Return Σ weight × row rowᵀ for each layer: its diagonal, or so many diagonal pieces."""
+    if _are_indices(rows):
         layers = jnp.arange(rows.shape[2])[:, None]
-        return (jnp.zeros((len(layers), size), shares.dtype).at[layers, rows].add(shares),)
-    rows = jnp.moveaxis(rows * jnp.sqrt(shares)[..., None], 2, 0).reshape(rows.shape[2], -1, size)
+        return (jnp.zeros((len(layers), size), weights.dtype).at[layers, rows].add(weights),)
+    rows = jnp.moveaxis(rows * jnp.sqrt(weights)[..., None], 2, 0).reshape(rows.shape[2], -1, size)
     if not pieces:
         return (jnp.sum(rows**2, axis=1),)
     return tuple(stacked_product(part.mT, part) for part in jnp.array_split(rows, pieces, -1))
 
 
-def _joined(uses: tuple[Array, ...], size: int) -> Array:
-    dense = [rows for rows in uses if rows.ndim == 5]
-    if dense:
+def _concatenate_uses(uses: tuple[Array, ...], size: int) -> Array:
+    """Join one side's rows of all uses. If only some are indices, those become one-hot rows."""
+    if dense := [rows for rows in uses if not _are_indices(rows)]:
         uses = tuple(
-            rows if rows.ndim == 5 else jax.nn.one_hot(rows, size, dtype=dense[0].dtype)
+            jax.nn.one_hot(rows, size, dtype=dense[0].dtype) if _are_indices(rows) else rows
             for rows in uses
         )
-    scores = max(rows.shape[1] for rows in uses)
+    scores = max(rows.shape[1] for rows in uses)  # Inputs are the same for every score.
     return jnp.concatenate([jnp.repeat(rows, scores // rows.shape[1], 1) for rows in uses], axis=3)
 
 
-def _squared_gradients(left: Array, right: Array) -> Array:
-    """Σ ‖leftᵀ right‖² for each layer. Rows of one example add up before they are squared."""
-    if right.ndim == 4:
+def _exact_trace(left: Array, right: Array) -> Array:
+    """Return for each layer the sum of its squared per-example gradients, Σ ‖leftᵀ right‖²."""
+    if _are_indices(right):
         left, right = right, left
-    if left.ndim == 4:
-        sums = jnp.vectorize(_summed_by_index, signature="(r),(r,n)->(r,n)")(left, right)
+    if _are_indices(left):
+        sums = jnp.vectorize(_sum_by_index, signature="(r),(r,n)->(r,n)")(left, right)
         return jnp.sum(sums**2, (0, 1, 3, 4))
 
     def gram(rows: Array) -> Array:
         return jnp.sum(rows**2, -1, keepdims=True) if rows.shape[3] == 1 else matmul(rows, rows.mT)
 
+    # ‖LᵀR‖² is also the sum of the entries of LLᵀ ∘ RRᵀ, which is cheaper if the rows are few.
     count, sizes = left.shape[3], (left.shape[-1], right.shape[-1])
-    is_short = count * sum(sizes) <= math.prod(sizes)
-    terms = gram(left) * gram(right) if is_short else matmul(left.mT, right) ** 2
+    has_few_rows = count * sum(sizes) <= math.prod(sizes)
+    terms = gram(left) * gram(right) if has_few_rows else matmul(left.mT, right) ** 2
     return jnp.abs(terms.sum((0, 1, 3, 4)))
 
 
-def _summed_by_index(indices: Array, rows: Array) -> Array:
-    places = jnp.searchsorted(jnp.sort(indices), indices)
-    return jax.ops.segment_sum(rows, places, len(rows))
-
-
-def kronecker_blocks(layers: Layers, leaves: list[Array], max_width: int) -> list[Block]:
-    blocks: list[Block] = []
-    for i, leaf in enumerate(leaves):
-        uses = {number: use for number, use in enumerate(layers.uses) if use.view.leaf == i}
-        for group in [] if layers.others.get(i) else _matrices(uses, leaf.shape):
-            blocks.append(_block(group, layers, max_width))
-    taken = {leaf for block in blocks for leaf in block.leaves}
-    for i in sorted(set(range(len(leaves))) - taken):
-        operations = set(layers.others.get(i, ()))
-        is_multiplied = any(use.view.leaf == i for use in layers.uses)
-        reason = "no layer matched" if operations or is_multiplied else "unused"
-        if len(operations) == 1 and not is_multiplied:
-            reason = _REASONS.get(operations.pop(), reason)
-        blocks.append(DiagonalBlock((i,), reason))
-    return blocks
-
-
-def _matrices(uses: dict[int, Use], shape: tuple[int, ...]) -> list[list[tuple[int, bool]]]:
-    """The uses of each matrix in a leaf. There are none unless those matrices tile the leaf."""
-    if len(uses) == 1:
-        ((number, use),) = uses.items()
-        return [[(number, False)]] * (math.prod(use.shape) == math.prod(shape))
-    groups: list[tuple[np.ndarray, list[tuple[int, bool]]]] = []
-    for number, use in uses.items():
-        indices = use.view.indices(shape).reshape(use.shape)
-        for known, members in groups:
-            if (is_same := np.array_equal(known, indices)) or np.array_equal(known, indices.mT):
-                members.append((number, not is_same))
-                break
-        else:
-            groups.append((indices, [(number, False)]))
-    counts = sum(np.bincount(known.ravel(), minlength=math.prod(shape)) for known, _ in groups)
-    return [members for _, members in groups] if np.all(counts == 1) else []
-
-
-def _block(group: list[tuple[int, bool]], layers: Layers, max_width: int) -> KroneckerBlock:
-    uses = [(layers.uses[number], is_transposed) for number, is_transposed in group]
-    first, bias = uses[0][0], uses[0][0].bias
-    is_shared = all(
-        use.bias == bias and use.readers == 1 and use.kind != "embedding" and not turned
-        for use, turned in uses
-    )
-    has_bias = bias is not None and is_shared and len(layers.others[bias]) == len(uses)
-    has_bias = has_bias and not any(use.view.leaf == bias for use in layers.uses)
-    stack, *sizes = first.shape
-
-    def pieces(side: int) -> int:
-        # A side is at most a few times as wide as the other, which bounds the factors' memory.
-        width = min(max(4 * sizes[1 - side], 256), max_width)
-        count = -(-sizes[side] // width)
-        is_lookup = any(use.kind == "embedding" and turned == side for use, turned in uses)
-        return 0 if is_lookup or count > _MAX_PIECES else count
-
-    leaves = (first.view.leaf, bias) if has_bias and bias is not None else (first.view.leaf,)
-    kind = " and ".join(dict.fromkeys(use.kind for use, _ in uses))
-    shape = (stack, sizes[0] + has_bias, sizes[1])
-    return KroneckerBlock(leaves, kind, first.view, shape, tuple(group), (pieces(0), pieces(1)))
+def _sum_by_index(indices: Array, rows: Array) -> Array:
+    """Add up the rows that have the same index, without an array as long as the vocabulary."""
+    slots = jnp.searchsorted(jnp.sort(indices), indices)
+    return jax.ops.segment_sum(rows, slots, len(rows))

@@ -1,7 +1,8 @@
-"""Finding a network's layers, by running its trace and watching where each parameter goes.
+"""Finding the layers of any JAX model, by interpreting its jaxpr and following each parameter.
 
-The same run records the rows that each weight multiplies, and adds a nudge to the product. The
-derivative with respect to that nudge is the other half of the weight's gradient.
+K-FAC needs two things of each layer: its inputs, and the gradient at its outputs. The interpreter
+records the inputs, and adds a perturbation of zeros to the outputs. The derivative with respect to
+that perturbation is then the gradient at the outputs.
 """
 
 import math
@@ -20,32 +21,32 @@ from dualflat.execution.equations import apply_equation, interpret, scan_parts
 from dualflat.execution.primitives import Equation, Kind, Operation
 from dualflat.networks.network import Network
 from dualflat.networks.products import Product, as_product
-from dualflat.networks.views import View, rearranged, steps_of
+from dualflat.networks.views import View, as_rearrangements
 
 
 @dataclass
 class Use:
-    """One multiplication by a weight."""
+    """One place where the model multiplies by a weight. A shared weight has several."""
 
     kind: str
+    """The kind of layer: "dense", "convolution" or "embedding"."""
     view: View
+    """How the leaf is rearranged into the matrix."""
     shape: tuple[int, int, int]
-    """The shape of the stack of matrices, with all the layers that scans run over."""
-    nudge: jax.ShapeDtypeStruct
-    """The shape of the perturbation of its result.
-
-    The first axes are those of the scans around it.
-    """
+    """The matrix's shape (stack, in, out). The stack includes layers that a scan runs over."""
+    perturbation: jax.ShapeDtypeStruct
+    """The shape of its outputs: the length of each enclosing scan, then (stack, rows, out)."""
     scans: tuple[int, ...]
-    """A number for each of those scans."""
+    """The serial number of each enclosing scan."""
     bias: int | None = None
+    """The leaf that is added to the outputs as a bias, if there is one."""
     readers: int = 0
-    """How many operations read the product. A bias only belongs to it if it is the only one."""
+    """How many operations read the outputs. A bias joins the weight's block only if that is 1."""
 
-    def flat(self, rows: Array) -> Array:
-        """Reshape from the nudge's axes to (stack, rows, ...).
+    def by_layer(self, rows: Array) -> Array:
+        """Reshape inputs or outputs from (*scans, stack, rows, ...) to (stack, rows, ...).
 
-        A scan's shared weight has more rows.
+        A scan over stacked weights joins the stack. A scan that reuses one weight adds rows.
         """
         stacked = [*self.view.scans, len(self.scans)]
         rows = jnp.moveaxis(rows, stacked, range(len(stacked)))
@@ -53,208 +54,230 @@ class Use:
 
 
 class Layers(NamedTuple):
+    """How a model reads its parameters."""
+
     uses: list[Use]
-    others: dict[int, list[str]]
-    """For each leaf, the operations that read it in any other way."""
+    other_reads: dict[int, list[str]]
+    """For each leaf, the names of the operations that read it other than as a layer's weight."""
+
+
+# While the jaxpr is interpreted, three kinds of array are wrapped with what is known about them.
 
 
 class _Weight(NamedTuple):
+    """A parameter, which so far has only been rearranged or multiplied by a scalar."""
+
     value: Array
     view: View
-    gain: Array | None = None
-    """A scalar that it has been multiplied by."""
+    scalar: Array | None = None
+    """The scalar that it has been multiplied by, if any."""
 
 
-class _Result(NamedTuple):
-    """A product that a bias may yet be added to."""
+class _LayerOutput(NamedTuple):
+    """The outputs of a layer, to which a bias may yet be added."""
 
     value: Array
     use: int
+    """The layer's position in the list of uses."""
     columns: np.ndarray
+    """For each entry, the flat index in (stack, out) of the matrix's column that produced it."""
 
 
-class _Joined(NamedTuple):
-    """Weights side by side, as some recurrent cells keep their gates."""
+class _JoinedWeights(NamedTuple):
+    """Weights that were concatenated along `axis`, as the gates of some recurrent cells are."""
 
     value: Array
     parts: list[_Weight]
     axis: int
 
 
+def _unwrap(value: Any) -> Any:
+    return value.value if isinstance(value, _Weight | _LayerOutput | _JoinedWeights) else value
+
+
 def find_layers(network: Network) -> Layers:
-    run = _Run(network, [], None)
-    jax.eval_shape(run, network.leaves, network.example)
-    return Layers(run.uses, run.others)
+    """Find every use of every trained leaf. Only shapes are traced, and nothing is computed."""
+    interpreter = _LayerInterpreter(network, [], None)
+    jax.eval_shape(interpreter, network.leaves, network.example)
+    return Layers(interpreter.uses, interpreter.other_reads)
 
 
-def run_nudged(
-    network: Network, uses: list[Use], nudges: list[Array], leaves: list[Array], example: PyTree
+def run_perturbed(
+    network: Network,
+    uses: list[Use],
+    perturbations: list[Array],
+    leaves: list[Array],
+    example: PyTree,
 ) -> tuple[Distribution, list[Array]]:
-    """The prediction for one example, and the rows of each use."""
-    run = _Run(network, uses, dict(enumerate(nudges)))
-    return run(leaves, example), [use.flat(run.rows[i]) for i, use in enumerate(uses)]
+    """Run the model on one example, with a perturbation added to the outputs of each use.
+
+    Return the prediction, and the inputs of each use in the shape (stack, rows, ...).
+    """
+    interpreter = _LayerInterpreter(network, uses, dict(enumerate(perturbations)))
+    prediction = interpreter(leaves, example)
+    return prediction, [use.by_layer(interpreter.inputs[i]) for i, use in enumerate(uses)]
 
 
-def _plain(value: Any) -> Any:
-    return value.value if isinstance(value, _Weight | _Result | _Joined) else value
+class _LayerInterpreter:
+    """One run of the model that records its layers. Every run meets them in the same order.
 
+    The first run has no `perturbations`. Later ones are given the uses that it found as `known`.
+    """
 
-class _Run:
-    def __init__(self, network: Network, known: list[Use], nudges: dict[int, Array] | None):
-        self.network, self.known, self.nudges = network, known, nudges
+    def __init__(self, network: Network, known: list[Use], perturbations: dict[int, Array] | None):
+        self.network, self.known, self.perturbations = network, known, perturbations
         self.uses: list[Use] = []
-        self.rows: dict[int, Array] = {}
-        self.others: dict[int, list[str]] = defaultdict(list)
-        self.scans: list[tuple[int, int]] = []  # The number and the length of each open scan.
+        self.inputs: dict[int, Array] = {}  # The input rows of each use.
+        self.other_reads: dict[int, list[str]] = defaultdict(list)
+        self.open_scans: list[tuple[int, int]] = []  # The serial number and the length of each.
         self.scan_count = 0
 
     def __call__(self, leaves: list[Array], example: PyTree) -> Distribution:
         function = self.network.function
         weights = [_Weight(leaf, View(i)) for i, leaf in enumerate(leaves)]
         inputs = [*weights, *jax.tree.leaves(example)]
-        outputs = interpret(function.program.jaxpr, function.constants, inputs, self._rule)
-        outputs = self._release(outputs, "output")
-        return jax.tree.unflatten(function.program.output_structure, outputs)
+        outputs = interpret(function.program.jaxpr, function.constants, inputs, self._evaluate)
+        return jax.tree.unflatten(function.program.output_structure, self._read(outputs, "output"))
 
-    def _release(self, values: list[Any], operation: str) -> list[Any]:
-        """Note that an operation reads these in a way that is not followed further."""
-        for value in values:
-            if isinstance(value, _Weight):
-                self.others[value.view.leaf].append(operation)
-            elif isinstance(value, _Joined):
-                self._release(value.parts, operation)
-            elif isinstance(value, _Result):
-                self.uses[value.use].readers += 1
-        return list(map(_plain, values))
-
-    def _rule(self, equation: Equation, inputs: list[Any]) -> list[Any] | None:
-        operands, operation = list(map(_plain, inputs)), Operation(equation)
+    def _evaluate(self, equation: Equation, inputs: list[Any]) -> list[Any] | None:
+        """Evaluate one operation. `None` leaves it to `interpret`, if no input is wrapped."""
+        operands, operation = list(map(_unwrap, inputs)), Operation(equation)
         if all(a is b for a, b in zip(inputs, operands, strict=True)):
             return None
         if operation.is_a(Kind.SCAN):
             return self._scan(operation, inputs)
         if operation.is_a(Kind.DOT) and (split := _split_product(operation, inputs)) is not None:
-            return interpret(*split, self._rule)
+            return interpret(*split, self._evaluate)
         results = apply_equation(equation, operands)
-        if (followed := _follow(operation, inputs, results)) is not None:
-            return followed
+        if (wrapped := _rewrap(operation, inputs, results)) is not None:
+            return wrapped
 
         for position, value in enumerate(inputs):
             is_weight = isinstance(value, _Weight)
             product = as_product(operation, operands, position) if is_weight else None
-            if product is not None and (value.gain is None or product.kind != "embedding"):
-                results = [self._tap(product, value, _plain(results[0]))]
+            # An embedding's inputs are indices, which cannot absorb the weight's scalar.
+            if product is not None and (value.scalar is None or product.kind != "embedding"):
+                results = [self._record_use(product, value, _unwrap(results[0]))]
                 continue
-            self._release([value], operation.name)
-            if operation.is_a(Kind.ADD) and is_weight and isinstance(inputs[1 - position], _Result):
-                self._offer_bias(value, inputs[1 - position])
+            self._read([value], operation.name)
+            is_added = is_weight and operation.is_a(Kind.ADD)
+            if is_added and isinstance(other := inputs[1 - position], _LayerOutput):
+                self._record_bias(value, other)
         return results
 
-    def _tap(self, product: Product, weight: _Weight, result: Array) -> _Result:
-        index = len(self.uses)
-        stack, size, out = product.shape
-        numbers, lengths = (tuple(scan[i] for scan in self.scans) for i in (0, 1))
-        shape = stack, product.rows.shape[1], out
-        layers = math.prod(lengths[i] for i in weight.view.scans)
-        nudge = jax.ShapeDtypeStruct(lengths + shape, result.dtype)
+    def _read(self, values: list[Any], operation: str) -> list[Any]:
+        """Unwrap values, and record that an operation which cannot be followed has read them."""
+        for value in values:
+            if isinstance(value, _Weight):
+                self.other_reads[value.view.leaf].append(operation)
+            elif isinstance(value, _JoinedWeights):
+                self._read(value.parts, operation)
+            elif isinstance(value, _LayerOutput):
+                self.uses[value.use].readers += 1
+        return list(map(_unwrap, values))
+
+    def _record_use(self, product: Product, weight: _Weight, outputs: Array) -> _LayerOutput:
+        """Record a layer and its inputs, and add its perturbation to its outputs."""
+        index, (stack, fan_in, fan_out) = len(self.uses), product.shape
+        scans, lengths = (tuple(scan[i] for scan in self.open_scans) for i in (0, 1))
+        output_shape = stack, product.rows.shape[1], fan_out
+        perturbation = jax.ShapeDtypeStruct(lengths + output_shape, outputs.dtype)
+        layers = stack * math.prod(lengths[depth] for depth in weight.view.scans)
         view = weight.view.then(*product.to_matrix)
-        self.uses.append(Use(product.kind, view, (layers * stack, size, out), nudge, numbers))
-        self.rows[index] = product.rows if weight.gain is None else weight.gain * product.rows
+        self.uses.append(Use(product.kind, view, (layers, fan_in, fan_out), perturbation, scans))
+        self.inputs[index] = product.rows if weight.scalar is None else weight.scalar * product.rows
 
-        as_result = View(0).then(*product.to_result).of
-        if self.nudges is not None:
-            is_read = product.rows[..., None] >= 0 if product.kind == "embedding" else True
-            result += as_result(is_read * self.nudges[index])
-        columns = np.broadcast_to(np.arange(stack * out).reshape(stack, 1, out), shape)
-        return _Result(result, index, as_result(columns))
+        to_result = View(0).then(*product.to_result).apply
+        if self.perturbations is not None:
+            was_read = product.rows[..., None] >= 0 if product.kind == "embedding" else True
+            outputs += to_result(was_read * self.perturbations[index])
+        columns = np.arange(stack * fan_out).reshape(stack, 1, fan_out)
+        return _LayerOutput(outputs, index, to_result(np.broadcast_to(columns, output_shape)))
 
-    def _offer_bias(self, weight: _Weight, result: _Result) -> None:
-        """Note a leaf as a use's bias, if its entries are added to the columns in their order."""
-        use, leaf = self.uses[result.use], self.network.leaves[weight.view.leaf]
-        is_fit = leaf.size == use.shape[0] * use.shape[2] and weight.view.scans == use.view.scans
-        if is_fit and weight.gain is None and weight.value.ndim in (0, result.columns.ndim):
-            added = weight.view.indices(leaf.shape)
-            layers = math.prod(added.shape[: len(use.view.scans)])
-            each = added.reshape(layers, *weight.value.shape)
-            if all(
-                (indices - i * (leaf.size // layers) == result.columns).all()
-                for i, indices in enumerate(each)
-            ):
-                use.bias = weight.view.leaf
+    def _record_bias(self, added: _Weight, outputs: _LayerOutput) -> None:
+        """Record a leaf as a layer's bias, if its entry j is added to the outputs of column j."""
+        use, leaf = self.uses[outputs.use], self.network.leaves[added.view.leaf]
+        matches = leaf.size == use.shape[0] * use.shape[2] and added.view.scans == use.view.scans
+        if not (matches and added.scalar is None and added.value.ndim in (0, outputs.columns.ndim)):
+            return
+        indices = added.view.indices(leaf.shape)
+        layers = math.prod(indices.shape[: len(use.view.scans)])
+        by_layer = enumerate(indices.reshape(layers, *added.value.shape))
+        if all((part - i * (leaf.size // layers) == outputs.columns).all() for i, part in by_layer):
+            use.bias = added.view.leaf
 
     def _scan(self, scan: Operation, inputs: list[Any]) -> list[Any]:
-        body, constants, fixed, carried = scan_parts(scan)
-        name, shared = scan.name, inputs[:fixed]
-        first = inputs[fixed : fixed + carried]
-        sliced = inputs[fixed + carried :]
-        # Only weights are followed into a scan.
-        shared, sliced = (
-            [a if isinstance(a, _Weight) else self._release([a], name)[0] for a in operands]
-            for operands in (shared, sliced)
+        """Rebuild a `scan`, whose body then takes in perturbations and puts out layers' inputs."""
+        body, constants, shared_count, carry_count = scan_parts(scan)
+        end = shared_count + carry_count
+        first_carry = self._read(inputs[shared_count:end], scan.name)
+        shared, sliced = (  # Only weights are followed into the body.
+            [a if isinstance(a, _Weight) else self._read([a], scan.name)[0] for a in operands]
+            for operands in (inputs[:shared_count], inputs[end:])
         )
-        number = self.scan_count
-        count = len(self.uses)
-        depth = len(self.scans)
-        outer = self.nudges
-        nudges = outer and {i: outer[i] for i, use in enumerate(self.known) if number in use.scans}
+        number, first_use, depth = self.scan_count, len(self.uses), len(self.open_scans)
+        outer = self.perturbations
+        inner = outer and {i: outer[i] for i, use in enumerate(self.known) if number in use.scans}
 
-        def step(carry: list[Array], parts: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
-            del self.uses[count:]  # JAX may trace a body twice.
+        def step(carry: list[Array], xs: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
+            del self.uses[first_use:]  # JAX may trace a body twice.
             self.scan_count = number + 1
-            slices, self.nudges = parts
-            tracked = [
-                _Weight(part, whole.view._replace(scans=(*whole.view.scans, depth)), whole.gain)
+            slices, self.perturbations = xs
+            slices = [
+                _Weight(part, whole.view._replace(scans=(*whole.view.scans, depth)), whole.scalar)
                 if isinstance(whole, _Weight)
                 else part
                 for part, whole in zip(slices, sliced, strict=True)
             ]
-            outputs = self._release(
-                interpret(body, constants, [*shared, *carry, *tracked], self._rule), name
-            )
-            rows = {i: self.rows[i] for i in range(count, len(self.uses))}
-            return outputs[:carried], (outputs[carried:], rows)
+            outputs = interpret(body, constants, [*shared, *carry, *slices], self._evaluate)
+            outputs = self._read(outputs, scan.name)
+            layer_inputs = {i: self.inputs[i] for i in range(first_use, len(self.uses))}
+            return outputs[:carry_count], (outputs[carry_count:], layer_inputs)
 
-        length, reverse = scan.length, scan.is_reversed
-        self.scans.append((number, length))
-        parts = list(map(_plain, sliced)), nudges
-        last, (stacked, rows) = jax.lax.scan(
-            step, self._release(first, name), parts, length, reverse
-        )
-        self.scans.pop()
-        self.nudges = outer
-        self.rows.update(rows)
-        return [*last, *stacked]
+        self.open_scans.append((number, scan.length))
+        xs = list(map(_unwrap, sliced)), inner
+        carry, (ys, stacked) = jax.lax.scan(step, first_carry, xs, scan.length, scan.is_reversed)
+        self.open_scans.pop()
+        self.perturbations = outer
+        self.inputs.update(stacked)
+        return [*carry, *ys]
 
 
-def _follow(operation: Operation, inputs: list[Any], results: list[Array]) -> list[Any] | None:
-    """The results with what is known of them, if the equation only rearranges or rescales."""
+def _rewrap(operation: Operation, inputs: list[Any], results: list[Array]) -> list[Any] | None:
+    """Wrap the results if the operation only rearranges, joins or rescales. Else return `None`."""
     first = inputs[0]
-    if (steps := steps_of(operation)) is not None and not isinstance(first, _Joined):
+    steps = as_rearrangements(operation)
+    if steps is not None and not isinstance(first, _JoinedWeights):
         pairs = zip(results, steps, strict=True)
-        if isinstance(first, _Result):
-            return [_Result(r, first.use, rearranged(first.columns, step)) for r, step in pairs]
-        return [_Weight(r, first.view.then(step), first.gain) for r, step in pairs]
+        if isinstance(first, _LayerOutput):
+            return [_LayerOutput(r, first.use, step.apply(first.columns)) for r, step in pairs]
+        return [_Weight(r, first.view.then(step), first.scalar) for r, step in pairs]
     if operation.is_a(Kind.CONCATENATE) and all(isinstance(value, _Weight) for value in inputs):
-        return [_Joined(results[0], inputs, operation.axis)]
-    is_product, is_quotient = operation.is_a(Kind.MULTIPLY), operation.is_a(Kind.DIVIDE)
-    for weight, other in [inputs, inputs[::-1]] if is_product else [inputs] * is_quotient:
-        is_scalar = _plain(other) is other and jnp.ndim(other) == 0
+        return [_JoinedWeights(results[0], inputs, operation.axis)]
+    if operation.is_a(Kind.MULTIPLY, Kind.DIVIDE):
+        is_product = operation.is_a(Kind.MULTIPLY)
+        weight, other = inputs[::-1] if is_product and not isinstance(first, _Weight) else inputs
+        is_scalar = _unwrap(other) is other and jnp.ndim(other) == 0
         if isinstance(weight, _Weight) and weight.value.ndim and is_scalar:
-            gain = 1 if weight.gain is None else weight.gain
-            gain = gain * other if is_product else gain / other
-            return [_Weight(results[0], weight.view, gain)]
+            scalar = 1 if weight.scalar is None else weight.scalar
+            scalar = scalar * other if is_product else scalar / other
+            return [_Weight(results[0], weight.view, scalar)]
     return None
 
 
 def _split_product(dot: Operation, inputs: list[Any]) -> tuple[Any, list[Any], list[Any]] | None:
-    """x @ [a, b] as [x @ a, x @ b]: a trace, its constants and its inputs."""
+    """Rewrite x @ [a, b] as [x @ a, x @ b], so that each of the joined weights is a layer.
+
+    Return a jaxpr with its constants and inputs, or `None` for any other product.
+    """
     (x, joined), (summed, batch) = inputs, dot.axes
-    if not isinstance(joined, _Joined) or joined.axis in (*summed[1], *batch[1]):
+    if not isinstance(joined, _JoinedWeights) or joined.axis in (*summed[1], *batch[1]):
         return None
-    later = sum(i not in (*summed[1], *batch[1]) for i in range(joined.axis, joined.value.ndim))
+    # The result ends with the weight's free axes, so the joined one is found by counting back.
+    axis = -sum(i not in (*summed[1], *batch[1]) for i in range(joined.axis, joined.value.ndim))
 
     def products(x: Array, *parts: Array) -> Array:
-        return jnp.concatenate([apply_equation(dot.equation, [x, a])[0] for a in parts], -later)
+        return jnp.concatenate([apply_equation(dot.equation, [x, a])[0] for a in parts], axis)
 
-    trace = jax.make_jaxpr(products)(*map(_plain, [x, *joined.parts]))
+    trace = jax.make_jaxpr(products)(*map(_unwrap, [x, *joined.parts]))
     return trace.jaxpr, trace.consts, [x, *joined.parts]

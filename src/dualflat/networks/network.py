@@ -1,4 +1,4 @@
-"""A model with its parameters and a batch, read from the forms in which users hold them."""
+"""The user's model, parameters and batch of inputs, checked and traced into one pytree."""
 
 import math
 from collections.abc import Callable
@@ -27,19 +27,35 @@ from dualflat.numerics.sharding import is_readable
 from dualflat.staging.tracing import Staged
 
 Model = Callable[[PyTree, PyTree], Distribution]
+"""A function of the parameters and one example that returns the predicted distribution."""
 
 
 class Network(eqx.Module):
-    """`function(leaves, example)` is the distribution, in at least float32."""
+    """A traced model, with the values of its trained parameters and a batch of inputs.
+
+    Args:
+        model: The user's function of the parameters and one example.
+        params: The parameters, as a pytree.
+        inputs: The examples, along the first axis of each array.
+        mask: Which leaves are trained. The others become constants of `function`.
+        weights: How many times each example counts.
+        targets: They are not kept. If they have labels, as a pandas series does, those are checked
+            against the labels of the inputs.
+        may_pool: Whether the model may use batch normalisation. `function` is then right only
+            after `with_batch_statistics`.
+    """
 
     function: Staged
+    """`function(leaves, example)` returns the predicted distribution, in at least float32."""
     leaves: list[Array]
-    """The parameters that are trained."""
+    """The trained parameters."""
     inputs: PyTree
+    """The examples. One of weight 0 may be padding with NaN, so it is replaced by a valid one."""
     weights: Array | None
-    """How many times each example counts."""
     statistics: BatchStatistics | None
+    """The pass that computes the statistics of batch normalisation, if the model has any."""
     names: tuple[str, ...] = eqx.field(static=True)
+    """The path of each trained leaf, such as "layers.0.weight"."""
 
     def __init__(
         self,
@@ -52,10 +68,6 @@ class Network(eqx.Module):
         *,
         may_pool: bool = False,
     ):
-        """`targets` are not kept. They are only checked to be labelled as the inputs are.
-
-        If it `may_pool` the batch, `function` is right only after `normalised`.
-        """
         free, fixed = split_parameters(params, mask)
         leaves, structure = jax.tree.flatten(free)
         check_trainable(leaves)
@@ -89,8 +101,9 @@ class Network(eqx.Module):
             raise
         self.statistics = None
         if may_pool:
-            found = with_constant_statistics(self.function, predict, leaves, row)
-            self.function, self.statistics = found
+            self.function, self.statistics = with_constant_statistics(
+                self.function, predict, leaves, row
+            )
         self.inputs, self.weights = data.inputs(row), None
         if weights is not None:
             counts = read_weights(data.weights, len(data), self.dtype)
@@ -104,36 +117,34 @@ class Network(eqx.Module):
                 "first argument, and not a module that it closes over."
             )
 
-    def normalised(self) -> "Network":
-        """Return the network with the statistics of its batch, which take a forward pass."""
+    def with_batch_statistics(self) -> "Network":
+        """Fill in the means and variances of any batch normalisation. That takes a forward pass."""
         if self.statistics is None:
             return self
-        function = self.statistics.filled(self.function, self.leaves, self.inputs)
+        function = self.statistics.insert_into(self.function, self.leaves, self.inputs)
         return eqx.tree_at(lambda network: network.function, self, function)
 
     @property
     def example(self) -> PyTree:
+        """The shapes and dtypes of one example."""
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), self.inputs)
 
     @property
     def examples(self) -> int:
+        """The number of examples, with any padding."""
         return len(jax.tree.leaves(self.inputs)[0])
 
     @property
-    def used(self) -> Any:
-        """The number of examples that count."""
+    def used_examples(self) -> Any:
+        """The number of examples whose weight is not 0."""
         if self.weights is None:
             return self.examples
         return (self.weights != 0).sum().astype(self.dtype)
 
     @property
-    def mass(self) -> Any:
+    def total_weight(self) -> Any:
+        """The sum of the examples' weights, which are 1 by default."""
         return self.examples if self.weights is None else self.weights.sum()
-
-    def mean(self, values: Array) -> Array:
-        """Over the examples, and over any further axes."""
-        each = values.reshape(self.examples, -1).mean(1)
-        return each.mean() if self.weights is None else jnp.sum(self.weights * each) / self.mass
 
     @property
     def size(self) -> int:
@@ -142,24 +153,24 @@ class Network(eqx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        """That of the statistics."""
+        """The dtype of the Fisher matrix: that of the parameters, but at least float32."""
         return jnp.result_type(jnp.float32, *self.leaves)
 
     @property
     def variables(self) -> int:
-        """How many values one example predicts."""
-        p = self.function.output_shapes
-        return math.prod(p.batch_shape)
+        """How many random variables one example predicts, such as a sequence's tokens."""
+        return math.prod(self.function.output_shapes.batch_shape)
 
     def predict(self, leaves: list[Array]) -> Distribution:
+        """Return the distributions of all examples, as one with a leading batch axis."""
         return jax.vmap(self.function, (None, 0))(leaves, self.inputs)
 
     def loss(self, leaves: list[Array], targets: Array) -> Array:
-        """The mean, over the examples, of the negative log-likelihood."""
-        return -self.predict(leaves).log_prob(self.shaped(targets)).sum() / self.examples
+        """Return the unweighted mean, over the examples, of the negative log-likelihood."""
+        return -self.predict(leaves).log_prob(self.shape_targets(targets)).sum() / self.examples
 
-    def shaped(self, targets: Numbers) -> Array:
-        """Observations, in the shape that the model predicts."""
+    def shape_targets(self, targets: Numbers) -> Array:
+        """Check the observed targets, and reshape them to the shape that the model predicts."""
         p, targets = self.function.output_shapes, read_targets(targets)
         shape = (self.examples, *p.batch_shape, *p.event_shape)
         if len(targets) != self.examples or targets.size != math.prod(shape):
@@ -169,6 +180,7 @@ class Network(eqx.Module):
 
 
 def check_prediction(p: object, source: str) -> None:
+    """Raise `TypeError` unless `p` is a distribution. `source` names what returned it."""
     if not isinstance(p, Distribution):
         raise TypeError(
             f"The {source} must return a dualflat distribution, got {type(p).__name__}. Wrap the "
@@ -177,15 +189,17 @@ def check_prediction(p: object, source: str) -> None:
 
 
 def read_inputs(inputs: PyTree, weights: Numbers | None, targets: Numbers | None) -> Data:
+    """Read a batch from arrays, lists or data frames, whose labels must match the targets'."""
     return read_data(inputs, None, weights, ("inputs", ""), beside={"`targets`": targets})
 
 
 def read_targets(targets: Numbers) -> Array:
+    """Convert targets from an array, a list or a data frame to an array."""
     return read_data(targets, None, None, ("targets", "")).inputs()
 
 
 def as_batch(example: PyTree) -> PyTree:
-    """A batch that holds this one example."""
+    """Give one example a batch axis of length 1."""
 
     def lift(leaf: Any) -> Array:
         return (leaf if isinstance(leaf, jax.Array) else as_array(leaf, "`example_input`"))[None]

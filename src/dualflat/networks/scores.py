@@ -1,4 +1,13 @@
-"""Rows s such that the Fisher matrix is Σ s sᵀ, in whichever form each block needs them."""
+"""Score vectors: for each example, rows s such that its Fisher matrix is Σ s sᵀ.
+
+There are three estimators:
+
+- "exact": the rows of RJ, where J is the Jacobian of the predicted distribution's parameters, and
+  RᵀR is that distribution's own Fisher matrix. Each row takes one backward pass.
+- "sampled": one row, the sum of the exact rows with random signs. Its s sᵀ is unbiased.
+- "empirical": one row, the gradient of the log-likelihood of the observed target. That gives the
+  empirical Fisher, which is a different matrix.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,14 +21,14 @@ from jaxtyping import PyTree
 
 from dualflat.distributions import Distribution
 from dualflat.geometry.pullback import fisher_product, whitened
-from dualflat.networks.layers import Use, run_nudged
+from dualflat.networks.layers import Use, run_perturbed
 from dualflat.networks.network import Network
 from dualflat.numerics.domains import poison
 from dualflat.numerics.sharding import device_count
 
 Estimator = Literal["exact", "sampled", "empirical"]
 Rows = tuple[PyTree, PyTree, Array | None]
-"""The inputs, the extras and the weights."""
+"""Everything that has an entry for each example: the inputs, keys or targets, and weights."""
 
 
 def check_estimator(estimator: Any) -> Estimator:
@@ -31,87 +40,92 @@ def check_estimator(estimator: Any) -> Estimator:
 
 
 class Scores(NamedTuple):
-    """Each array begins with an axis for the examples, and one for each example's rows s."""
+    """The score vectors of some examples. Each array starts with the axes (example, score)."""
 
     gradients: dict[int, Array]
-    """The rows themselves, for some leaves."""
+    """For some leaves, their part of each score vector."""
     inputs: list[Array]
+    """For each use of a weight, the layer's inputs. Their axis of scores has a length of 1."""
     outputs: list[Array]
-    """For each use of a weight, its part of s is inputsᵀ outputs."""
+    """The gradients at the layer's outputs. The weight's part of a score is inputsᵀ outputs."""
     weights: Any = None
-    """The examples' weights, if they have any. The gradients and the outputs carry their roots."""
+    """The examples' weights, if any. `gradients` and `outputs` include their square roots."""
 
 
 class Batch(eqx.Module):
+    """A network with its examples, and the estimator by which its Fisher matrix is taken."""
+
     network: Network
     estimator: Estimator = eqx.field(static=True)
-    extras: PyTree
-    """For each example a key, if the estimator is sampled, or its target, if it is empirical."""
+    keys_or_targets: PyTree
+    """Each example's key for the sampled estimator, its target for the empirical one, or `None`."""
 
     def __init__(self, network: Network, estimator: Estimator, key: Array | None, targets: Any):
-        self.network, self.estimator, self.extras = network, check_estimator(estimator), None
+        self.network, self.estimator = network, check_estimator(estimator)
+        self.keys_or_targets = None
         if estimator == "sampled":
             if key is None:
                 raise TypeError("The sampled estimator needs a `key`.")
-            self.extras = jax.vmap(jax.random.fold_in, (None, 0))(key, self._ranks)
+            self.keys_or_targets = jax.vmap(jax.random.fold_in, (None, 0))(key, self._positions)
         elif estimator == "empirical":
             if targets is None:
                 raise TypeError("The empirical estimator needs `targets`.")
-            self.extras = network.shaped(targets)
+            self.keys_or_targets = network.shape_targets(targets)
 
     @property
     def rows(self) -> Rows:
-        return self.network.inputs, self.extras, self.network.weights
+        return self.network.inputs, self.keys_or_targets, self.network.weights
 
     @property
-    def _ranks(self) -> Array:
-        """Rows of weight 0 are not counted, so that padding changes no result."""
+    def _positions(self) -> Array:
+        """Each example's position among those of nonzero weight, so that padding changes none."""
         weights = self.network.weights
         if weights is None:
             return jnp.arange(self.network.examples)
         return jnp.cumsum(weights != 0) - 1
 
-    def normalised(self) -> "Batch":
-        return eqx.tree_at(lambda batch: batch.network, self, self.network.normalised())
+    def with_batch_statistics(self) -> "Batch":
+        """Return the batch with the means and variances of any batch normalisation filled in."""
+        return eqx.tree_at(lambda batch: batch.network, self, self.network.with_batch_statistics())
 
-    def halved(self, least: int) -> "Batch":
-        """Every other example, if there are at least so many."""
-        network, (inputs, extras, weights) = self.network, self.rows
-        if network.examples < least:
+    def halved(self, min_examples: int) -> "Batch":
+        """Return every other example, or all of them if there are fewer than `min_examples`."""
+        network, (inputs, keys_or_targets, weights) = self.network, self.rows
+        if network.examples < min_examples:
             return self
         devices = device_count(inputs)
         if weights is None and (devices == 1 or network.examples % (2 * devices) == 0):
             kept = jax.tree.map(lambda a: a[::2], self.rows)
-        else:  # A slice would move rows between devices.
-            is_kept = (self._ranks % 2 == 0) | (network.used < least)
+        else:  # A slice would count padding or move rows between devices, so zero the weights.
+            is_kept = (self._positions % 2 == 0) | (network.used_examples < min_examples)
             weights = is_kept.astype(network.dtype) * (1 if weights is None else weights)
-            kept = inputs, extras, weights
+            kept = inputs, keys_or_targets, weights
         return eqx.tree_at(lambda batch: batch.rows, self, kept, is_leaf=lambda node: node is None)
 
-    def scores(self, uses: list[Use], wanted: list[int], rows: Rows) -> Scores:
-        """For some of `self.rows`, with the gradients of the leaves that are `wanted`."""
+    def scores(self, uses: list[Use], gradient_leaves: list[int], rows: Rows) -> Scores:
+        """Compute the scores of `rows`, a chunk of `self.rows`, for these layers and leaves."""
         network = self.network
 
-        def of_example(example: PyTree, extra: PyTree) -> Scores:
-            def predict(
-                point: tuple[dict[int, Array], list[Array]],
-            ) -> tuple[Distribution, list[Array]]:
-                leaves = [point[0].get(i, leaf) for i, leaf in enumerate(network.leaves)]
+        def of_example(example: PyTree, key_or_target: PyTree) -> Scores:
+            def predict(variables: Any) -> tuple[Distribution, list[Array]]:
+                free_leaves, perturbations = variables
+                leaves = [free_leaves.get(i, leaf) for i, leaf in enumerate(network.leaves)]
                 if not uses:
                     return network.function(leaves, example), []
-                return run_nudged(network, uses, point[1], leaves, example)
+                return run_perturbed(network, uses, perturbations, leaves, example)
 
-            point = (
-                {i: network.leaves[i] for i in wanted},
-                [jnp.zeros_like(use.nudge) for use in uses],
+            variables = (
+                {i: network.leaves[i] for i in gradient_leaves},
+                [jnp.zeros_like(use.perturbation) for use in uses],
             )
-            p, push, inputs = jax.linearize(predict, point, has_aux=True)
-            root = self._root(p, push, point, extra)
-            size = jax.eval_shape(root, point)
-            pull = jax.vmap(jax.linear_transpose(root, point))
-            ((gradients, outputs),) = pull(jnp.eye(size.size, dtype=size.dtype))
-            outputs = [jax.vmap(use.flat)(rows) for use, rows in zip(uses, outputs, strict=True)]
-            return Scores(gradients, [rows[None] for rows in inputs], outputs)
+            p, jvp, inputs = jax.linearize(predict, variables, has_aux=True)
+            # The score vectors are the rows of this linear map, so its transpose extracts them.
+            score_map = self._score_map(p, jvp, variables, key_or_target)
+            image = jax.eval_shape(score_map, variables)
+            transpose = jax.vmap(jax.linear_transpose(score_map, variables))
+            ((gradients, outputs),) = transpose(jnp.eye(image.size, dtype=image.dtype))
+            outputs = [jax.vmap(use.by_layer)(a) for use, a in zip(uses, outputs, strict=True)]
+            return Scores(gradients, [a[None] for a in inputs], outputs)
 
         def widened(a: Array) -> Array:
             return a.astype(network.dtype) if eqx.is_inexact_array(a) else a
@@ -119,48 +133,53 @@ class Batch(eqx.Module):
         scores, weights = jax.tree.map(widened, jax.vmap(of_example)(*rows[:2])), rows[2]
         if weights is None:
             return scores
-        weigh = partial(jax.vmap(jnp.multiply), jnp.sqrt(weights))
-        gradients, outputs = jax.tree.map(weigh, (scores.gradients, scores.outputs))
+        weighted = partial(jax.vmap(jnp.multiply), jnp.sqrt(weights))
+        gradients, outputs = jax.tree.map(weighted, (scores.gradients, scores.outputs))
         return Scores(gradients, scores.inputs, outputs, weights)
 
     def product(self) -> Callable[[list[Array]], list[Array]]:
-        """v ↦ F v, for the mean over the examples."""
+        """Return v ↦ Fv for the mean Fisher matrix F. It forms neither F nor the scores."""
         network = self.network
+        predictions, jvp = jax.linearize(network.predict, network.leaves)
 
-        def roots(v: list[Array]) -> Array:
-            return jax.vmap(lambda p, dp, extra: self._root(p, lambda t: t, p, extra)(dp))(
-                p, push(v), self.extras
-            )
+        def of_example(p: Distribution, tangent: Distribution, key_or_target: PyTree) -> Array:
+            return self._score_map(p, lambda t: t, p, key_or_target)(tangent)
 
-        def apply(v: list[Array]) -> list[Array]:
+        def score_products(v: list[Array]) -> Array:
+            return jax.vmap(of_example)(predictions, jvp(v), self.keys_or_targets)
+
+        def multiply(v: list[Array]) -> list[Array]:
             v = [a.astype(leaf.dtype) for a, leaf in zip(v, network.leaves, strict=True)]
-            shares = 1 if network.weights is None else network.weights[:, None]
-            image = fisher_product(roots, v, shares / network.mass)
+            weights = 1 if network.weights is None else network.weights[:, None]
+            image = fisher_product(score_products, v, weights / network.total_weight)
             return [a.astype(network.dtype) for a in image]
 
-        p, push = jax.linearize(network.predict, network.leaves)
-        return apply
+        return multiply
 
-    def _root(
-        self, p: Distribution, push: Callable, like: PyTree, extra: PyTree
+    def _score_map(
+        self, p: Distribution, jvp: Callable, like: PyTree, key_or_target: PyTree
     ) -> Callable[[PyTree], Array]:
-        """The linear map v ↦ (s·v for each of one example's rows s)."""
-        if self.estimator == "empirical":
-            value, slope = jax.linearize(lambda p: p.log_prob(extra).sum(), p)
-            return lambda v: poison(slope(push(v)), jnp.isfinite(value))[None]
-        if self.estimator == "exact":
-            return whitened(p, push, like)
+        """Return the linear map from v to the vector of s·v, over one example's scores s.
 
-        # Random signs have the covariance of a draw's score, with far less noise at rare outcomes.
+        `p` is the example's prediction, and `jvp` maps a v that is shaped as `like` to its change.
+        """
+        if self.estimator == "empirical":
+            value, derivative = jax.linearize(lambda p: p.log_prob(key_or_target).sum(), p)
+            return lambda v: poison(derivative(jvp(v)), jnp.isfinite(value))[None]
+        if self.estimator == "exact":
+            return whitened(p, jvp, like)
+
+        # Random signs give the same mean of s sᵀ as the score of a target drawn from the model,
+        # with far less noise where outcomes are rare.
         def sampled(v: PyTree) -> Array:
-            parts = jnp.concatenate([part.ravel() for part in p.whiten(push(v))])
-            return jnp.sum(_signs(extra, parts) * parts, keepdims=True)
+            exact = jnp.concatenate([part.ravel() for part in p.whiten(jvp(v))])
+            return jnp.sum(_random_signs(key_or_target, exact) * exact, keepdims=True)
 
         return sampled
 
 
-def _signs(key: Array, like: Array) -> Array:
-    """±1 for each entry, from one random bit."""
+def _random_signs(key: Array, like: Array) -> Array:
+    """Draw ±1 for each entry of a vector, at the cost of only one random bit each."""
     words = jax.random.bits(key, (-(-like.size // 32), 1), jnp.uint32)
     bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return 1 - 2 * bits.ravel()[: like.size].astype(like.dtype)

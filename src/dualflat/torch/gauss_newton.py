@@ -1,4 +1,4 @@
-"""`GaussNewton`: the step of `fit_equations`, as a PyTorch optimizer."""
+"""`GaussNewton`: the Levenberg-Marquardt step of `fit_equations`, as a PyTorch optimizer."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from dualflat.gauss_newton import step as gauss_newton
 from dualflat.gauss_newton.metric import GaussNewtonMetric, Solve
+from dualflat.gauss_newton.step import FIRST_DAMPING, levenberg_marquardt_step
 from dualflat.torch.jacobian import fill_jacobian
 
 Closure = Callable[[], Tensor | Sequence[Tensor]]
@@ -17,34 +17,52 @@ Closure = Callable[[], Tensor | Sequence[Tensor]]
 MAX_JACOBIAN_ENTRIES = 10**8
 """The Jacobian is held whole, which at this size takes 800 MB."""
 
+_NOT_REPEATABLE = (
+    "The closure gave other residuals for the same parameters. Take the batch, and any random "
+    "numbers that are not PyTorch's, outside it."
+)
+
 
 class GaussNewton(torch.optim.Optimizer):
-    """Natural gradient for sums of squares, with the exact metric. It needs no learning rate.
+    """Minimise a sum of squared residuals by damped Gauss-Newton (Levenberg-Marquardt) steps.
 
-    ```python
-    net = torch.nn.Sequential(torch.nn.Linear(1, 10), torch.nn.Tanh(), torch.nn.Linear(10, 1))
-    x = torch.linspace(-1, 1, 100)[:, None]
-    optimizer = dualflat.torch.GaussNewton(net.parameters())
-    for _ in range(30):
-        optimizer.step(lambda: net(x) - torch.sin(3 * x))
-    ```
-
-    A step holds a Jacobian with a row for each residual and a column for each parameter, and
-    refuses one of more than 10⁸ entries. It runs in one process.
+    This is the natural gradient with the exact metric, and it needs no learning rate. It suits
+    physics-informed neural networks (PINNs) and small regressions. A step holds a Jacobian with a
+    row for each residual and a column for each parameter, of at most 10⁸ entries. It runs in one
+    process. Parameters in float32 reach about five digits, on inputs that are centred and scaled.
 
     Args:
-        lr: Multiplies the step that the optimizer chose. A group with 0 is held fixed.
-        balance: Whether each tensor of residuals is scaled so that its part of the metric has the
-            same trace, which frees equations from their units. Without it, the loss is the plain
-            sum of all squares, as a regression with a penalty needs.
+        params: The parameters or parameter groups, as for any PyTorch optimizer.
+        lr: A number in [0, 1] that multiplies the chosen step. A group with 0 is held fixed.
+        balance: Whether each tensor of residuals is weighted so that its part of the Gauss-Newton
+            matrix has the same trace. The units of the equations then do not matter. Without it,
+            the loss is the plain sum of all squares, as a regression with a penalty needs.
+
+    Raises:
+        ValueError: `lr` is out of range, or a group has its own `balance`.
+        TypeError: A parameter is complex.
+
+    Examples:
+        Recover the amplitude and the rate of y = 2 exp(−3t).
+
+        >>> import torch
+        >>> from dualflat.torch import GaussNewton
+        >>> t = torch.linspace(0, 1, 20)
+        >>> w = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = GaussNewton([w])
+        >>> for _ in range(10):
+        ...     loss = optimizer.step(lambda: w[0] * torch.exp(-w[1] * t) - 2 * torch.exp(-3 * t))
+        >>> [round(value, 3) for value in w.tolist()]
+        [2.0, 3.0]
     """
 
     def __init__(self, params: ParamsT, lr: float = 1.0, *, balance: bool = True) -> None:
         super().__init__(params, {"lr": lr, "balance": balance})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, after checking its options."""
         super().add_param_group(param_group)
-        group = self.param_groups.pop()
+        group = self.param_groups.pop()  # It has its defaults now, and is put back if it is valid.
         if not 0 <= group["lr"] <= 1:
             raise ValueError(f"`lr` must be in [0, 1], got {group['lr']}.")
         if group["balance"] != self.defaults["balance"]:
@@ -52,24 +70,27 @@ class GaussNewton(torch.optim.Optimizer):
         if any(p.is_complex() for p in group["params"]):
             raise TypeError("Complex parameters are not supported. Hold their two parts apart.")
         self.param_groups.append(group)
-        # A checkpoint would take a step to fill an empty state, and it has no closure to give.
+        # `torch.distributed.checkpoint` would fill an empty state by a step without a closure.
         for p in group["params"]:
-            self.state[p].update(step=0, damping=gauss_newton.FIRST_DAMPING)
+            self.state[p].update(step=0, damping=FIRST_DAMPING)
 
     @torch.compiler.disable
     def step(self, closure: Closure) -> Tensor:
-        """Take one step, and return the sum of the tensors' mean squares before it.
-
-        The two parts of a complex number count as two residuals.
+        """Take one step.
 
         Args:
             closure: It returns a tensor of residuals or a list of them, each with the points along
-                its first axis, and does not call `backward`. It is called several times. PyTorch's
+                its first axis. A complex number counts as two residuals. It is called several
+                times, so it must not call `backward` or update running statistics. PyTorch's
                 random numbers are the same in each of these calls, and new in the next step.
+
+        Returns:
+            The sum of the tensors' mean squares before the step.
 
         Raises:
             ValueError: A residual or its gradient is not finite, the closure does not repeat its
                 residuals, or the Jacobian is too large. The parameters are then unchanged.
+            TypeError: The closure returns a loss in place of residuals.
         """
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             raise RuntimeError("GaussNewton runs in one process, and would let replicas drift.")
@@ -86,50 +107,45 @@ class GaussNewton(torch.optim.Optimizer):
         if not parameters:
             return loss
 
-        state = self.state[next(iter(rates))]
-        steps, damping = state.get("step", 0), state.get("damping", gauss_newton.FIRST_DAMPING)
-        point = _flat(parameters)
+        state = self.state[next(iter(rates))]  # Every parameter has a copy of the same state.
+        steps, damping = state.get("step", 0), state.get("damping", FIRST_DAMPING)
+        theta = _flat(parameters)
         jacobian, scales = _weighted_jacobian(tensors, parameters, self.param_groups[0]["balance"])
         residuals = scales * _flat(tensors)
         del tensors  # Their graph is no longer needed.
 
         def residuals_after(displacement: Tensor) -> Tensor:
-            _assign(parameters, point + displacement)
+            _assign(parameters, theta + displacement)
             if len(after := _flat(evaluate())) != len(scales):
                 raise ValueError(_NOT_REPEATABLE)
             return scales * after
 
         try:
             # The tolerance allows for a GPU, whose sums can differ from one call to the next.
-            if (residuals_after(0 * point) - residuals).norm() > 0.1 * residuals.norm():
+            if (residuals_after(0 * theta) - residuals).norm() > 0.1 * residuals.norm():
                 raise ValueError(_NOT_REPEATABLE)
             metric = _TorchMetric(jacobian)
-            taken = gauss_newton.step(metric, point, residuals, residuals_after, damping)
-            shares = _flat([torch.full_like(p, rates[p]) for p in parameters])
-            point = point + shares * taken.displacement
-        finally:
-            _assign(parameters, point)
+            taken = levenberg_marquardt_step(metric, theta, residuals, residuals_after, damping)
+            multipliers = _flat([torch.full_like(p, rates[p]) for p in parameters])
+            theta = theta + multipliers * taken.displacement
+        finally:  # The trials have moved the parameters, even if an error or Ctrl-C follows.
+            _assign(parameters, theta)
         for p in rates:
             self.state[p].update(step=steps + 1, damping=taken.damping)
         return loss
 
 
-_NOT_REPEATABLE = (
-    "The closure gave other residuals for the same parameters. Take the batch, and any random "
-    "numbers that are not PyTorch's, outside it."
-)
-
-
 def _repeatable(closure: Closure, devices: set[torch.device]) -> Callable[[], list[Tensor]]:
-    """The closure, with the random state put back to the present one before each call."""
+    """Wrap the closure so that each call sees the same random numbers, and gives real tensors."""
     modules = {d: torch.get_device_module(d) for d in devices if d.type != "cpu"}
-    on_cpu, others = torch.get_rng_state(), {d: m.get_rng_state(d) for d, m in modules.items()}
+    cpu_state = torch.get_rng_state()
+    device_states = {device: module.get_rng_state(device) for device, module in modules.items()}
 
     @torch.enable_grad()
     def evaluate() -> list[Tensor]:
-        torch.set_rng_state(on_cpu)
+        torch.set_rng_state(cpu_state)
         for device, module in modules.items():
-            module.set_rng_state(others[device], device)
+            module.set_rng_state(device_states[device], device)
         returned: Any = closure()
         tensors = list(returned) if isinstance(returned, list | tuple) else [returned]
         if not all(isinstance(a, Tensor) for a in tensors) or not any(a.ndim for a in tensors):
@@ -145,7 +161,10 @@ def _repeatable(closure: Closure, devices: set[torch.device]) -> Callable[[], li
 def _weighted_jacobian(
     tensors: list[Tensor], parameters: list[Tensor], balance: bool
 ) -> tuple[Tensor, Tensor]:
-    """The Jacobian with its rows scaled, and the scale of each row."""
+    """Return the Jacobian of all tensors with its rows scaled, and the scale of each row.
+
+    With `balance`, each tensor's rows get a Frobenius norm of 1. Without it, all rows together do.
+    """
     rows, size = sum(a.numel() for a in tensors), sum(p.numel() for p in parameters)
     if rows * size > MAX_JACOBIAN_ENTRIES:
         raise ValueError(
@@ -158,6 +177,7 @@ def _weighted_jacobian(
     blocks = jacobian.split([a.numel() for a in tensors])
     for tensor, block in zip(tensors, blocks, strict=True):
         if tensor.requires_grad and tensor.numel():
+            # The components at one point share rows of the layers, so each takes its own passes.
             with torch.enable_grad():
                 components = torch.atleast_1d(tensor).unsqueeze(-1).flatten(1).unbind(1)
             for i, component in enumerate(components):
@@ -173,21 +193,26 @@ def _weighted_jacobian(
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    """A copy in one vector. It is in float64 where the device has that, as the metric squares the
-    Jacobian's condition number."""
+    """Copy tensors into one vector, in float64 if the device has it.
+
+    Forming JᵀJ squares the Jacobian's condition number, for which float32 has too few digits.
+    """
     dtype = torch.float32 if tensors[0].is_mps else torch.float64
     return torch.cat([a.detach().flatten().to(tensors[0].device, dtype) for a in tensors])
 
 
 @torch.no_grad()
-def _assign(parameters: list[Tensor], point: Tensor) -> None:
-    for p, values in zip(parameters, point.split([p.numel() for p in parameters]), strict=True):
+def _assign(parameters: list[Tensor], theta: Tensor) -> None:
+    """Write a flat vector into the parameters."""
+    for p, values in zip(parameters, theta.split([p.numel() for p in parameters]), strict=True):
         p.copy_(values.view_as(p))
 
 
 class _TorchMetric(GaussNewtonMetric):
+    """The Gauss-Newton matrix in PyTorch, on the Jacobian's device."""
+
     def gram(self, columns: Tensor) -> Tensor:
-        """PyTorch has no symmetric product, so the triangle is filled in four strips."""
+        """Fill the lower triangle in four strips, since PyTorch has no symmetric product."""
         size = columns.shape[1]
         lower = columns.new_zeros(size, size)
         for start, end in pairwise(size * i // 4 for i in range(5)):

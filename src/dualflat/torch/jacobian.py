@@ -1,9 +1,12 @@
-"""The Jacobian of residuals that were computed for many points at once.
+"""Per-example gradients in PyTorch: the Jacobian of residuals that were computed in one batch.
 
-In a network of linear layers, every use of a weight is a matrix product over rows, also in the
-graph of a derivative. So one backward pass of the residuals' sum holds each point's own gradient,
-as outer products at those nodes. That is checked against a true gradient for each parameter, and a
-parameter that fails the check gets its columns from a pass for each column, or for each row.
+A linear layer's gradient is a sum of outer products, one for each row of the batch: the row's input
+times the gradient at its output (Goodfellow, 2015). The same holds in the autograd graph of a
+derivative, such as a PDE's residual. So one backward pass of the residuals' sum already holds each
+residual's gradient, in pieces at the graph's matrix products, and this module collects the pieces.
+
+That is wrong if a parameter is used in another way, or if two residuals depend on the same row. So
+each parameter's columns are checked against autograd, and recomputed the slow way if they differ.
 """
 
 import warnings
@@ -15,28 +18,36 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-_MANY_PASSES = 200  # A step that takes more is slow enough to deserve a warning.
+_MANY_PASSES = 200  # A Jacobian that takes more backward passes is slow enough for a warning.
+_BIAS_OPERANDS = [("AddmmBackward0", 0), ("AddBackward0", 0), ("AddBackward0", 1)]
 
 
 class _Use(NamedTuple):
-    """A node of the graph that takes a parameter, or its transpose, as one of its operands."""
+    """A node of the autograd graph that takes a parameter, or its transpose, as an operand."""
 
     node: Any
     operand: int
+    """The parameter's position among the node's operands."""
     parameter: int
+    """The parameter's position in the list of parameters."""
     is_transposed: bool
 
     def factors(self, cotangent: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Matrices whose rows' outer products add up to this use's part of the gradient."""
+        """Return (L, R) such that LᵀR is this node's contribution to the parameter's gradient.
+
+        `cotangent` is the gradient at the node's output. L and R have a row for each row of the
+        batch. The result is `None` unless the node is a matrix product or adds a bias.
+        """
         kind = self.node.name(), self.operand
-        if kind in [("MmBackward0", 1), ("AddmmBackward0", 2)]:
-            inputs = self.node._saved_self if self.operand == 1 else self.node._saved_mat1
-            pair = inputs, cotangent
-        elif kind == ("MmBackward0", 0):
+        if kind == ("MmBackward0", 1):  # inputs @ weight
+            pair = self.node._saved_self, cotangent
+        elif kind == ("AddmmBackward0", 2):  # bias + inputs @ weight
+            pair = self.node._saved_mat1, cotangent
+        elif kind == ("MmBackward0", 0):  # weight @ inputs
             pair = cotangent.T, self.node._saved_mat2.T
-        elif kind == ("MvBackward0", 1):
+        elif kind == ("MvBackward0", 1):  # inputs @ vector
             pair = self.node._saved_self, cotangent[:, None]
-        elif cotangent.ndim and kind in [("AddmmBackward0", 0), *_ADDITIONS]:
+        elif cotangent.ndim and kind in _BIAS_OPERANDS:
             rows = self.by_rows(cotangent)
             pair = rows, torch.ones_like(rows[:, :1])
         else:
@@ -44,91 +55,92 @@ class _Use(NamedTuple):
         return pair[::-1] if self.is_transposed else pair
 
     def by_rows(self, cotangent: Tensor) -> Tensor:
-        """The node's cotangent, with a row for each row of `factors`."""
+        """Reshape the gradient at the node's output to a matrix with the rows of `factors`."""
         if (self.node.name(), self.operand) == ("MmBackward0", 0):
             return cotangent.T
         return cotangent.reshape(-1, cotangent.shape[-1] if cotangent.ndim > 1 else 1)
 
 
-_ADDITIONS = [("AddBackward0", 0), ("AddBackward0", 1)]
-
-
 @torch.no_grad()
 def fill_jacobian(out: Tensor, residuals: Tensor, parameters: Sequence[Tensor]) -> None:
-    """Write the gradient of each entry of a vector of residuals into a row of `out`, which is 0."""
-    columns = out.split([p.numel() for p in parameters], dim=1)
-    uses = list(_uses(residuals, parameters))
-    nodes = [GradientEdge(use.node, 0) for use in uses]
-    ones = torch.ones_like(residuals)
-    # A second pass, of the residuals weighted by their numbers, tells whose each row of a node is.
-    plain, numbered = (_gradients(residuals, nodes, seed) for seed in (ones, ones.cumsum(0)))
-    for use, cotangent, marked in zip(uses, plain, numbered, strict=True):
-        factors = None if cotangent is None else use.factors(cotangent)
-        if factors and factors[0].shape[1] * factors[1].shape[1] == columns[use.parameter].shape[1]:
-            owners = _owners(use.by_rows(cotangent), use.by_rows(marked), len(residuals))
-            _add_outer_products(columns[use.parameter], owners, *(a.to(out) for a in factors))
+    """Write the gradient of each entry of the vector `residuals` into its row of `out`.
 
-    # A generator of its own leaves the user's random numbers as they were.
-    probe = torch.randn(len(residuals), generator=torch.Generator().manual_seed(0), device="cpu")
-    probe = probe.to(residuals)
-    found = (probe.to(out) @ out).split([p.numel() for p in parameters])
+    `out` must hold zeros, in the shape (residuals, entries of all parameters).
+    """
+    sizes = [p.numel() for p in parameters]
+    columns, uses = out.split(sizes, dim=1), list(_uses(residuals, parameters))
+    nodes, ones = [GradientEdge(use.node, 0) for use in uses], torch.ones_like(residuals)
+    # The second pass weights residual i by i + 1, which shows the residual that each row feeds.
+    passes = (_gradients(residuals, nodes, weights) for weights in (ones, ones.cumsum(0)))
+    for use, cotangent, numbered in zip(uses, *passes, strict=True):
+        factors = None if cotangent is None else use.factors(cotangent)
+        # Other sizes mean that the parameter was broadcast, and is no weight or bias.
+        if factors and factors[0].shape[1] * factors[1].shape[1] == sizes[use.parameter]:
+            targets = _residual_of_rows(use.by_rows(cotangent), use.by_rows(numbered), len(out))
+            _add_outer_products(columns[use.parameter], targets, *(a.to(out) for a in factors))
+
+    # A third pass checks a random combination of the Jacobian's rows.
+    probe = _random_like(residuals, seed=0)
+    combined = (probe.to(out) @ out).split(sizes)
     wrong = [
         i
-        for i, true in enumerate(_gradients(residuals, parameters, probe))
-        if true is not None and not _agree(found[i], true.flatten(), residuals.dtype)
+        for i, expected in enumerate(_gradients(residuals, parameters, probe))
+        if expected is not None and not _agree(combined[i], expected.flatten(), residuals.dtype)
     ]
     if wrong:
         _fill_slowly([columns[i] for i in wrong], residuals, [parameters[i] for i in wrong])
 
 
-def _gradients(outputs: Tensor, inputs: Sequence[Any], seed: Tensor) -> Sequence[Any]:
+def _gradients(outputs: Tensor, inputs: Sequence[Any], weights: Tensor) -> Sequence[Any]:
+    """Return the gradient of weights · outputs for each input, or `None` for an unused one."""
     if not inputs:
         return []
-    found = torch.autograd.grad(outputs, inputs, seed, retain_graph=True, allow_unused=True)
-    return [None if gradient is None else gradient.to_dense() for gradient in found]
+    gradients = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)
+    return [None if gradient is None else gradient.to_dense() for gradient in gradients]
 
 
 def _uses(residuals: Tensor, parameters: Sequence[Tensor]) -> Iterator[_Use]:
-    index = {id(p): i for i, p in enumerate(parameters)}
-    seen, waiting = set(), [residuals.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
+    """Walk the autograd graph of the residuals, and yield each direct use of a parameter."""
+    positions = {id(p): i for i, p in enumerate(parameters)}
+    visited, pending = set(), [residuals.grad_fn]
+    while pending:
+        if (node := pending.pop()) is None or node in visited:
             continue
-        seen.add(node)
+        visited.add(node)
         for operand, (source, _) in enumerate(node.next_functions):
             is_transposed = False
             while source is not None and source.name() == "TBackward0":
                 source, is_transposed = source.next_functions[0][0], not is_transposed
-            if (parameter := index.get(id(getattr(source, "variable", None)))) is not None:
+            if (parameter := positions.get(id(getattr(source, "variable", None)))) is not None:
                 yield _Use(node, operand, parameter, is_transposed)
-            waiting.append(source)
+            pending.append(source)
 
 
-def _owners(plain: Tensor, numbered: Tensor, count: int) -> Tensor:
-    """For each row of a node, the residual that depends on it, or −1 if none does."""
-    sizes = plain.abs().amax(1, keepdim=True)
-    numbers = (numbered / sizes * (plain / sizes)).sum(1) / (plain / sizes).square().sum(1)
-    return numbers.nan_to_num(0).round().clamp(0, count).long() - 1
+def _residual_of_rows(cotangent: Tensor, numbered: Tensor, count: int) -> Tensor:
+    """Return for each row of a node the index of the residual that depends on it, or −1 for none.
+
+    If that is residual i alone, the row of `numbered` is i + 1 times that of `cotangent`.
+    """
+    scales = cotangent.abs().amax(1, keepdim=True)  # Dividing by them keeps squares in range.
+    scaled = cotangent / scales
+    ratios = (numbered / scales * scaled).sum(1) / scaled.square().sum(1)
+    return ratios.nan_to_num(0).round().clamp(0, count).long() - 1
 
 
-def _add_outer_products(columns: Tensor, owners: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add the outer product of each row of `left` and `right` to its owner's row of `columns`."""
-    owners = owners.to(columns.device)
-    if torch.equal(owners, torch.arange(len(columns), device=owners.device)):
+def _add_outer_products(columns: Tensor, targets: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add the outer product of `left[k]` and `right[k]`, flattened, to `columns[targets[k]]`."""
+    targets = targets.to(columns.device)
+    if torch.equal(targets, torch.arange(len(columns), device=targets.device)):  # The usual case.
         columns.unflatten(1, (left.shape[1], -1)).addcmul_(left[:, :, None], right[:, None, :])
         return
-    # A sequence model has many rows for each residual, and their products must not fill memory.
-    for rows in torch.nonzero(owners >= 0)[:, 0].split(len(columns)):
+    # A sequence model has many rows for each residual, so chunks keep their products in memory.
+    for rows in torch.nonzero(targets >= 0)[:, 0].split(len(columns)):
         products = left[rows, :, None] * right[rows, None, :]
-        columns.index_add_(0, owners[rows], products.flatten(1))
-
-
-def _agree(found: Tensor, true: Tensor, dtype: torch.dtype) -> bool:
-    precision = max(torch.finfo(dtype).eps, torch.finfo(true.dtype).eps) ** 0.5
-    return bool((found - true.to(found)).norm() <= precision * found.norm())
+        columns.index_add_(0, targets[rows], products.flatten(1))
 
 
 def _fill_slowly(columns: list[Tensor], residuals: Tensor, parameters: list[Tensor]) -> None:
+    """Overwrite these parameters' columns, with a backward pass for each column or each row."""
     size = sum(p.numel() for p in parameters)
     if (passes := min(size, len(residuals))) > _MANY_PASSES:
         warnings.warn(
@@ -142,26 +154,36 @@ def _fill_slowly(columns: list[Tensor], residuals: Tensor, parameters: list[Tens
         with suppress(RuntimeError):  # Some operations can be differentiated only once.
             if _fill_by_columns(columns, residuals, parameters):
                 return
-    for row, seed in enumerate(_unit_vectors(residuals)):
-        for own, gradient in zip(columns, _gradients(residuals, parameters, seed), strict=True):
-            own[row] = gradient.flatten()
+    for row, unit in enumerate(_unit_vectors(residuals)):
+        for block, gradient in zip(columns, _gradients(residuals, parameters, unit), strict=True):
+            block[row] = gradient.flatten()
 
 
 def _fill_by_columns(columns: list[Tensor], residuals: Tensor, parameters: list[Tensor]) -> bool:
-    """Differentiate the product sᵀJ by s, and return whether the columns give that product."""
-    generator = torch.Generator().manual_seed(1)
-    seed = torch.randn(len(residuals), generator=generator, device="cpu").to(residuals)
+    """Get column j of the Jacobian J as the gradient of (vᵀJ)ⱼ in v, by a double backward pass.
+
+    Return whether the columns reproduce vᵀJ. A custom backward function may have dropped a part.
+    """
+    v = _random_like(residuals, seed=1).requires_grad_()
     with torch.enable_grad():
-        products = torch.autograd.grad(
-            residuals, parameters, seed.requires_grad_(), create_graph=True
-        )
-        products = tuple(product.flatten() for product in products)
-    for own, product in zip(columns, products, strict=True):
+        gradients = torch.autograd.grad(residuals, parameters, v, create_graph=True)
+        pairs = [(block, g.flatten()) for block, g in zip(columns, gradients, strict=True)]
+    for block, product in pairs:
         for column, unit in enumerate(_unit_vectors(product)):
-            (found,) = torch.autograd.grad(product, seed, unit, retain_graph=True)
-            own[:, column] = found
-    pairs = zip(columns, products, strict=True)
-    return all(_agree(seed.to(own) @ own, product, residuals.dtype) for own, product in pairs)
+            block[:, column] = torch.autograd.grad(product, v, unit, retain_graph=True)[0]
+    return all(_agree(v.to(block) @ block, product, residuals.dtype) for block, product in pairs)
+
+
+def _agree(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two vectors share half the digits of `dtype` or of `expected`, if that has fewer."""
+    tolerance = max(torch.finfo(dtype).eps, torch.finfo(expected.dtype).eps) ** 0.5
+    return bool((actual - expected.to(actual)).norm() <= tolerance * actual.norm())
+
+
+def _random_like(vector: Tensor, seed: int) -> Tensor:
+    """Draw a normal vector from a separate generator, which leaves the user's random state."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(len(vector), generator=generator, device="cpu").to(vector)
 
 
 def _unit_vectors(like: Tensor) -> Iterator[Tensor]:
