@@ -46,6 +46,12 @@ def error(result):
     return abs(jax.vmap(u, (None, 0))(result.params, GRID) - np.exp(-GRID)).max()
 
 
+@pytest.fixture
+def gives_up_sooner(monkeypatch):
+    """An unsolvable problem ends after 150 steps. A solved one would still end before that."""
+    monkeypatch.setattr(training, "_MIN_STEPS_IF_UNSOLVED", 150)
+
+
 @pytest.mark.jax_version
 @pytest.mark.default_flags
 def test_a_run_ends_by_itself_and_can_be_saved_printed_and_repeated():
@@ -94,13 +100,13 @@ def test_steps_go_on_in_sample_space_when_memory_holds_few_rows(monkeypatch):
     assert error(solve(max_steps=150)) < 1e-5
 
 
-def test_contradictory_equations_are_named():
+def test_contradictory_equations_are_named(gives_up_sooner):
     with pytest.warns(RuntimeWarning, match="'other' stopped falling"):
         result = solve({"other": (u, [0])})
     assert result.status == dfl.Status.STALLED
 
 
-def test_a_contradiction_is_named_however_small_the_solution_is():
+def test_a_contradiction_is_named_however_small_the_solution_is(gives_up_sooner):
     starts = {
         name: (lambda p, t, a=a: u(p, t) - a, [0]) for name, a in [("start", 1e-5), ("other", 2e-5)]
     }
@@ -113,7 +119,7 @@ def test_a_tolerance_out_of_reach_is_no_convergence():
         assert not solve(tolerance={"decay": 1e-30, "start": 1}).converged
 
 
-def test_fixed_rows_are_judged_on_some_that_no_step_uses(rng):
+def test_fixed_rows_are_judged_on_some_that_no_step_uses(gives_up_sooner):
     """A table with an entry for each row can fit any rows, and says nothing of the others."""
     table = {"table": (lambda p, i: p[i] - 1, np.arange(100))}
     with pytest.warns(RuntimeWarning, match="stopped falling at 1"):
@@ -172,6 +178,28 @@ def test_a_residual_that_is_not_finite_at_a_later_point_loses_nothing(rng):
 def test_a_bad_equation_is_named(pair, error, message):
     with pytest.raises(error, match=message):
         solve({"bad": pair})
+
+
+def pinned(p, t):
+    return jnp.sin(jnp.pi * t) * u(p, t)
+
+
+def periodic(p, t):
+    return u(p, jnp.sin(t) + jnp.cos(t)) - u(p, jnp.sin(t + 2 * jnp.pi) + jnp.cos(t + 2 * jnp.pi))
+
+
+@pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.parametrize("pair", [(pinned, np.repeat([0, 1], 70)), (periodic, GRID)])
+def test_a_condition_that_holds_by_construction_is_refused(pair, dtype):
+    """Magnified, the rounding error of sin π would demand u(1) = 0."""
+    with pytest.raises(ValueError, match="'built in' depends on the parameters only through round"):
+        dfl.fit_equations({"built in": pair, "u": (u, times)}, START, key=KEY, dtype=dtype)
+
+
+def test_a_condition_is_kept_if_it_is_tiny_or_only_some_points_need_it():
+    rows = np.r_[np.ones(80), 0.5]
+    tiny = {"start": (lambda p, t: 1e-20 * (pinned(p, t) - (t < 1) * np.exp(-0.5)), rows)}
+    assert error(solve(tiny, max_steps=40)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -251,12 +279,13 @@ def test_points_that_are_split_over_devices_give_the_same_steps():
 from tests.equations.test_equations import *
 jax.config.update("jax_enable_x64", True)
 rows = np.linspace(0, 1, 999)
+history = lambda points: solve({"decay": (decay, points)}, max_steps=4).history
+expected = history(rows), history(times)
 for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
     mesh = jax.make_mesh((3,), ("rows",), (kind,))
     place = lambda a: jax.device_put(a, jax.NamedSharding(mesh, jax.P("rows")))
-    for plain, split in (rows, place(rows)), (times, lambda *a: place(times(*a))):
-        histories = [solve({"decay": (decay, a)}, max_steps=4).history for a in (plain, split)]
-        assert_allclose(*histories, rtol=1e-6)
+    split = history(place(rows)), history(lambda *a: place(times(*a)))
+    assert_allclose(split, expected, rtol=1e-6)
 """
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"JAX_NUM_CPU_DEVICES": "3"}, check=True

@@ -14,6 +14,7 @@ from dualflat.data.row_functions import check_indices, stage_rows
 from dualflat.equations.points import PointSource, Sample, count_of, rows_at
 from dualflat.execution.costs import QUICK_COMPILATION
 from dualflat.numerics.errors import DomainError
+from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.sharding import WHOLE, Split, on_each, split_of
 from dualflat.numerics.text import show
 from dualflat.staging.tracing import Staged, full_precision
@@ -110,6 +111,37 @@ class Equation:
         for index in np.flatnonzero(~np.isfinite(np.square(values)).all(1))[:1]:
             point = show(rows_at(rows, index))
             raise NotFinite(f"The {what} of {self.title} is not finite at the point {point}.")
+
+    @np.errstate(all="ignore")
+    def check_not_rounding(self, theta: np.ndarray) -> None:
+        """Refuse a component whose gradient is nothing but rounding error, and is not exactly 0.
+
+        That happens if the model meets a condition by construction, as sin(πx) net(x) is 0 at 1.
+        Weighting would magnify the error into a false condition, here net(1) = 0. Size is no sign
+        of it, since units are arbitrary. But such a gradient changes completely if the parameters
+        or the point move in their last digits.
+        """
+        rows, eps = jax.tree.map(np.asarray, self.points.example.x), epsilon(theta)
+        has_signal, has_noise = np.zeros((2, self.components), bool)
+        for start in range(0, count_of(rows), self._chunk_sizes[_jacobian]):
+            chunk = jax.tree.map(np.asarray, self._chunk(_jacobian, rows, start))
+            moved = jax.tree.map(lambda a: a - 1e3 * eps * a if a.dtype.kind == "f" else a, chunk)
+            jacobian = self.jacobian(theta, chunk)
+            size = abs(jacobian).max((0, 2))
+            change = abs(self.jacobian(theta + 30 * eps * theta, chunk) - jacobian).max((0, 2))
+            size_if_moved = abs(self.jacobian(theta, moved)).max((0, 2))
+            # The second test asks for growth, since a residual may rightly jump at a boundary.
+            is_noise = (change > size / 10) | (size_if_moved > 100 * size)
+            has_noise |= (size > 0) & is_noise
+            has_signal |= (size > 0) & ~is_noise
+            if has_signal.all():
+                return
+        for index in np.flatnonzero(has_noise & ~has_signal)[:1]:
+            subject = "The residual" if self.components == 1 else f"Component {index}"
+            raise ValueError(
+                f"{subject} of {self.title} depends on the parameters only through rounding "
+                "errors. If the model meets that condition by construction, leave it out."
+            )
 
     def _in_chunks(self, kernel: Callable, theta: np.ndarray, rows: PyTree) -> list[np.ndarray]:
         """Run a compiled kernel on each chunk of the rows, and drop its results for the padding."""

@@ -91,6 +91,8 @@ def fit_equations(
             `derive` gives standard errors.
 
     Raises:
+        ValueError: A residual does not depend on the parameters, or does so only through rounding
+            errors, as that of a condition which the model meets by construction does.
         DomainError: A residual or its gradient is not finite at the start.
         ConvergenceError: That happens later in the run. Its `result` holds the best parameters.
         Interrupted: Ctrl-C was pressed. Its `result` holds the best parameters.
@@ -153,6 +155,8 @@ def fit_equations(
 
     training = Training(constraints, measurements, tolerances, deadline, should_stop, rng, [])
     compile_together(training.terms, start)
+    for equation in constraints:
+        equation.check_not_rounding(start)
     with serial_numpy():
         run, findings = solve(training, start, max_steps=max_steps, progress=progress)
     result = build_result(training, run, findings, names, best_params(run.state), units)
