@@ -1,5 +1,7 @@
 """`fisher`: each structure against a dense matrix that is built here, from KL's Hessian."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pandas as pd
 import pytest
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
+from scipy.stats import multivariate_normal, norm
 
 import dualflat as dfl
 from dualflat.networks import chunks
@@ -28,6 +31,10 @@ FLAT, UNRAVEL = ravel_pytree(PARAMS)
 
 def classifier(p, x):
     return dfl.Categorical(logits=jnp.tanh(x @ p["w"] + p["b"]) @ p["v"])
+
+
+def line(w, x):
+    return dfl.Normal(x @ w, 1.0)
 
 
 def predictions(flat):
@@ -91,8 +98,12 @@ def test_every_structure_has_every_operation(structure, true):
 
 
 def test_the_sampled_estimator_is_unbiased(true):
-    many, options = np.tile(X, (3000, 1)), {"estimator": "sampled", "key": jax.random.key(1)}
-    sampled = dfl.fisher(classifier, PARAMS, many, structure=dfl.Dense(), **options).dense()
+    @jax.jit
+    def estimate(x, key):
+        options = {"structure": dfl.Dense(), "estimator": "sampled", "key": key}
+        return dfl.fisher(classifier, PARAMS, x, **options).dense()
+
+    sampled = estimate(np.tile(X, (3000, 1)), jax.random.key(1))
     assert np.linalg.norm(sampled - true) < 0.03 * np.linalg.norm(true)
 
 
@@ -113,6 +124,21 @@ def test_examples_are_taken_in_chunks(monkeypatch, true):
     assert_allclose(metric.diagonal(), 9 * np.diag(true))
 
 
+def test_a_product_over_explicitly_sharded_rows_checks_its_indices():
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))
+
+    def lookup(table, token):
+        return dfl.Normal(table[token], 1.0)
+
+    def product(tokens):
+        tokens = jax.device_put(np.array(tokens), jax.NamedSharding(mesh, jax.P("rows")))
+        with jax.set_mesh(mesh):
+            return dfl.fisher(lookup, np.zeros(3), tokens, reduction="sum").mv(np.ones(3))
+
+    assert_allclose(product([0, 2, 2]), [1, 0, 2])
+    assert np.isnan(product([0, 2, 3])).all()
+
+
 def test_sums_and_means():
     def model(w, x):
         return dfl.Normal(w * x, 1.0)
@@ -131,17 +157,15 @@ def test_a_laplace_approximation_is_exact_for_a_linear_model(rng):
     x, y = rng.normal(size=(6, 400)) * np.linspace(0.1, 1, 400), rng.normal(size=6)
     mode = x.T @ np.linalg.solve(x @ x.T + np.eye(6), y)
 
-    def metric(structure):
-        return dfl.fisher(
-            lambda w, x: dfl.Normal(x @ w, 1.0), mode, x, structure=structure, reduction="sum"
-        )
+    @jax.jit
+    def operations(mode):
+        metric = partial(dfl.fisher, line, mode, x, reduction="sum")
+        return metric(structure=dfl.SampleSpace()).log_det(damping=1.0), metric().eigenpairs(2)[0]
 
-    peak = dfl.Normal(x @ mode, 1.0).log_prob(y).sum() - mode @ mode / 2
-    evidence = peak - metric(dfl.SampleSpace()).log_det(damping=1.0) / 2
-    assert evidence == pytest.approx(
-        dfl.MultivariateNormal(np.zeros(6), x @ x.T + np.eye(6)).log_prob(y)
-    )
-    values, _ = metric(dfl.MatrixFree()).eigenpairs(2)
+    log_det, values = operations(mode)
+    peak = norm.logpdf(y, x @ mode).sum() - mode @ mode / 2
+    evidence = multivariate_normal.logpdf(y, cov=x @ x.T + np.eye(6))
+    assert peak - log_det / 2 == pytest.approx(evidence)
     assert_allclose(values, np.linalg.svd(x, compute_uv=False)[:2] ** 2)
 
 
@@ -158,12 +182,9 @@ def test_a_linear_model_of_any_family_has_no_curvature_of_its_own():
     assert np.abs(parts.hessian.mv(np.ones(3))).min() > 1e-3
 
 
-def test_preconditioners_are_compared_with_the_natural_gradient(true):
-    def model(w, x):
-        return dfl.Normal(x @ w, 1.0)
-
+def test_preconditioners_are_compared_with_the_natural_gradient():
     x, start = X @ np.array([[1, 3, 0], [0, 1, 0], [0, 2, 9]]), np.zeros(3)
-    shares = dfl.compare_preconditioners(model, start, x, Y, damping=0.01)
+    shares = dfl.compare_preconditioners(line, start, x, Y, damping=0.01)
     gradient, matrix = x.T @ Y, x.T @ x / 9 + 0.01 * np.eye(3)
     plain = (gradient @ gradient) ** 2 / (gradient @ matrix @ gradient)
     assert shares["gradient"] == pytest.approx(
@@ -204,9 +225,13 @@ def test_a_solve_that_fails_says_so():
 @pytest.mark.parametrize("structure", [dfl.Dense(), dfl.LowRank(5)], ids=repr)
 def test_damping_counts_in_float32_however_small_beside_the_matrix(structure, rng):
     x, v = (100 * rng.normal(size=(5, 20))).astype(np.float32), np.ones(20, np.float32)
-    metric = dfl.fisher(
-        lambda w, x: dfl.Normal(x @ w, 1.0), v, x, structure=structure, reduction="sum"
-    )
+
+    @jax.jit
+    def operations(v, x):
+        metric = dfl.fisher(line, v, x, structure=structure, reduction="sum")
+        return metric.log_det(damping=1.0), v @ metric.solve(v, damping=1.0)
+
+    log_det, quadratic = operations(v, x)
     damped = x.T.astype(float) @ x + np.eye(20)
-    assert metric.log_det(damping=1.0) == pytest.approx(np.linalg.slogdet(damped)[1], rel=1e-3)
-    assert v @ metric.solve(v, damping=1.0) == pytest.approx(np.linalg.inv(damped).sum(), rel=1e-2)
+    assert log_det == pytest.approx(np.linalg.slogdet(damped)[1], rel=1e-3)
+    assert quadratic == pytest.approx(np.linalg.inv(damped).sum(), rel=1e-2)

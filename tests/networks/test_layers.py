@@ -227,23 +227,35 @@ def test_a_custom_rule_is_kept(normal):
     assert_allclose(metric.diagonal(), np.repeat(4 * (x**2).mean(0), 2))
 
 
+def initialised(make, rng):
+    """The parameters that `make()` builds, with NumPy's draws, as JAX's are slow to compile."""
+
+    def drawn(leaf):
+        is_array = isinstance(leaf, jax.ShapeDtypeStruct)
+        return rng.normal(0, 0.4, leaf.shape).astype(leaf.dtype) if is_array else leaf
+
+    return jax.tree.map(drawn, eqx.filter_eval_shape(make))
+
+
 def check_framework(blocks):
     for name, block in blocks.items():
         expected = "diagonal (a s" if "norm" in name.lower() else "Kronecker"
         assert block.startswith(expected), name
 
 
-def test_equinox():
-    keys = jax.random.split(KEY, 5)
-    params = {
-        "embed": eqx.nn.Embedding(10, 4, key=keys[0]),
-        "conv": eqx.nn.Conv1d(4, 4, 2, padding="SAME", key=keys[1]),
-        "up": eqx.nn.ConvTranspose1d(4, 4, 2, stride=2, key=keys[2]),
-        "attend": eqx.nn.MultiheadAttention(2, 4, use_output_bias=True, key=keys[3]),
-        "norm": eqx.nn.LayerNorm(4),
-        "drop": eqx.nn.Dropout(0.2),
-        "mlp": eqx.nn.MLP(4, 2, 5, 1, key=keys[4]),
-    }
+def test_equinox(rng):
+    def layers():
+        return {
+            "embed": eqx.nn.Embedding(10, 4, key=KEY),
+            "conv": eqx.nn.Conv1d(4, 4, 2, padding="SAME", key=KEY),
+            "up": eqx.nn.ConvTranspose1d(4, 4, 2, stride=2, key=KEY),
+            "attend": eqx.nn.MultiheadAttention(2, 4, use_output_bias=True, key=KEY),
+            "norm": eqx.nn.LayerNorm(4),
+            "drop": eqx.nn.Dropout(0.2),
+            "mlp": eqx.nn.MLP(4, 2, 5, 1, key=KEY),
+        }
+
+    params, keys = initialised(layers, rng), jax.random.split(KEY, 5)
 
     def function(p, example):
         x = p["up"](p["conv"](jax.vmap(p["embed"])(example["tokens"]).T)).T
@@ -253,7 +265,7 @@ def test_equinox():
     check_framework(blocks_of(function, params, {"tokens": TOKENS, "key": keys}))
 
 
-def test_flax_linen():
+def test_flax_linen(rng):
     class Layer(nn.Module):
         @nn.compact
         def __call__(self, x, _):
@@ -269,7 +281,7 @@ def test_flax_linen():
             )
             return embed.attend(stack()(x, None)[0])
 
-    params = jax.jit(Model().init)(KEY, TOKENS[0])
+    params = initialised(lambda: Model().init(KEY, TOKENS[0]), rng)
     check_framework(blocks_of(Model().apply, params, TOKENS))
 
 
@@ -288,11 +300,12 @@ def test_padding_leaves_the_statistics_alone(normal):
 
     weight, rows, mask = normal(3, 2), normal(4, 5, 3), np.tile(np.arange(5) < 3, (4, 1))
 
-    def matrix(length):
-        inputs = {"rows": rows[:, :length], "mask": mask[:, :length]}
+    @jax.jit
+    def matrix(rows, mask):
+        inputs = {"rows": rows, "mask": mask}
         return dfl.fisher(gaussian(function), weight, inputs, structure=dfl.Kronecker()).dense()
 
-    assert_allclose(matrix(5), matrix(3))
+    assert_allclose(matrix(rows, mask), matrix(rows[:, :3], mask[:, :3]))
 
 
 def test_a_bias_is_kept_apart_if_its_product_is_also_used_without_it(normal):
@@ -302,7 +315,7 @@ def test_a_bias_is_kept_apart_if_its_product_is_also_used_without_it(normal):
     assert blocks == {"0": "Kronecker (dense, 3 by 2)", "1": "diagonal (a shift)"}
 
 
-def test_gates_that_are_joined_before_their_product(normal):
+def test_gates_that_are_joined_before_their_product(normal, rng):
     cell, inputs = nn.RNN(nn.OptimizedLSTMCell(2)), normal(4, 3, 2).astype(np.float32)
-    blocks = blocks_of(cell.apply, jax.jit(cell.init)(KEY, inputs[0]), inputs)
+    blocks = blocks_of(cell.apply, initialised(lambda: cell.init(KEY, inputs[0]), rng), inputs)
     assert sum(block == "Kronecker (dense, 2 by 2)" for block in blocks.values()) == 8

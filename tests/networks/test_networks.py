@@ -1,6 +1,7 @@
 """`natural_gradient` and `scale_by_fisher` in a user's own training loop."""
 
 import pickle
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -40,6 +41,11 @@ def model(p, x):
     return dfl.Categorical(logits=x @ p["w"] + p["b"])
 
 
+def line(w, x):
+    return dfl.Normal(x @ w, 1.0)
+
+
+@partial(jax.jit, static_argnames="model")
 def loss(params, x=X, y=Y, model=model):
     return -jax.vmap(model, (None, 0))(params, x).log_prob(y).mean()
 
@@ -71,9 +77,6 @@ def test_every_structure_trains_at_its_defaults(structure):
 
 @pytest.mark.parametrize("structure", STRUCTURES, ids=repr)
 def test_scale_by_fisher_solves_with_the_structure(structure, rng):
-    def line(w, x):
-        return dfl.Normal(x @ w, 1.0)
-
     w, x = rng.normal(size=(3, 2)), X.astype(float)
     scale = dfl.scale_by_fisher(line, x[0], structure=structure, estimator="exact", damping=0.01)
     updates, _ = scale.update(w, scale.init(w), w, inputs=x)
@@ -150,16 +153,20 @@ def test_bfloat16_parameters_keep_float32_statistics():
     assert loss(params) < 0.4 * loss(PARAMS)
 
 
-@pytest.mark.parametrize("unit", [1e-2, 1e2])
-def test_a_regression_converges_in_any_units(unit, rng):
-    def line(p, x):
+@jax.jit
+def regression(x, y):
+    def affine(p, x):
         return dfl.Normal(x @ p[0] + p[1], 1.0)
 
+    start = jnp.zeros(3), jnp.zeros(())
+    return train(dfl.natural_gradient(affine, np.zeros(3)), start, 1500, x, y, affine)[0]
+
+
+@pytest.mark.parametrize("unit", [1e-2, 1e2])
+def test_a_regression_converges_in_any_units(unit, rng):
     x = rng.normal(size=(64, 3)) @ np.triu(np.ones((3, 3)))
     y = unit * (x @ [1, -2, 3] + 4 + rng.normal(size=64))
-    params, _ = train(
-        dfl.natural_gradient(line, x[0]), (np.zeros(3), np.zeros(())), 1500, x, y, line
-    )
+    params = regression(x, y)
     assert_allclose(flat(params), np.linalg.lstsq(np.c_[x, np.ones(64)], y)[0], rtol=1e-4)
 
 
@@ -183,16 +190,10 @@ def test_the_state_is_at_most_ten_times_the_parameters(vocabulary):
     assert sum(a.size for a in jax.tree.leaves(state)) <= 10 * optax.tree.size(params)
 
 
-@pytest.mark.parametrize("trouble", ["clipping", "an outlier", "a first outlier"])
-def test_a_regression_gets_over(trouble):
-    def line(w, x):
-        return dfl.Normal(x @ w, 1.0)
-
-    x = np.random.default_rng(0).normal(size=(300, 64, 3)) * 50
-    y = x @ [1, -2, 3]
-    x[5 * (trouble == "an outlier"), 0, 0] *= 1 if trouble == "clipping" else 1e4
-    limit = 1.0 if trouble == "clipping" else np.inf
-    optimizer = optax.chain(optax.clip_by_global_norm(limit), dfl.natural_gradient(line, x[0, 0]))
+@jax.jit
+def clipped_regression(x, y, limit):
+    inner = dfl.natural_gradient(line, np.zeros(3))
+    optimizer = optax.chain(optax.clip_by_global_norm(limit), inner)
 
     def step(carry, batch):
         updates, state = optimizer.update(
@@ -200,8 +201,16 @@ def test_a_regression_gets_over(trouble):
         )
         return (carry[0] + updates, state), None
 
-    w = jax.lax.scan(step, (jnp.ones(3), optimizer.init(jnp.ones(3))), (x, y))[0][0]
-    assert_allclose(w, [1, -2, 3], atol=0.03)
+    return jax.lax.scan(step, (jnp.ones(3), optimizer.init(jnp.ones(3))), (x, y))[0][0]
+
+
+@pytest.mark.parametrize("trouble", ["clipping", "an outlier", "a first outlier"])
+def test_a_regression_gets_over(trouble):
+    x = np.random.default_rng(0).normal(size=(300, 64, 3)) * 50
+    y = x @ [1, -2, 3]
+    x[5 * (trouble == "an outlier"), 0, 0] *= 1 if trouble == "clipping" else 1e4
+    limit = 1.0 if trouble == "clipping" else np.inf
+    assert_allclose(clipped_regression(x, y, limit), [1, -2, 3], atol=0.03)
 
 
 def test_bad_input():
