@@ -7,10 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from dualflat.data.parameters import split_parameters
+from dualflat.execution.policy import lazy_jit
+from dualflat.metrics import Metric
 from dualflat.networks.chunks import check_examples
 from dualflat.networks.estimate import fisher
 from dualflat.networks.network import Model, Network
@@ -68,14 +71,13 @@ def compare_preconditioners(
     grads = jax.tree.unflatten(jax.tree.structure(split_parameters(params)[0]), leaves)
     gradient, exact = ravel_pytree(grads)[0], fisher(model, params, inputs)
     # Along a direction v, the model's loss can fall by (g·v)² / (2 vᵀFv). The halves cancel below.
-    best_decrease = matmul(gradient, exact.solve(gradient, damping=damping))
+    best_decrease = matmul(gradient, _solve(exact, gradient, damping))
     if not best_decrease > 0:
         raise DomainError("The gradient is zero, so there are no directions to compare.")
 
     def share(preconditioner: Structure | Callable[[PyTree], PyTree]) -> float:
         if isinstance(preconditioner, Structure):
-            metric = fisher(model, params, inputs, structure=preconditioner)
-            v = metric.solve(gradient, damping=damping)
+            v = _solve(fisher(model, params, inputs, structure=preconditioner), gradient, damping)
         else:
             v = ravel_pytree(preconditioner(grads))[0]
         if (slope := matmul(gradient, v)) <= 0:
@@ -90,9 +92,20 @@ def compare_preconditioners(
     shares = {
         "gradient": share(lambda grads: grads),
         "Adam": share(lambda _: gradient / (root_mean_squares + 1e-8)),
-        "empirical Fisher": share(lambda grads: empirical().solve(grads, damping=damping)),
+        "empirical Fisher": share(lambda _: _solve(empirical(), gradient, damping)),
     }
     for structure in (Diagonal(), LowRank(), Kronecker(), BlockDiagonal()):
         with suppress(SizeError):
             shares[type(structure).__name__] = share(structure)
     return shares
+
+
+def _solve(metric: Metric, v: Array, damping: float) -> Array:
+    """Solve in one trace, since a plain call would compile each of its many small operations."""
+    solution = lazy_jit(_traced_solve)(metric, v, damping)
+    # A traced solve fails with NaN, and a plain one then raises the error that says why.
+    return solution if jnp.isfinite(solution).all() else metric.solve(v, damping=damping)
+
+
+def _traced_solve(metric: Metric, v: Array, damping: float) -> Array:
+    return metric.solve(v, damping=damping)
