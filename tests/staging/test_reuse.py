@@ -24,7 +24,7 @@ def refit(y, groups=GROUPS, unit=1.0):
 def test_new_rows_need_no_new_analysis_of_the_model(rng, monkeypatch):
     refit(GROUPS + rng.normal(size=60))
     monkeypatch.delattr(slots, "_run")
-    monkeypatch.delattr(predictors, "_split")
+    monkeypatch.delattr(predictors, "_run_part")
     groups = rng.permutation(GROUPS)
     y = 5 - groups + rng.normal(size=60)
     assert_allclose(refit(y, groups), y.mean(), rtol=1e-6)

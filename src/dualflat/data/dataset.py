@@ -1,4 +1,4 @@
-"""Data wherever they are: in memory, split among devices, mapped from disk, or in batches."""
+"""One interface to a fit's data: in memory, sharded over devices, memory-mapped, or in batches."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +21,28 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.sharding import is_readable, split_of
 
 _BLOCK_ENTRIES = 2**21
+"""A stream is read in blocks of this many numbers. More needs more memory, and fewer calls."""
 
 
 class Dataset:
-    """`first` is all of the data or their first batch, and tells the shapes."""
+    """The rows of a fit, wherever they lie. `load` makes them ready to be summed over.
+
+    Args:
+        x: The inputs, as any pytree of arrays with a row for each example.
+        y: The responses.
+        weights: How many times each row counts, or `None`.
+        batches: In place of those three, a source of batches that can be iterated many times. A
+            batch holds those of `x` and `y` that have a name, and then perhaps weights.
+        names: What the caller's interface calls `x` and `y`. One that it lacks has the name "".
+        dtype: The dtype that the solver works in.
+        is_joined: Whether the inputs become {"x": x, "y": y}. A model that takes `y` among its
+            inputs then gets it in the dtype that it needs, as it does `x`.
+
+    Attributes:
+        first: All of the data, or their first batch. It gives the shapes of a row.
+        split: How the rows are sharded over devices, or `None`.
+        is_streamed: Whether the rows are read anew in each pass, from batches or a mapped file.
+    """
 
     def __init__(
         self,
@@ -36,10 +54,6 @@ class Dataset:
         dtype: DTypeLike = float,
         is_joined: bool = False,
     ):
-        """A batch holds those of `x` and `y` that have a name, and then perhaps weights.
-
-        If it `is_joined`, its inputs are {"x": x, "y": y}, so that they choose the dtype of `y`.
-        """
         self.is_joined = is_joined
         self.names, self.dtype, self.batches, self.split = names, dtype, batches, None
         self._passes: set[tuple[int, int]] = set()
@@ -65,14 +79,16 @@ class Dataset:
 
     @property
     def is_whole(self) -> bool:
+        """Return whether all rows are in memory on one device, and so are in `first`."""
         return self.split is None and not self.is_streamed
 
     @property
     def is_local(self) -> bool:
+        """Return whether this process holds all the rows."""
         return self.split is None or not self.split.mesh.is_multi_process
 
     def pieces(self) -> Iterator[Data]:
-        """The rows that this process holds, in order, and in parts that fit in memory."""
+        """Yield the rows that this process holds, in order, in pieces that fit in memory."""
         if self.is_whole:
             yield self.first
         elif self.batches is not None:
@@ -84,7 +100,11 @@ class Dataset:
             yield from self._read_shards()
 
     def check(self, check: Callable[[Data], None]) -> None:
-        """Split rows are checked only after a failure, which all processes learn of together."""
+        """Check each piece for missing values, and then with `check`, to name the row at fault.
+
+        Sharded rows are checked only after a fit has failed, which all processes learn together. An
+        earlier error in one process would leave the others waiting.
+        """
         for piece in self.pieces():
             check(check_data(piece))
 
@@ -98,14 +118,21 @@ class Dataset:
         progress: bool = False,
         grain: int = 1,
     ) -> Table | Stream:
-        """The rows, ready to be summed over. `check` sees each piece, unless they are split.
+        """Check the rows, and return them as a `Table`, or as a `Stream` if they exceed one block.
 
-        Rows in memory are padded to a multiple of `grain`.
+        Args:
+            example: The shapes and dtypes in which the model takes a row.
+            dtype: The dtype of the weights.
+            check: Raises an error for a bad piece. It is not called for sharded rows.
+            block_size: The number of rows in a block of a stream.
+            progress: Whether a long pass over a stream shows a progress bar.
+            grain: Rows in memory are padded to a multiple of this, so that similar sizes share a
+                trace.
         """
         if not self.is_streamed:
             if self.split is None:
                 check(self.first)
-            return _with_rows(as_table(self.first, example, dtype, grain))
+            return _nonempty(as_table(self.first, example, dtype, grain))
         length, count, total = 0, 0, 0.0
         for piece in self.pieces():
             _check_indices_stay_integers(check_data(piece), example)
@@ -121,9 +148,9 @@ class Dataset:
         size = min(block_size or _block_size(example, axis=0), length)
         stream = Stream(read, example, dtype, length, count, total, size, progress)
         if size < length:
-            return _with_rows(stream)
+            return _nonempty(stream)
         (block,) = stream.blocks()
-        return _with_rows(block.counted())
+        return _nonempty(block.counted())
 
     def _read(self, x: PyTree, y: Numbers, weights: Numbers | None) -> Data:
         return read_data(
@@ -131,7 +158,8 @@ class Dataset:
         )
 
     def _read_batches(self, batches: Iterable) -> Iterator[Data]:
-        seen, checksum, wanted, names = 0, 0, None, [name for name in self.names if name]
+        """Make one pass over the batches. Refuse them if their form varies, or if passes differ."""
+        seen, checksum, first_form, names = 0, 0, None, [name for name in self.names if name]
         for batch in batches:
             parts = batch if len(names) == 2 or _holds_parts(batch) else (batch,)
             if not isinstance(parts, tuple | list) or len(parts) - len(names) not in (0, 1):
@@ -142,11 +170,11 @@ class Dataset:
             if np.shape(y)[:1] == (0,):
                 continue
             piece = replace(self._read(x, y, weights), first_row=seen)
-            wanted, seen = wanted or _form(piece), seen + len(piece)
-            if _form(piece) != wanted:
+            first_form, seen = first_form or _form(piece), seen + len(piece)
+            if _form(piece) != first_form:
                 raise ValueError(
                     f"In the batch that starts at row {piece.first_row}, rows have the shapes and "
-                    f"columns {_form(piece)[1:]}, but in the first they have {wanted[1:]}."
+                    f"columns {_form(piece)[1:]}, but in the first they have {first_form[1:]}."
                 )
             checksum += _checksum(piece)
             yield piece
@@ -158,6 +186,7 @@ class Dataset:
             )
 
     def _read_shards(self) -> Iterator[Data]:
+        """Yield the shard of each of this process's devices, as NumPy arrays."""
         assert self.split is not None
         arrays, structure = jax.tree.flatten(jax.tree.map(self.split.place, self.first.arrays))
         starts = [{s.index[0].start: s.data for s in a.addressable_shards} for a in arrays]
@@ -167,6 +196,7 @@ class Dataset:
 
 
 def as_table(data: Data, example: Example, dtype: jnp.dtype, grain: int = 1) -> Table:
+    """Put data on their devices in the dtypes of `example`, padded to a multiple of `grain`."""
     split = split_of(data.arrays)
     is_padded = grain > 1 and split is None and is_concrete(data.arrays)
     padding = -len(data) % grain if is_padded else 0
@@ -185,24 +215,26 @@ def as_table(data: Data, example: Example, dtype: jnp.dtype, grain: int = 1) -> 
 
 
 def _holds_parts(batch: Any) -> bool:
-    """Whether it is (rows,) or (rows, weights). Data loaders give these as lists."""
+    """Return whether a batch is (rows,) or (rows, weights). Data loaders give these as lists."""
     is_short = isinstance(batch, list) and 0 < len(batch) <= 2
     return isinstance(batch, tuple) or (is_short and all(getattr(a, "ndim", 0) for a in batch))
 
 
 def _checksum(data: Data) -> int:
-    """The bits of each array's first column, added up, so that their order does not matter."""
+    """Sum the bits of each array's first column, which gives the same for rows in any order."""
     arrays = [np.asarray(a) for a in jax.tree.leaves((data.x, data.y)) if a.size]
     columns = [a.reshape(len(a), -1)[:, 0].astype(float) for a in arrays]
     return sum(int(column.view(np.uint64).sum()) for column in columns)
 
 
 def _form(data: Data) -> tuple:
+    """Return what all batches must share: their structure, row shapes and column names."""
     leaves, structure = jax.tree.flatten((data.x, data.y))
     return structure, [leaf.shape[1:] for leaf in leaves], *data.tables, data.responses
 
 
 def _check_indices_stay_integers(data: Data, example: Example) -> None:
+    """Refuse a later batch that has floats in a column which the model uses as an index."""
     for array, like in zip(jax.tree.leaves(data.x), jax.tree.leaves(example[0]), strict=True):
         if not np.can_cast(array.dtype, like.dtype, "same_kind"):
             raise TypeError(
@@ -212,10 +244,12 @@ def _check_indices_stay_integers(data: Data, example: Example) -> None:
 
 
 def _block_size(arrays: PyTree, axis: int) -> int:
+    """Return how many rows fit in a block. A row's shape is that of the arrays from `axis` on."""
     entries = sum(math.prod(a.shape[axis:]) for a in jax.tree.leaves(arrays))
     return max(1, _BLOCK_ENTRIES // max(entries, 1))
 
 
-def _with_rows(table: Any) -> Any:
+def _nonempty(table: Any) -> Any:
+    """Return the table, or raise `DomainError` if all of its weights are 0."""
     check_some_weight(table.count)
     return table

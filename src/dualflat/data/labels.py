@@ -1,4 +1,4 @@
-"""Reading a label for each row, such as the name of its cluster."""
+"""Reading a label for each row, such as the name of its cluster, into integer codes."""
 
 from typing import Any
 
@@ -12,31 +12,32 @@ from dualflat.numerics.frames import as_frame, axis_labels, is_missing
 
 
 def read_labels(labels: Any, data: Data, name: str) -> Any:
-    """A code from 0 for each row, from labels of any kind. Only a row of weight 0 may lack one.
+    """Return a code from 0 for each row's label. The labels may be of any hashable kind.
 
-    Traced labels cannot be refused, so if one of them is NaN, all rows get the same code.
+    A missing label raises `DomainError`, unless its row has weight 0. Under `jit` nothing can be
+    raised, so all rows then get the same code.
     """
     if not is_concrete(labels):
         labels = jnp.asarray(labels)
         _check_shape(labels.shape, data, name)
-        is_missed = jnp.isnan(labels) & (True if data.weights is None else data.weights != 0)
-        return jnp.unique(labels, return_inverse=True, size=len(data))[1] * ~is_missed.any()
-    own = axis_labels(labels)[0]
-    if own is not None and data.row_labels is not None and not own.equals(data.row_labels):
+        is_absent = jnp.isnan(labels) & (True if data.weights is None else data.weights != 0)
+        return jnp.unique(labels, return_inverse=True, size=len(data))[1] * ~is_absent.any()
+    index = axis_labels(labels)[0]
+    if index is not None and data.row_labels is not None and not index.equals(data.row_labels):
         raise ValueError(f"{name} has another index than the data. Align them first.")
     _check_shape(np.shape(frame if (frame := as_frame(labels)) is not None else labels), data, name)
     codes: dict[Any, int] = {}
-    found = np.array(
+    row_codes = np.array(
         [-1 if is_missing(a) else codes.setdefault(a, len(codes)) for a in _entries(labels)]
     )
     is_used = data.used_rows() if is_concrete(data.weights) else True
-    for row in np.flatnonzero((found < 0) & is_used)[:1]:
+    for row in np.flatnonzero((row_codes < 0) & is_used)[:1]:
         raise DomainError(f"{name} is missing in {data.name_row(row)}.")
-    return np.maximum(found, 0)
+    return np.maximum(row_codes, 0)
 
 
 def _entries(labels: Any) -> list[Any]:
-    """Python's own objects, since NumPy would round long integers and turn a gap into text."""
+    """Return the labels as Python objects. NumPy would round long integers, and make NaN text."""
     if (series := as_frame(labels)) is not None:
         return series.to_list()  # type: ignore[union-attr]
     if isinstance(labels, list | tuple):
@@ -45,6 +46,7 @@ def _entries(labels: Any) -> list[Any]:
 
 
 def _check_shape(shape: tuple[int, ...], data: Data, name: str) -> None:
+    """Raise `ValueError` unless there is one label for each row."""
     if shape != (len(data),):
         raise ValueError(
             f"{name} must have one label for each of {len(data)} rows, got shape {shape}."

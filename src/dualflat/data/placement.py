@@ -1,4 +1,4 @@
-"""Putting rows on a mesh of devices, when their number need not divide evenly."""
+"""Sharding rows over a mesh of devices, when their number need not divide evenly."""
 
 from typing import Any
 
@@ -14,15 +14,29 @@ from dualflat.numerics.arrays import Numbers, cast
 
 
 def shard(data: PyTree, mesh: Mesh, *, weights: Numbers | None = None) -> tuple[PyTree, Array]:
-    """The data with their rows split among a mesh's devices, and a weight for each row.
+    """Split the rows of some data among the devices of a mesh.
 
-    ```python
-    mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-    (x, y), weights = dfl.shard((jnp.ones((7, 2)), jnp.arange(7)), mesh)
-    ```
+    JAX needs equally many rows on each device, so copies of the last row are added, with weight 0.
+    Pass the returned weights on with the data. With several processes, each one gives only the rows
+    that it has read.
 
-    JAX needs equally many rows on each device, so some are added, with weight 0. Pass the weights
-    on with the data. With several processes, each one gives its own rows.
+    Args:
+        data: A pytree of arrays or data frames, such as `(x, y)`, with a row for each example.
+        mesh: The devices. The rows are split over all of its axes.
+        weights: How many times each row counts. The default is 1.
+
+    Returns:
+        The sharded data, in the same pytree, and a sharded weight for each row.
+
+    Raises:
+        ValueError: If the arrays have different numbers of rows, or none.
+        PrecisionError: If float64 is off, and an integer does not fit in 32 bits.
+
+    Examples:
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+        >>> (x, y), weights = dfl.shard((np.ones((7, 2)), np.arange(7)), mesh)
+        >>> len(x) % jax.device_count(), float(np.sum(np.asarray(weights)))
+        (0, 7.0)
     """
     rows = read_data(data, None, weights, ("data", ""))
     per_device = -(-len(rows) // len(mesh.local_devices))

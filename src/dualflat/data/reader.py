@@ -1,4 +1,8 @@
-"""Reading data as users hold it, and naming the row where it is bad."""
+"""Reading `x`, `y` and `weights` as users hold them, and naming the row where they are bad.
+
+Every entry point that takes data calls `read_data`, which checks shapes and labels, and then
+`check_data`, which checks values.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,24 +26,31 @@ from dualflat.numerics.frames import columns_of, common_index, is_missing
 from dualflat.numerics.sharding import gathered
 
 Example = tuple[PyTree, Any]
-"""The shapes and dtypes in which a row of `x` and of `y` is to be used."""
+"""This is a pair of the shapes and dtypes in which the model takes a row of `x` and of `y`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Arrays with one row per example. Those in `x` still have the dtype that they came with."""
+    """Arrays with one row for each example, and the labels that error messages need.
+
+    Attributes:
+        x: The inputs, as a pytree of arrays that still have the dtypes that they came with.
+        y: The responses, or `None`.
+        weights: How many times each row counts, or `None` for once.
+        names: What the user calls `x` and `y`.
+        tables: For each leaf of `x`, its column names if it was a data frame.
+        responses: The column names of `y`, if it was a data frame.
+        row_labels: The pandas index, if there is one.
+        first_row: The number of the first row, if these rows are a part of larger data.
+    """
 
     x: PyTree
     y: Any
     weights: Any | None
     names: tuple[str, str]
-    """What the user calls `x` and `y`."""
     tables: Labels
-    """The columns of each leaf of `x`."""
     responses: tuple[str, ...] | None
-    """The columns of `y`."""
     row_labels: Any | None
-    """The pandas index, if there is one."""
     first_row: int = 0
 
     def __len__(self) -> int:
@@ -50,13 +61,14 @@ class Data:
         return self.x, self.y, self.weights
 
     def part(self, start: int, stop: int) -> "Data":
+        """Return the rows from `start` up to `stop`."""
         x, y, weights, labels = jax.tree.map(
             lambda a: a[start:stop], (*self.arrays, self.row_labels)
         )
         return replace(self, x=x, y=y, weights=weights, row_labels=labels, first_row=start)
 
     def inputs(self, row: PyTree = None) -> PyTree:
-        """`x` as JAX arrays that stay where they lie, in the dtypes of `row` or else their own."""
+        """Return `x` as JAX arrays, in the dtypes of `row` if it is given. Sharding is kept."""
 
         def convert(array: Any, like: Any) -> Array:
             dtype: Any = jax.dtypes.canonicalize_dtype(like.dtype, allow_extended_dtype=True)
@@ -66,12 +78,15 @@ class Data:
         return jax.tree.map(convert, self.x, self.x if row is None else row)
 
     def all_weights(self) -> np.ndarray:
+        """Return the weights as a NumPy array, with ones if none were given."""
         return np.ones(len(self), bool) if self.weights is None else np.asarray(self.weights)
 
     def used_rows(self) -> np.ndarray:
+        """Return a mask of the rows with positive weight."""
         return self.all_weights() > 0
 
     def name_row(self, row: Any) -> str:
+        """Describe a row for a message, as in "row 5 (index 105)"."""
         number = self.first_row + row
         if self.row_labels is None or str(self.row_labels[row]) == str(number):
             return f"row {number}"
@@ -88,9 +103,16 @@ def read_data(
     beside: Mapping[str, Numbers] | None = None,
     may_be_empty: bool = False,
 ) -> Data:
-    """Arrays of equal lengths, for work in `dtype`. Their values are not looked at.
+    """Convert data to arrays, and check that their lengths and pandas indexes agree.
 
-    `y` is left out if it has no name. The labels of whatever is `beside` them must agree too.
+    Args:
+        x: The inputs: an array, a data frame, nested lists, or a pytree of those.
+        y: The responses. They are ignored if their name is "".
+        weights: One number for each row, or `None`.
+        names: What error messages call `x` and `y`.
+        dtype: The dtype of later work, in which integers that become floats must be exact.
+        beside: Further named values, whose pandas indexes must agree too.
+        may_be_empty: Whether to accept data with no rows.
     """
     floats = jax.dtypes.canonicalize_dtype(dtype)
     responses = as_array(y, f"`{names[1]}`", floats) if names[1] else None
@@ -108,18 +130,16 @@ def read_data(
     arrays |= zip(given, inputs, strict=True)
     lead, first = next(iter(arrays.items()), (f"`{names[0]}`", np.empty(0)))
     if first.ndim == 0 or not (may_be_empty or (first.size if names[1] else len(first))):
-        least = "" if may_be_empty else ", and at least one example"
-        raise ValueError(
-            f"{lead} must have a row for each example{least}, got shape {first.shape}."
-        )
+        also = "" if may_be_empty else ", and at least one example"
+        raise ValueError(f"{lead} must have a row for each example{also}, got shape {first.shape}.")
     if weights is not None:
         arrays["`weights`"] = as_array(weights, "`weights`")
     for name, array in arrays.items():
         if array.shape[:1] != first.shape[:1]:
-            found = f"{len(array)} rows" if array.ndim else "no rows (it is a scalar)"
+            length = f"{len(array)} rows" if array.ndim else "no rows (it is a scalar)"
             is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
             raise ValueError(
-                f"Lengths differ: {name} has {found}, but {lead} has {len(first)}."
+                f"Lengths differ: {name} has {length}, but {lead} has {len(first)}."
                 + " Split a dropout key into one for each example." * is_key
             )
     if weights is not None:
@@ -137,7 +157,7 @@ def read_data(
 
 
 def check_data(data: Data) -> Data:
-    """Name a bad weight, or a value that is missing from a row that counts."""
+    """Return the data, or raise `DomainError` for a bad weight or a NaN in a row that counts."""
     if not is_concrete(data.weights):
         return data
     if data.weights is not None:
@@ -152,7 +172,7 @@ def check_data(data: Data) -> Data:
 
 
 def exact_rows(data: Data, example: Example) -> tuple[PyTree, Any]:
-    """`x` and `y`, if the dtypes of `example` can hold their integers."""
+    """Return `x` and `y`, after checking that the dtypes of `example` can hold their integers."""
     x, y = (
         jax.tree.map(lambda a, like, name=name: with_exact_integers(a, like.dtype, f"`{name}`"), *p)
         for name, *p in zip(data.names, (data.x, data.y), example, strict=True)
@@ -161,7 +181,7 @@ def exact_rows(data: Data, example: Example) -> tuple[PyTree, Any]:
 
 
 def _lists_numbers(node: Any) -> bool:
-    """Whether it is an array that is written as nested lists, perhaps with gaps."""
+    """Return whether a node is an array written as nested lists, perhaps with missing entries."""
     if not isinstance(node, list) or not node:
         return False
     is_flat = all(map(_is_entry, node))
@@ -169,12 +189,16 @@ def _lists_numbers(node: Any) -> bool:
 
 
 def _is_entry(item: Any) -> bool:
-    """Whether it is one number, or a gap."""
+    """Return whether an item is one number, or a missing value."""
     return isinstance(item, Number | np.generic) or is_missing(item)
 
 
 def _is_table(node: Any, rows: int) -> bool:
-    """Whether a sequence lists examples, as opposed to holding several inputs."""
+    """Return whether a list or tuple holds one item for each example, and so is one array.
+
+    Otherwise it holds several inputs, as `(x1, x2)` does, and each has `rows` rows. If both
+    readings fit, a list or a tuple of tuples holds examples, and any other tuple holds inputs.
+    """
     if type(node) not in (list, tuple) or any(isinstance(item, Mapping) for item in node[:1]):
         return False
     if not node or _is_entry(node[0]):
@@ -186,6 +210,7 @@ def _is_table(node: Any, rows: int) -> bool:
 
 
 def check_columns(fitted: tuple[str, ...] | None, given: tuple[str, ...] | None) -> None:
+    """Refuse new data whose column names differ from those that the model was fitted to."""
     if fitted and given and fitted != given:
         raise ValueError(
             f"The model was fitted to the columns {list(fitted)}, but these are {list(given)}."
@@ -193,7 +218,8 @@ def check_columns(fitted: tuple[str, ...] | None, given: tuple[str, ...] | None)
 
 
 def _check_missing(data: Data, name: str, array: np.ndarray, columns: Any) -> None:
-    if not array.size or not np.isnan(array.min()):
+    """Raise `DomainError` for the first NaN in a row with positive weight."""
+    if not array.size or not np.isnan(array.min()):  # The minimum finds a NaN without a mask.
         return
     missing = np.isnan(array).reshape(len(array), -1) & data.used_rows()[:, None]
     for row, column in np.argwhere(missing)[:1]:
@@ -207,9 +233,7 @@ def _check_missing(data: Data, name: str, array: np.ndarray, columns: Any) -> No
 
 
 def to_device(array: Any, dtype: jnp.dtype, padding: int = 0, fill: Any = None) -> Array:
-    """Return the array on the device, with `padding` more rows, which hold `fill` or else repeat
-    the last.
-    """
+    """Copy an array to the device, with `padding` more rows of `fill`, or of its last row."""
     if isinstance(array, jax.Array) and not padding:
         return gathered(array).astype(dtype)
     aligned = aligned_zeros((len(array) + padding, *array.shape[1:]), dtype)

@@ -1,4 +1,8 @@
-"""Staging a user's function of a point and one row, and checking it against the rows."""
+"""Tracing a user's function of the parameters and one row, and checking it against the data.
+
+`stage_rows` chooses the dtypes in which the function gets its row. `check_indices` and
+`with_index_faults` then make sure that no row makes it index out of range, which JAX would allow.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -36,15 +40,23 @@ def stage_rows(
     precise: bool = True,
     may_pool: bool = False,
 ) -> tuple[Staged, PyTree]:
-    """A function of a point and a row of `x`, and the shapes of that row.
+    """Trace `function(point, row)`, and return it with the shapes and dtypes of that row of `x`.
 
-    Integers and booleans become `dtype`, so that they cannot overflow or lower the precision, and
-    so do floats unless they are kept. Those that the function needs as they are, for an index, a
-    mask or their bits, are found by trying. Unless it `may_pool`, batch normalisation is refused.
+    Integers and booleans become `dtype`, so that they cannot overflow or lower the precision. Those
+    that the function needs as they are, for an index, a mask or their bits, are found by trial.
+
+    Args:
+        function: The user's function.
+        point: The parameters, or their shapes.
+        data: The data, whose `x` gives the row.
+        dtype: The float dtype to work in.
+        keep_floats: Whether float inputs keep their dtype, instead of becoming `dtype` too.
+        precise: Whether the function's matrix products ask for full precision.
+        may_pool: Whether to accept batch normalisation, which is otherwise a `ValueError`.
     """
     leaves, structure = jax.tree.flatten(data.x)
     canonical = partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-    ladders = [[*map(canonical, _ladder(a.dtype, dtype, keep_floats))] for a in leaves]
+    candidates = [[*map(canonical, _candidate_dtypes(a.dtype, dtype, keep_floats))] for a in leaves]
 
     @cache
     def trace(dtypes: Dtypes) -> tuple[Staged, PyTree]:
@@ -55,14 +67,15 @@ def stage_rows(
 
     @cache
     def attempt(dtypes: Dtypes) -> Jaxpr | None:
-        # An error that is not about dtypes comes again. `one_hot` only warns of floats.
+        """Return the jaxpr for these dtypes, or `None` if the function fails with them."""
+        # The final trace raises any error that is not about dtypes. `one_hot` only warns of floats.
         with suppress(Exception), warnings.catch_warnings():
             warnings.filterwarnings("error", ".*integer", DeprecationWarning)
             return trace(dtypes)[0].program.jaxpr
         return None
 
     try:
-        found = trace(_widest(ladders, attempt))
+        traced = trace(_widest(candidates, attempt))
     except TypeError as error:
         if any(data.tables):
             error.add_note(
@@ -70,22 +83,25 @@ def stage_rows(
             )
         raise
     if not may_pool:
-        check_normalisation(found[0].program.jaxpr, function, point, found[1])
-    return found
+        check_normalisation(traced[0].program.jaxpr, function, point, traced[1])
+    return traced
 
 
-def _ladder(own: np.dtype, dtype: jnp.dtype, keep_floats: bool) -> Dtypes:
-    """The dtypes in which an array may be given: as it is, as an index, and as numbers."""
-    if jnp.issubdtype(own, bool) or own == np.uint32:  # A mask, or the words of a raw random key.
-        return own, own, dtype
-    if jnp.issubdtype(own, jnp.integer):
-        return own, np.dtype(int), dtype
-    return (dtype if jnp.issubdtype(own, jnp.floating) and not keep_floats else own,) * 3
+def _candidate_dtypes(given: np.dtype, dtype: jnp.dtype, keep_floats: bool) -> Dtypes:
+    """Return the dtypes in which an array may be passed: as given, as an index, and as numbers."""
+    if jnp.issubdtype(given, bool) or given == np.uint32:  # A mask, or a raw random key.
+        return given, given, dtype
+    if jnp.issubdtype(given, jnp.integer):
+        return given, np.dtype(int), dtype
+    return (dtype if jnp.issubdtype(given, jnp.floating) and not keep_floats else given,) * 3
 
 
-def _widest(ladders: list[list[np.dtype]], attempt: Callable[[Dtypes], Jaxpr | None]) -> Dtypes:
-    """For each array, the last dtype of its ladder with which the function keeps its meaning."""
-    own, indices, numbers = (tuple(ladder[rung] for ladder in ladders) for rung in range(3))
+def _widest(candidates: list[list[np.dtype]], attempt: Callable[[Dtypes], Jaxpr | None]) -> Dtypes:
+    """Return, for each array, the last of its candidate dtypes that keeps the function's meaning.
+
+    All arrays are first widened at once, which usually works. Otherwise they are tried one by one.
+    """
+    given, indices, numbers = (tuple(dtypes[k] for dtypes in candidates) for k in range(3))
 
     def can_widen(narrow: Dtypes, wide: Dtypes) -> bool:
         if (after := attempt(wide)) is None:
@@ -94,11 +110,11 @@ def _widest(ladders: list[list[np.dtype]], attempt: Callable[[Dtypes], Jaxpr | N
         are_booleans = all(a in (b, bool) for a, b in zip(narrow, wide, strict=True))
         return are_booleans or (before := attempt(narrow)) is None or means_the_same(before, after)
 
-    if own == numbers or can_widen(own, numbers):
+    if given == numbers or can_widen(given, numbers):
         return numbers
-    chosen = indices if attempt(own) is None else own
-    for i, ladder in enumerate(ladders):
-        trials = ((*chosen[:i], dtype, *chosen[i + 1 :]) for dtype in ladder[:0:-1])
+    chosen = indices if attempt(given) is None else given
+    for i, dtypes in enumerate(candidates):
+        trials = ((*chosen[:i], dtype, *chosen[i + 1 :]) for dtype in dtypes[:0:-1])
         chosen = next((trial for trial in trials if can_widen(chosen, trial)), chosen)
     return chosen
 
@@ -114,7 +130,10 @@ def check_indices(function: Staged, point: PyTree, example: Example, data: Data)
 
 
 def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
-    """Where `check_indices` cannot look, give such rows the weight NaN, which fails the fit."""
+    """Give the weight NaN, which fails a fit, to each row that indexes out of range.
+
+    This serves traced and sharded tables, whose rows `check_indices` cannot read.
+    """
     if table.is_streamed or not has_lookups(function):
         return table
     if is_readable((function, point, table)) and not is_tracing():
@@ -130,5 +149,5 @@ def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
 
 @lazy_jit
 def rows_out_of_range(function: Staged, point: PyTree, x: PyTree, like: PyTree = None) -> Array:
-    """A flag for each row. `like` tells their number where there is no `x`."""
+    """Return whether each row indexes out of range. `like` gives their number if `x` is empty."""
     return jax.vmap(lambda row, _: jnp.asarray(out_of_range(function, point, row)))(x, like)

@@ -1,4 +1,11 @@
-"""Sums over the rows of data, in chunks, so that memory does not grow with the rows."""
+"""Sums over the rows of data in memory, in chunks, so that the work's memory does not grow.
+
+A loss, its gradient and its metric are all sums over rows. `Table.reduce` computes such a sum, and
+`over_rows` compiles the function that calls it, for one device or for each of several.
+
+A row of weight 0 may hold anything, even NaN, and 0 × NaN is NaN. So the row with the largest
+weight takes its place before the user's function sees it.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,28 +31,44 @@ from dualflat.staging.tracing import kernel
 T = TypeVar("T")
 
 _NEGLIGIBLE_WORK = 2**15
+"""This many operations take less time than a call of a compiled function does."""
 
 
 class Rows(NamedTuple):
+    """A chunk of rows: inputs, responses and weights, each with the rows along its first axis."""
+
     x: PyTree
     y: Any
     weights: Any
 
 
 def grain_for(rows: int, work: float) -> int:
-    """A power of two to pad rows to a multiple of, where each takes so many operations.
+    """Return a power of two to pad the rows to a multiple of, if each takes `work` operations.
 
-    The padding adds at most an eighth to the work, or less than the cost of starting a kernel.
+    Data of similar sizes then share compiled code. The padding adds at most an eighth to the work,
+    or else a negligible amount.
     """
     return 2 ** int(math.log2(max(rows / 8, _NEGLIGIBLE_WORK / work, 1)))
 
 
 def add(a: T, b: T) -> T:
+    """Add two pytrees, leaf by leaf."""
     return jax.tree.map(jnp.add, a, b)
 
 
 class Table(PlainModule):
-    """Rows that are held on one device, or split among several. Sum them under `over_rows`."""
+    """Rows that are held on one device, or sharded over several. Sum them under `over_rows`.
+
+    Attributes:
+        weights: How many times each row counts, or `None` for once.
+        split: How the rows are sharded, or `None`.
+        length: How many rows are real, if the rest are padding. It is not static, so tables of
+            about one size share their traces.
+        scale: After `thinned`, how many rows each one stands for.
+        ranks: After `ranked`, how many rows of nonzero weight there are up to each row.
+        count: After `counted`, the number of rows of nonzero weight.
+        total: After `counted`, the sum of the weights.
+    """
 
     x: PyTree
     y: Any
@@ -53,15 +76,10 @@ class Table(PlainModule):
     dtype: jnp.dtype = eqx.field(static=True)
     split: Split | None = eqx.field(static=True, default=None)
     length: Any = None
-    """How many rows count, if the rest are padding. It is not static, so tables of about
-    one size share their traces."""
     scale: Any = None
-    """How many rows each stands in for, after `thinned`."""
     ranks: Any = None
-    """For each row, how many rows of nonzero weight there are up to it."""
     count: Any = None
     total: Any = None
-    """The number of rows of nonzero weight, and the sum of the weights."""
 
     is_streamed: ClassVar = False
 
@@ -70,30 +88,32 @@ class Table(PlainModule):
 
     @property
     def example(self) -> tuple[PyTree, Any]:
-        """The shapes of one row."""
+        """Return the shapes and dtypes of one row of `x` and of `y`."""
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (self.x, self.y))
 
     def reduce(self, function: Callable[[Rows], T], size: int, merge: Merge | None = None) -> T:
-        """The sum of a function of chunks of at most `size` rows, or what `merge` makes of them.
+        """Apply a function to chunks of at most `size` rows, and return the sum of its results.
 
-        Zeros must be neutral for `merge`.
+        The function must respect the chunk's weights. `merge` may replace the sum, if it leaves a
+        result unchanged when it merges that with zeros.
         """
         total = self._fold(jax.jit(lambda rows: function(rows)), self._even(size), merge or add)
         return self._combined(total, merge)
 
     def whole(self) -> Rows:
+        """Return all rows as one chunk, in which the padding has weight 0."""
         places = jnp.arange(len(self))
         length = len(self) if self.length is None else self.length
         return self._weighted(lambda a: a, places < length, self._heaviest())
 
     def chunk_shapes(self, size: int) -> Rows:
-        """What `reduce` passes to its function."""
+        """Return the shapes and dtypes of the chunks that `reduce` passes to its function."""
         size = self._even(size)
         row = Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape), a.dtype), row)
 
     def counted(self) -> "Table":
-        """The same table, with its `count` and `total`."""
+        """Return the same table, with its `count` and `total` filled in."""
         count: Any = len(self) if self.length is None else self.length
         total = count
         if self.weights is not None:
@@ -103,7 +123,7 @@ class Table(PlainModule):
         return replace(self, count=xp.asarray(count, int), total=xp.asarray(total, self.dtype))
 
     def thinned(self, stride: int) -> "Table":
-        """Every so many rows, each standing in for those skipped."""
+        """Return a table of every `stride`-th row, whose sums estimate those over all rows."""
 
         def thin(array: Array) -> Array:
             if self.split is None:
@@ -117,17 +137,17 @@ class Table(PlainModule):
         return replace(self, x=x, y=y, weights=weights, length=length, scale=scale)
 
     def take(self, picks: Array) -> Rows:
-        """Some rows of nonzero weight, which `picks` counts from 0."""
+        """Return the rows with these numbers. They count, from 0, only rows of nonzero weight."""
         return _take_ranked(self.ranked(), picks)
 
     def ranked(self) -> "Table":
-        """The same table, ready for `reduce_at`."""
+        """Return the same table, with the `ranks` that `reduce_at` needs."""
         return replace(self, ranks=self.split.place(self._ranks()) if self.split else self._ranks())
 
     def reduce_at(self, function: Callable[[Rows], T], picks: Array) -> T:
-        """A weighted sum over some of the rows of nonzero weight, which `picks` counts from 0.
+        """Apply a weighted sum to the rows `picks`, which count only rows of nonzero weight.
 
-        Each device gives weight 0 to the rows that it does not hold.
+        Each device gives weight 0 to the rows that it does not hold, and their results are added.
         """
         places = jnp.searchsorted(self.ranks, picks + 1)
         is_held = jnp.take(self.ranks, places, mode="clip") == picks + 1
@@ -143,6 +163,7 @@ class Table(PlainModule):
         return self.split.running_count(is_used)
 
     def _fold(self, function: Callable[[Rows], T], size: int, merge: Merge) -> T:
+        """Merge the function's results over this device's rows, in chunks of exactly `size`."""
         length = len(self) if self.length is None else self.length
         heaviest = self._heaviest()
 
@@ -156,7 +177,9 @@ class Table(PlainModule):
                 )
 
             rows = self._weighted(take, (places >= first) & (places < length), heaviest)
-            return function(rows._replace(weights=_scaled(rows.weights, self.scale)))
+            if self.scale is not None:
+                rows = rows._replace(weights=self.scale * rows.weights)
+            return function(rows)
 
         if size == len(self):
             return of_chunk(0)
@@ -167,45 +190,49 @@ class Table(PlainModule):
         )
 
     def _even(self, size: int) -> int:
-        """The size of equal chunks, so that little of the last is padding."""
+        """Return the size, at most `size`, that cuts the rows into nearly equal chunks."""
         return -(-len(self) // -(-len(self) // size))
 
     def _heaviest(self) -> Array | None:
+        """Return the index of the row with the largest weight."""
         return None if self.weights is None else jnp.argmax(self.weights)
 
     def _take(self, places: Array, counts: Array, heaviest: Array | None) -> Rows:
         return self._weighted(lambda a: jnp.take(a, places, axis=0, mode="clip"), counts, heaviest)
 
     def _weighted(self, take: Callable[[Array], Array], counts: Array, heaviest: Any) -> Rows:
-        """The rows that `take` picks from each array, with weight 0 where they do not count."""
+        """Return the rows that `take` picks from each array, with weight 0 unless `counts`.
+
+        A negative weight becomes NaN. So does the derivative in a weight of 0, whose row is not
+        read.
+        """
         weights = counts.astype(self.dtype)
         if self.weights is None:
             return Rows(jax.tree.map(take, self.x), jax.tree.map(take, self.y), weights)
-        own = take(self.weights)
+        given = take(self.weights)
 
         def usable(array: Array) -> Array:
-            """A row of weight 0 may hold anything, NaN included, so another stands in for it."""
+            """Take rows of an array, with the heaviest row in place of each one of weight 0."""
             taken = take(array)
-            return jnp.where(leading(own > 0, taken), taken, array[heaviest])
+            return jnp.where(leading(given > 0, taken), taken, array[heaviest])
 
         x, y = jax.tree.map(usable, (self.x, self.y))
-        return Rows(x, y, weights * without_slope(jnp.where(own >= 0, own, jnp.nan), own == 0))
+        checked = without_slope(jnp.where(given >= 0, given, jnp.nan), given == 0)
+        return Rows(x, y, weights * checked)
 
     def _combined(self, total: T, merge: Merge | None) -> T:
-        if self.weights is not None:  # If all are 0, as on one device they can be, none stood in.
+        """Combine this device's total with those of the other devices."""
+        if self.weights is not None:  # A device whose weights are all 0 may have computed NaN.
             is_used = (self.weights != 0).any()
             total = jax.tree.map(lambda a: jnp.where(is_used, a, jnp.zeros_like(a)), total)
         return total if self.split is None else self.split.combine(total, merge)
 
 
-def _scaled(weights: Array, scale: Array | None) -> Array:
-    return weights if scale is None else scale * weights
-
-
 def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[..., T]:
-    """`jit`, for a function whose arguments hold a table or a stream, and whose results are small.
+    """Compile a function that sums over a `Table` or a `Stream` among its arguments.
 
-    With split rows it runs on each device, and sees that device's. With a stream it runs in Python.
+    With sharded rows it runs on each device, and sees only that device's rows. Its results must be
+    small, since every device holds them. With a stream it runs in Python, and is not compiled.
     """
 
     def is_source(node: Any) -> bool:
@@ -215,6 +242,7 @@ def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[.
         return next(filter(is_source, jax.tree.leaves(args, is_source)), None)
 
     def layout(node: Any) -> Any:
+        """Return the sharding of an argument: a table's rows are split, and all else is whole."""
         if not is_source(node):
             return WHOLE
         split = jax.tree.map(lambda _: node.split.rows, (node.x, node.y, node.weights, node.ranks))
@@ -238,11 +266,14 @@ def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[.
 
 
 def row_kernel(method: Callable[..., T]) -> Callable[..., T]:
+    """Compile a solver's method that sums over rows, as `kernel` does one that does not."""
     return kernel(method, over_rows)
 
 
 @over_rows
 def _take_ranked(table: Table, picks: Array) -> Rows:
+    """Gather rows from all devices, as a sum in which each gives zeros for those that it lacks."""
+
     def held(rows: Rows) -> Rows:
         blank = jax.tree.map(jnp.zeros_like, rows)
         return jax.tree.map(partial(jax.vmap(jnp.where), rows.weights != 0), rows, blank)

@@ -23,13 +23,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """Rows that are read block by block.
+    """Rows that are read block by block. It has a `Table`'s interface, but cannot run under `jit`.
 
-    A stream has the interface of a `Table`, but cannot be used under `jit`.
+    Attributes:
+        read: Starts one pass over the data, in NumPy batches of any lengths.
+        example: The shapes and dtypes of one row of `x` and of `y`.
+        length: The number of rows.
+        count: The number of rows of nonzero weight.
+        total: The sum of the weights.
+        block_size: The number of rows that are on the device at once.
+        progress: Whether a long pass shows a progress bar.
+        stride: Only every `stride`-th row is used, with its weight multiplied by `stride`.
     """
 
     read: Callable[[], Iterator[Rows]]
-    """One pass over the data, in NumPy batches of any lengths."""
     example: tuple[PyTree, Any]
     dtype: jnp.dtype
     length: int
@@ -45,6 +52,7 @@ class Stream:
         return self.length
 
     def reduce(self, function: Callable[[Rows], T], size: int, merge: Merge | None = None) -> T:
+        """Sum a function of chunks of at most `size` rows in one pass, or fold with `merge`."""
         total: Any = None
         for block in self.blocks():
             if total is None:
@@ -56,6 +64,7 @@ class Stream:
         return total
 
     def take(self, picks: Array) -> Rows:
+        """Return the rows with these sorted numbers, which count only rows of nonzero weight."""
         parts, seen, wanted = [], 0, np.asarray(picks)
         for block in self.blocks():
             rows = jax.device_get(Rows(block.x, block.y, block.weights))
@@ -66,10 +75,14 @@ class Stream:
         return jax.device_put(jax.tree.map(lambda *a: np.concatenate(a), *parts))
 
     def thinned(self, stride: int) -> "Stream":
+        """Return a stream of every `stride`-th row, whose sums estimate those over all rows."""
         return replace(self, stride=stride)
 
     def blocks(self) -> Iterator[Table]:
-        """Tables of one shape, so that they share compiled code. The last is padded."""
+        """Repack the batches into tables of one shape, so that they share compiled code.
+
+        The last one is padded with rows of weight 0.
+        """
         shapes, structure = jax.tree.flatten(
             Rows(*self.example, jax.ShapeDtypeStruct((), self.dtype))
         )
@@ -96,6 +109,7 @@ class Stream:
             yield table()
 
     def _batches(self) -> Iterator[Rows]:
+        """Yield the thinned batches of one pass, and show its progress."""
         seen, options = 0, {"unit": " rows", "unit_scale": True, "delay": PROGRESS_DELAY}
         with tqdm(total=self.length, leave=False, disable=not self.progress, **options) as bar:  # type: ignore[call-overload]
             for batch in self.read():
@@ -108,4 +122,5 @@ class Stream:
 
 @lazy_jit
 def _absorb(total: T, block: Table, function: Staged, merge: Staged, size: int) -> T:
+    """Merge one block's sum into the running total."""
     return merge(total, block.reduce(function, size, merge))

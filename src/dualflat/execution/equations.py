@@ -1,4 +1,10 @@
-"""Running a trace one equation at a time, and finding the traces within an equation."""
+"""Tools for walking a jaxpr: evaluating it equation by equation, and finding its inner jaxprs.
+
+A jaxpr is JAX's record of a traced function. It is a list of equations, each of which applies one
+primitive, such as `c = add a b`. Calls, loops and branches hold further jaxprs in their parameters.
+An analysis is usually `interpret` with a rule of its own, which replaces some equations and leaves
+the rest to JAX.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,10 +21,14 @@ _NESTING = Kind.CALL, Kind.COND, Kind.SCAN, Kind.WHILE, Kind.UNKNOWN
 
 
 class NeedsCompiling(Exception):
-    """A trace has a side effect, a type or value that NumPy treats unlike XLA, or a long loop."""
+    """Raised to hand a jaxpr from the NumPy interpreter to XLA. Users never see it.
+
+    The cause is a side effect, a dtype or value that NumPy treats differently, or a long loop.
+    """
 
 
 def apply_equation(equation: Equation, inputs: Sequence[Any]) -> list[Any]:
+    """Apply an equation's primitive to new operands, and return the list of its results."""
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
@@ -32,7 +42,15 @@ def interpret(
     rule: Callable[[Equation, list[Any]], list[Any] | None],
     enters: Callable[[Operation], bool] = lambda _: True,
 ) -> list[Any]:
-    """Evaluate a trace, with calls inlined. `rule` gives an equation's results, or `None`."""
+    """Evaluate a jaxpr with a custom rule for its equations, and return its outputs.
+
+    Args:
+        jaxpr: The program.
+        constants: The values of its `constvars`.
+        inputs: The values of its `invars`. They may be any objects that `rule` understands.
+        rule: Maps an equation and its operands to its results, or to `None` to let JAX apply it.
+        enters: Whether to inline a plain call, such as a `jit`. If not, `rule` gets the whole call.
+    """
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Any]:
@@ -55,9 +73,10 @@ def retraced(
     replacements: Callable[[Equation], dict[int, Any]],
     enters: Callable[[Operation], bool],
 ) -> ClosedJaxpr:
-    """A closed trace again, with some calls inlined, and some operands replaced by position.
+    """Trace a closed jaxpr again, with some operands replaced and the calls in `enters` inlined.
 
-    Each equation keeps its place in the source, and its name scopes.
+    `replacements(equation)` maps the positions of operands to their new values. Each equation keeps
+    its source location and its name scopes, which other analyses read.
     """
 
     def rule(equation: Equation, operands: list[Any]) -> list[Any]:
@@ -72,12 +91,12 @@ def retraced(
 
 
 def opened(trace: Any) -> tuple[Jaxpr, Sequence[Any]]:
-    """A trace and its constants, whether or not JAX has closed it over them."""
+    """Return the jaxpr and the constants of a `ClosedJaxpr`. A plain `Jaxpr` has no constants."""
     return getattr(trace, "jaxpr", trace), getattr(trace, "consts", [])
 
 
 def callee(call: Operation, operands: list[Any]) -> tuple[Any, list[Any]]:
-    """The trace that gives a call's results, and those of the operands that it takes."""
+    """Return the inner jaxpr that computes a call's results, and the operands that it takes."""
     if not call.is_a(Kind.LINEAR_SOLVE):
         return call.body, operands
     lengths = call.constants
@@ -86,12 +105,16 @@ def callee(call: Operation, operands: list[Any]) -> tuple[Any, list[Any]]:
 
 
 def linear_operator(solve: Operation) -> Any:
-    """The trace of the product with the matrix that a linear solve inverts."""
+    """Return the jaxpr of the matrix-vector product that a `custom_linear_solve` inverts."""
     return solve.bodies.matvec
 
 
 def scan_parts(scan: Operation) -> tuple[Jaxpr, Sequence[Any], int, int]:
-    """A scan's body and its constants, and how many of its operands are shared and carried."""
+    """Return a scan's body, the body's constants, and the numbers of shared and carried operands.
+
+    A scan's operands are, in order: those that all iterations share, the carry, and those that are
+    sliced. The counts are read off the ranks, since JAX's parameters for them vary by version.
+    """
     equation, (body, constants) = scan.equation, opened(scan.body)
 
     def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -102,12 +125,13 @@ def scan_parts(scan: Operation) -> tuple[Jaxpr, Sequence[Any], int, int]:
 
 
 def inner_traces(equation: Equation) -> list[Jaxpr]:
-    """The bodies of a call, a loop or a branch, and any that an unknown primitive shows."""
+    """Return the jaxprs inside a call, a loop, a branch or an unknown primitive."""
     has_bodies = equation.params and Operation(equation).is_a(*_NESTING)
     return list(_traces_in(equation.params)) if has_bodies else []
 
 
 def _traces_in(parameters: dict[str, object]) -> Iterator[Jaxpr]:
+    """Yield every jaxpr among an equation's parameters, in any of the forms that JAX uses."""
     for value in jax.tree.leaves(list(parameters.values())):
         if isinstance(value, Jaxpr | ClosedJaxpr):
             yield opened(value)[0]
@@ -118,16 +142,20 @@ def _traces_in(parameters: dict[str, object]) -> Iterator[Jaxpr]:
 
 
 def has_references(equation: Equation) -> bool:
-    """Whether it makes or is given a mutable array, through which values flow out of sight."""
+    """Return whether an equation makes or takes a mutable array (a `jax.Ref`).
+
+    Values can flow through such an array without showing in the equations' inputs and outputs.
+    """
     return any(is_reference(atom) for atom in [*equation.invars, *equation.outvars])
 
 
 def is_reference(atom: Any) -> bool:
+    """Return whether a variable of a jaxpr is a mutable array."""
     return isinstance(atom.aval, jax.ref.AbstractRef)
 
 
 def expansion(equation: Equation) -> Any | None:
-    """The closed trace that JAX runs in place of a higher-level primitive, if this is one."""
+    """Return the closed jaxpr that a high-level (hijax) primitive lowers to, or else `None`."""
     if has_references(equation) or not any(map(_is_high_level, equation.params.values())):
         return None
     inputs = [atom.aval for atom in equation.invars]
@@ -135,12 +163,12 @@ def expansion(equation: Equation) -> Any | None:
 
 
 def _is_high_level(parameter: object) -> bool:
-    """Whether it is a primitive of `jax.experimental.hijax`, whose class varies by version."""
+    """Recognise a primitive of `jax.experimental.hijax`, whose class varies by version."""
     return hasattr(parameter, "expand") and isinstance(getattr(parameter, "params", None), dict)
 
 
 def shape_and_dtype(aval: Any) -> tuple[tuple[int, ...], np.dtype]:
-    """Return the shape and dtype of the NumPy array for such a value.
+    """Return the shape and dtype of the NumPy array that holds a value of this abstract type.
 
     A random key is held as one integer.
     """

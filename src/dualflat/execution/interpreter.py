@@ -1,4 +1,12 @@
-"""A trace as a flat list of NumPy calls. A loop that runs long enough is compiled on its own."""
+"""An interpreter that runs a jaxpr as a flat list of NumPy calls, so that nothing is compiled.
+
+`lazy_jit` builds a `Program` for a function's first runs. For `sin(x) * sin(x)` it holds two calls:
+`np.sin` from slot 0 into slot 1, and a product of slot 1 with itself. A primitive that has no NumPy
+rule is compiled by XLA on its own, and so is a loop that turns out to be long.
+
+Costs are in the terms of `costs.py`: *rent* is the time that a run on NumPy loses against compiled
+code, and the *price* is the time that compiling takes.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
@@ -24,22 +32,37 @@ from dualflat.execution.values import from_numpy, has_numpy_form, to_numpy
 
 
 class Meter:
-    """The rent that a program and its loops and branches have paid so far, and its price."""
+    """The seconds of rent that a program has paid, with its loops and branches, and its price."""
 
     def __init__(self, price: float) -> None:
         self.seconds, self.price = 0.0, price
 
 
 class _Step(NamedTuple):
+    """One equation of a program, with the slots of its operands and its results."""
+
     operation: Operation
     is_understood: bool
-    """Whether the table describes it in full, so that a rule for NumPy may stand in for it."""
+    """Whether the table of primitives covers all its parameters, so that NumPy may run it."""
     inputs: list[int]
     outputs: list[int]
 
 
 class Program:
-    """A closed trace, with its calls inlined, and without repeated or unused equations."""
+    """A closed jaxpr, prepared to run on NumPy.
+
+    Calls are inlined, and common subexpressions and dead code are eliminated. Each value lives in a
+    numbered slot, which is cleared after its last use.
+
+    Attributes:
+        slots: The constants, and `None` in the slots of inputs and intermediate results.
+        calls: For each step, its function, the slots of its operands, the slot or slots of its
+            results, and the slots to clear after it.
+        rent: The least rent that one run pays, including that of its scans.
+
+    Raises:
+        NeedsCompiling: If the jaxpr has side effects, or values that NumPy cannot hold.
+    """
 
     def __init__(self, closed: ClosedJaxpr, meter: Meter) -> None:
         if closed.jaxpr.effects:
@@ -47,52 +70,53 @@ class Program:
         self.meter, self.arity = meter, len(closed.jaxpr.invars)
         self.slots: list[Any] = [None] * self.arity
         self._steps: list[_Step] = []
-        self._known: dict[Hashable, Any] = {}
+        self._seen: dict[Hashable, Any] = {}
         self.outputs = self._inline(closed, list(range(self.arity)))
         self.calls: list[tuple[Callable[..., Any], list[int], Any, list[int]]] = []
         self.rent = 0.0
-        """The least that one run pays."""
-        self._own_rent = 0.0
+        self._primitive_rent = 0.0
         self._schedule()
-        del self._steps, self._known
+        del self._steps, self._seen
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        self.meter.seconds += self._own_rent
+        self.meter.seconds += self._primitive_rent
         slots = self.slots.copy()
         slots[: self.arity] = inputs
-        for function, operands, target, spent in self.calls:
-            try:
+        for function, operands, target, dead in self.calls:
+            try:  # The common arities are written out, because this loop is the hot path.
                 if len(operands) == 2:
                     result = function(slots[operands[0]], slots[operands[1]])
                 elif len(operands) == 1:
                     result = function(slots[operands[0]])
                 else:
                     result = function(*[slots[i] for i in operands])
-            except FloatingPointError:
+            except FloatingPointError:  # An underflow, which XLA would round to 0.
                 result = rerun_flushed(function, [slots[i] for i in operands])
             if type(target) is int:
                 slots[target] = result
             else:
                 for i, part in zip(target, result, strict=True):
                     slots[i] = part
-            for i in spent:
+            for i in dead:
                 slots[i] = None
         return [slots[i] for i in self.outputs]
 
     def _inline(self, closed: ClosedJaxpr, inputs: list[int]) -> list[int]:
+        """Add the equations of a jaxpr that reads these slots, and return its output slots."""
         jaxpr, constants = opened(closed)
-        places = dict(zip(jaxpr.invars, inputs, strict=True))
+        slot_of = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, constants, strict=True):
-            places[var] = self._constant(value, var.aval)
+            slot_of[var] = self._constant(value, var.aval)
 
-        def find(atoms: Sequence[Any]) -> list[int]:
-            return [self._literal(a) if isinstance(a, Literal) else places[a] for a in atoms]
+        def slots_of(atoms: Sequence[Any]) -> list[int]:
+            return [self._literal(a) if isinstance(a, Literal) else slot_of[a] for a in atoms]
 
         for equation in jaxpr.eqns:
-            places.update(zip(equation.outvars, self._add(equation, find(equation.invars))))  # noqa: B905
-        return find(jaxpr.outvars)
+            slot_of.update(zip(equation.outvars, self._add(equation, slots_of(equation.invars))))  # noqa: B905
+        return slots_of(jaxpr.outvars)
 
     def _add(self, equation: Equation, operands: list[int]) -> list[int]:
+        """Add an equation unless an equal one is already there, and return its output slots."""
         operation = Operation(equation)
         is_understood = not operation.is_a(Kind.UNKNOWN) and operation.has_plain_context
         if is_understood and operation.is_a(Kind.CALL):
@@ -100,21 +124,23 @@ class Program:
         if is_understood and _changes_nothing(operation):
             return operands
         key = (operation.name, *operands, *equation.params.values()) if is_understood else object()
-        if key not in self._known:
-            self._known[key] = list(range(len(self.slots), len(self.slots) + len(equation.outvars)))
+        if key not in self._seen:
+            self._seen[key] = list(range(len(self.slots), len(self.slots) + len(equation.outvars)))
             self.slots += [None] * len(equation.outvars)
-            self._steps.append(_Step(operation, is_understood, operands, self._known[key]))
-        return self._known[key]
+            self._steps.append(_Step(operation, is_understood, operands, self._seen[key]))
+        return self._seen[key]
 
     def _literal(self, literal: Any) -> int:
+        """Return the slot of a literal. Equal scalars share one."""
         if literal.aval.shape:
             return self._constant(literal.val, literal.aval)
         key = literal.aval.dtype, np.asarray(literal.val).tobytes()
-        if key not in self._known:
-            self._known[key] = self._constant(literal.val, literal.aval)
-        return self._known[key]
+        if key not in self._seen:
+            self._seen[key] = self._constant(literal.val, literal.aval)
+        return self._seen[key]
 
     def _constant(self, value: Any, aval: Any) -> int:
+        """Store a constant in a new slot, and return that slot."""
         if isinstance(value, jax.core.Tracer) or not has_numpy_form(aval):
             raise NeedsCompiling
         # A program outlives its call, so it must not see later changes to the caller's array.
@@ -122,20 +148,21 @@ class Program:
         return len(self.slots) - 1
 
     def _schedule(self) -> None:
-        """Keep the steps that are needed, and free each value after its last use."""
+        """Fill `calls` with the steps that the outputs need, and find each value's last use."""
         needed = set(self.outputs)
         for operation, is_understood, operands, outputs in reversed(self._steps):
             if needed.isdisjoint(outputs):
                 continue
             function = self._function(operation, is_understood)
-            spent = [i for i in operands if i not in needed]
+            dead = [i for i in operands if i not in needed]
             target = outputs if operation.equation.primitive.multiple_results else outputs[0]
-            self.calls.append((function, operands, target, spent))
+            self.calls.append((function, operands, target, dead))
             needed.update(operands)
         self.calls.reverse()
-        self.rent += self._own_rent
+        self.rent += self._primitive_rent
 
     def _function(self, operation: Operation, is_understood: bool) -> Callable[..., Any]:
+        """Return the Python function that runs one equation, and add its cost to the rent."""
         equation, name = operation.equation, operation.name
         if not all(has_numpy_form(atom.aval) for atom in [*equation.invars, *equation.outvars]):
             raise NeedsCompiling
@@ -144,7 +171,7 @@ class Program:
             control = _CONTROL[kind](operation, self.meter)
             self.rent += control.rent
             return control
-        self._own_rent += costs.rent(operation)
+        self._primitive_rent += costs.rent(operation)
         function = RULES[name](equation) if is_understood and name in RULES else None
         if function is None:
             function = _Compiled(equation)
@@ -153,6 +180,7 @@ class Program:
 
 
 def _changes_nothing(operation: Operation) -> bool:
+    """Return whether an operation returns its operands as they are, so that it can be skipped."""
     if operation.is_a(Kind.CONVERT):
         return operation.equation.invars[0].aval.dtype == operation.dtype
     if operation.is_a(Kind.PLACE):
@@ -161,7 +189,7 @@ def _changes_nothing(operation: Operation) -> bool:
 
 
 class _Compiled:
-    """One equation that XLA runs, from NumPy values to NumPy values."""
+    """One equation that XLA compiles by itself. It takes and returns NumPy values."""
 
     def __init__(self, equation: Equation) -> None:
         self.equation, self.account = equation, costs.Account([equation])
@@ -182,20 +210,23 @@ class _Compiled:
 
 
 class _Control(_Compiled):
-    """A loop or a branch, which runs on NumPy until it is worth compiling."""
+    """A loop or a branch, which runs on NumPy until its own rent would pay for compiling it."""
 
     def __init__(self, operation: Operation, meter: Meter) -> None:
         super().__init__(operation.equation)
         self.operation, self.meter, self.rent = operation, meter, 0.0
 
     def compiled(self, *operands: Any) -> Any:
-        # Were most of a program compiled alone, it would soon be compiled again with the rest.
+        """Run this equation on XLA. If it is most of the program, have all of that compiled."""
+        # If most of a program were compiled alone, it would soon be compiled again with the rest.
         if 2 * self.account.price > self.meter.price:
             raise NeedsCompiling
         return super().__call__(*operands)
 
 
 class _While(_Control):
+    """A `while` loop. It can hand its current state to XLA between two iterations."""
+
     def __init__(self, operation: Operation, meter: Meter) -> None:
         super().__init__(operation, meter)
         self.condition = Program(operation.condition, meter)
@@ -205,22 +236,25 @@ class _While(_Control):
         first = self.operation.condition_constants
         shared = first + self.operation.body_constants
         for_condition, for_body, state = operands[:first], operands[first:shared], operands[shared:]
-        while (goes_on := self.condition(*for_condition, *state)[0]).any():
+        while (is_running := self.condition(*for_condition, *state)[0]).any():
             if self.account.should_buy(self.body.rent):
                 return self.compiled(*operands[:shared], *state)
             before = self.meter.seconds
             new = self.body(*for_body, *state)
-            state = tuple(new if goes_on.all() else map(partial(_where, goes_on), new, state))
+            state = tuple(new if is_running.all() else map(partial(_where, is_running), new, state))
             self.account.paid += self.meter.seconds - before
         return state
 
 
-def _where(goes_on: np.ndarray, new: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """Under `vmap`, the members of a batch that have finished keep their state."""
-    return np.where(goes_on.reshape(goes_on.shape + (1,) * (new.ndim - goes_on.ndim)), new, old)
+def _where(is_running: np.ndarray, new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Select the new state, except for members of a `vmap` batch whose loop has finished."""
+    aligned = is_running.shape + (1,) * (new.ndim - is_running.ndim)
+    return np.where(is_running.reshape(aligned), new, old)
 
 
 class _Scan(_Control):
+    """A `scan`. Its length is known, so the choice of NumPy or XLA is made before it starts."""
+
     def __init__(self, operation: Operation, meter: Meter) -> None:
         super().__init__(operation, meter)
         self.body = Program(operation.body, meter)
@@ -233,18 +267,18 @@ class _Scan(_Control):
         before, end = self.meter.seconds, self.shared + self.carried
         shared, state, sliced = operands[: self.shared], operands[self.shared : end], operands[end:]
         stacks = [np.empty(*shape_and_dtype(v.aval)) for v in self.equation.outvars[self.carried :]]
-        turns = range(self.operation.length)
-        for turn in reversed(turns) if self.operation.is_reversed else turns:
-            results = self.body(*shared, *state, *[a[turn] for a in sliced])
+        iterations = range(self.operation.length)
+        for i in reversed(iterations) if self.operation.is_reversed else iterations:
+            results = self.body(*shared, *state, *[a[i] for a in sliced])
             state = tuple(results[: self.carried])
             for stack, result in zip(stacks, results[self.carried :], strict=True):
-                stack[turn] = result
+                stack[i] = result
         self.account.paid += self.meter.seconds - before
         return [*state, *stacks]
 
 
 class _Cond(_Control):
-    """A branch is prepared only when it is first taken."""
+    """A `cond` or `switch`. Each branch is prepared for NumPy only when it is first taken."""
 
     def __init__(self, operation: Operation, meter: Meter) -> None:
         super().__init__(operation, meter)

@@ -21,7 +21,7 @@ from jax import Array
 from jax.interpreters import mlir
 
 _INLINE_FLOPS = 200_000
-"""`kMinWorkPerTask` in jaxlib's `lapack_kernels.cc`."""
+"""A kernel does this much work on its own thread: `kMinWorkPerTask` in `lapack_kernels.cc`."""
 
 _FLOPS = {
     **dict.fromkeys(["cholesky", "lu", "triangular_solve"], 1),
@@ -29,7 +29,7 @@ _FLOPS = {
     **dict.fromkeys(["eigh", "eig", "svd", "schur", "hessenberg"], 10),
     **dict.fromkeys(["tridiagonal", "tridiagonal_solve"], 10),
 }
-"""For each primitive, a bound on jaxlib's estimate for a real m × n matrix, over m n min(m, n)."""
+"""jaxlib estimates at most this many times m n min(m, n) flops for one real m × n matrix."""
 
 
 def avoid_deadlock() -> None:
@@ -45,6 +45,7 @@ def avoid_deadlock() -> None:
 def _lower(
     primitive: Any, original: Callable[..., Any], ctx: Any, *args: Any, **params: Any
 ) -> Any:
+    """Lower a LAPACK primitive by its `original` rule, or as a loop if its batch is too large."""
     operands = ctx.avals_in
     if any(jax.export.is_symbolic_dim(size) for a in operands for size in a.shape):
         return original(ctx, *args, **params)
@@ -53,13 +54,14 @@ def _lower(
     if prod(batch) <= chunk:
         return original(ctx, *args, **params)
     # A loop cannot run along an explicitly sharded axis, so the compiler places this work.
-    whole = [a.update(sharding=a.sharding.update(spec=jax.P())) for a in operands]
+    replicated = [a.update(sharding=a.sharding.update(spec=jax.P())) for a in operands]
     looped = partial(_in_chunks, partial(primitive.bind, **params), batch, chunk)
-    return mlir.lower_fun(looped, primitive.multiple_results)(ctx.replace(avals_in=whole), *args)
+    lower = mlir.lower_fun(looped, primitive.multiple_results)
+    return lower(ctx.replace(avals_in=replicated), *args)
 
 
 def _chunk_size(name: str, matrices: Sequence[Any]) -> int:
-    """The number of matrices that a kernel is sure to compute without the thread pool."""
+    """Return how many matrices a kernel is sure to compute without the thread pool."""
     cube = max(prod(a.shape[-2:]) * min(a.shape[-2:]) for a in matrices)
     flops = _FLOPS[name] * cube * (3 if jnp.iscomplexobj(matrices[0]) else 1)
     return max(_INLINE_FLOPS // max(flops, 1), 1)
@@ -68,6 +70,7 @@ def _chunk_size(name: str, matrices: Sequence[Any]) -> int:
 def _in_chunks(
     function: Callable[..., Any], batch: tuple[int, ...], chunk: int, *args: Array
 ) -> Any:
+    """Map a function over the leading axes `batch` of its arguments, `chunk` matrices at a time."""
     flat = [a.reshape(prod(batch), *a.shape[len(batch) :]) for a in args]
     results = jax.lax.map(lambda member: function(*member), flat, batch_size=chunk)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)

@@ -1,7 +1,10 @@
-"""Marks by which the analyses of a trace recognise the library's own code in it.
+"""Marks that let an analysis of a jaxpr tell the library's code from the user's.
 
-A function's mark is a suffix of its name, which JAX keeps through every transformation. Code that
-runs inline in a user's function is marked by a name scope.
+A user's model calls library functions, so its jaxpr holds both. The check for indices out of range,
+for example, must skip a lookup that the library makes in a table of its own.
+
+A function's mark is a suffix of its name, which JAX keeps through every transformation. Library
+code that runs inline in a user's function is marked by a name scope instead.
 """
 
 from collections.abc import Callable
@@ -17,21 +20,24 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SCOPE = "dualflat"
 _ALL_FRAMES = 1000
+"""This depth of traceback is more than any stack has, so that no frame is cut off."""
 
 
 class Mark(StrEnum):
+    """A promise that a library function makes to the analyses. Its value is the suffix."""
+
     OWN = ".dualflat"
-    """The function is the library's, and looks after its own dtypes and singular points."""
+    """The function belongs to the library, and handles its dtypes and singular points itself."""
     OWN_INDICES = ".own_indices"
     """The function reads only at indices that it has computed to be in range."""
     SELF_CONTAINED = ".self_contained"
-    """The function's derivative rule reads no data, so its name identifies that rule."""
+    """The function's derivative rule closes over no data, so its name identifies that rule."""
     BY_LINES = ".by_lines"
-    """The function gives w @ matrixᵀ for (w, matrix). Only w is too large to be read whole."""
+    """The function maps (w, matrix) to w @ matrixᵀ, so a row of its result needs one row of w."""
 
 
 def marked(mark: Mark) -> Callable[[F], F]:
-    """Decorate a function that users do not see, before it is handed to `lazy_jit` or to JAX."""
+    """Return a decorator that marks a private function. Apply it before `lazy_jit` or JAX's own."""
 
     def decorate(function: F) -> F:
         function.__name__ += mark
@@ -41,28 +47,29 @@ def marked(mark: Mark) -> Callable[[F], F]:
 
 
 def has_mark(operation: Operation, mark: Mark) -> bool:
-    """Whether it is a call of a function with that mark."""
+    """Return whether an operation calls a function that has this mark."""
     if operation.is_a(Kind.JIT):
         return mark in operation.label
     return operation.is_a(Kind.FORWARD_RULE) and mark in source_of(operation)
 
 
 def source_of(call: Operation) -> str:
-    """The name of the called function, with the place where it is defined."""
+    """Return the name of the called function, with the file and line where it is defined."""
     return call.body.jaxpr.debug_info.func_src_info
 
 
 def own_code() -> AbstractContextManager:
-    """Mark the equations that are traced within this context as the library's."""
+    """Return a context that marks the equations traced within it as the library's."""
     return extend_name_stack(_SCOPE)
 
 
 def is_own_code(equation: Equation) -> bool:
+    """Return whether an equation was traced within `own_code`."""
     return any(scope.name == _SCOPE for scope in equation.source_info.name_stack.stack)
 
 
 def is_part_of_jax(operation: Operation) -> bool:
-    """Whether it is a call of one of JAX's own compiled functions, such as `jnp.where`.
+    """Return whether an operation calls one of JAX's jitted functions, such as `jnp.where`.
 
     We cannot mark those, but JAX leaves them out of the frames that it reports for an equation.
     """

@@ -1,7 +1,9 @@
-"""`lazy_jit`, which is `jax.jit` that compiles only once that pays.
+"""`lazy_jit`: a replacement for `jax.jit` that interprets a function until compiling it pays.
 
-Compiling takes as long as several hundred runs of a small trace on NumPy, and most problems are
-solved in fewer.
+Compiling a small jaxpr takes as long as several hundred runs of it on NumPy, and most problems are
+solved in fewer. So, as in a tiered just-in-time compiler, the first calls are interpreted. Once the
+time that they have lost equals the estimated time to compile, XLA takes over. Traced arguments,
+accelerators and sharded arrays go to XLA at once.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,24 +25,30 @@ from dualflat.execution.values import from_numpy, has_numpy_form, to_numpy
 T = TypeVar("T")
 
 CACHE_SIZE = 512
-"""How many traces are kept, with their compiled code, for all functions together."""
+"""The number of traces that are kept with their compiled code, over all functions.
+
+More would hold more memory, and fewer would retrace programs that alternate between many models.
+"""
 
 _KERNEL_CALLS = 8
+"""A kernel expects this many calls to come. More compiles sooner, even for a short solve."""
 _SETTINGS = (
     jax.enable_x64, jax.default_prng_impl, jax.threefry_partitionable, jax.default_matmul_precision
 )  # fmt: skip
+"""These settings of JAX change what a function traces to, so they are part of the cache key."""
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 
 
 def lazy_jit(function: Callable[..., T], *, is_kernel: bool = False) -> Callable[..., T]:
-    """Trace a function once for each signature, and run the trace by the cheapest route.
+    """Wrap a function so that it is traced once per signature, and run on NumPy or by XLA.
 
     Arrays and Python floats are traced. Any other leaf of the arguments or of the result, such as
     an integer, a string or a function, is static.
 
     Args:
-        is_kernel: Whether it is a method that a solver calls again and again. It then counts on
-            more calls to come, and returns NumPy arrays unless it was given JAX's.
+        function: A pure function of pytrees.
+        is_kernel: Whether it is a method that a solver calls again and again. It is then compiled
+            sooner, and returns NumPy arrays unless an argument after `self` is a JAX array.
     """
 
     @wraps(function)
@@ -55,14 +63,15 @@ def lazy_jit(function: Callable[..., T], *, is_kernel: bool = False) -> Callable
 
 
 def _flatten(tree: Any, traced: tuple[type, ...]) -> tuple[list[Any], Hashable]:
-    """The leaves of the given types, and all that is needed to put them back."""
+    """Split a pytree into its leaves of the `traced` types, and a hashable record of the rest."""
     leaves, structure = jax.tree.flatten(tree)
-    # The type tells True from 1.
+    # The type is recorded because True == 1, and the two must not share a trace.
     static = [(i, type(a), a) for i, a in enumerate(leaves) if not isinstance(a, traced)]
     return [a for a in leaves if isinstance(a, traced)] if static else leaves, (structure, *static)
 
 
 def _unflatten(leaves: Sequence[Any], layout: Any) -> Any:
+    """Rebuild the pytree that `_flatten` took apart."""
     leaves = list(leaves)
     for position, _, value in layout[1:]:
         leaves.insert(position, value)
@@ -70,12 +79,12 @@ def _unflatten(leaves: Sequence[Any], layout: Any) -> Any:
 
 
 class _Routine:
-    """A function at one signature."""
+    """A function at one signature. It is interpreted until `is_compiled` is set, for good."""
 
     def __init__(
         self, function: Callable[..., Any], layout: Hashable, _signature: Hashable
     ) -> None:
-        output_layout: list[Hashable] = [None]  # The function must not hold on to its routine.
+        output_layout: list[Hashable] = [None]  # Closing over `self` would make a cycle.
 
         @marked(Mark.OWN)
         @wraps(function)
@@ -85,7 +94,7 @@ class _Routine:
             return results
 
         self.jitted, self.output_layout = jax.jit(flat), output_layout
-        self.plan: _Plan | None = None
+        self.plan: _Interpreted | None = None
         self.is_compiled = False
 
     def __call__(self, leaves: list[Any], on_host: bool) -> Any:
@@ -98,10 +107,11 @@ class _Routine:
         return _unflatten(results, self.output_layout[0])
 
     def _interpret(self, leaves: list[Any], on_host: bool) -> list[Any] | None:
+        """Run on NumPy and return the flat results, or return `None` if XLA should run instead."""
         if must_compile.get() or not is_plain(leaves):
             return None
         try:
-            plan = self.plan = self.plan or _Plan(self.jitted.trace(*leaves).lojax.jaxpr)
+            plan = self.plan = self.plan or _Interpreted(self.jitted.trace(*leaves).lojax.jaxpr)
             rent = plan.program.rent * (_KERNEL_CALLS if on_host else 1)
             if in_callback.get() or not plan.account.should_buy(rent):
                 return plan.run(leaves, on_host)
@@ -115,7 +125,10 @@ _routine = lru_cache(CACHE_SIZE)(_Routine)
 
 
 def is_plain(leaves: list[object]) -> bool:
-    """Whether they are concrete, on the CPU, and nobody has said where the results belong."""
+    """Return whether NumPy could stand in for JAX on these values.
+
+    They must be concrete, on the CPU, and not committed to a device, with no mesh set.
+    """
     return (
         jax.default_backend() == "cpu"
         and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
@@ -124,8 +137,8 @@ def is_plain(leaves: list[object]) -> bool:
     )
 
 
-class _Plan:
-    """A trace prepared for NumPy, and the account of what running it there has cost."""
+class _Interpreted:
+    """A jaxpr prepared for NumPy, with the account of the time that running it there has lost."""
 
     def __init__(self, closed: ClosedJaxpr) -> None:
         self.inputs, self.outputs = closed.in_avals, closed.out_avals
@@ -135,6 +148,7 @@ class _Plan:
         self.program = Program(closed, Meter(self.account.price))
 
     def run(self, leaves: list[Any], on_host: bool) -> list[Any]:
+        """Return the results: as NumPy arrays if `on_host`, and otherwise as JAX arrays."""
         inputs = [*map(flushed, map(to_numpy, leaves, self.inputs))]
         with raising_underflow():
             results = self.program(*inputs)

@@ -1,8 +1,12 @@
 """The table of JAX's primitives: what each does, and which parameters it may have.
 
-Code that reads a trace asks `Operation(equation)`, and never reads JAX's names itself. Only the
-rules for NumPy, in `rules`, do so too. An equation that the table does not describe in full is
-`Kind.UNKNOWN`: XLA runs it, and each analysis assumes the worst of it.
+An analysis of a jaxpr wraps each equation in an `Operation`, and asks what `Kind` it is. For
+example, `c = mul a b` is `MULTIPLY`, `ELEMENTWISE` and `KEEPING_ZEROS`, among others. So JAX's
+names for primitives and parameters appear only here and in `rules`, and a new version of JAX
+changes only these files.
+
+An equation with a primitive, a parameter or a value that the table does not list is `Kind.UNKNOWN`.
+XLA runs it, and each analysis assumes the worst of it.
 """
 
 from collections.abc import Callable
@@ -18,9 +22,10 @@ Equation = Any  # JAX's own type does not say that its variables have shapes.
 
 
 class Kind(IntEnum):
-    """What an operation does. Most operations are of several kinds."""
+    """A property of an operation that some analysis asks about. Most operations have several."""
 
     UNKNOWN = auto()
+    """The table does not describe the operation in full."""
 
     ELEMENTWISE = auto()
     """Each entry of the result comes from the same entry of each operand."""
@@ -33,11 +38,11 @@ class Kind(IntEnum):
     IDENTITY = auto()
     """Each result has the value of its operand."""
     VIEW = auto()
-    """NumPy does it without copying."""
+    """NumPy does the operation without copying."""
     LINEAR = auto()
-    """An elementwise operation that can occur in the linear part of a derivative."""
+    """The operation is elementwise, and can be linear in an operand, as it is in a JVP."""
     ARITHMETIC = auto()
-    """An operand of 0 or ∞ can decide its result."""
+    """The operation is basic arithmetic, in which an operand of 0 or ∞ can fix the result."""
     KEEPING_ZEROS = auto()
     """The result is 0 wherever an operand is, or infinite if it is a negative power."""
     SINGULAR = auto()
@@ -45,7 +50,7 @@ class Kind(IntEnum):
     SATURATING = auto()
     """The function's slope underflows to 0 far from the origin."""
     HEEDING_SIGNS = auto()
-    """A function that uses the operation deals with negative numbers itself."""
+    """The operation compares, clamps or wraps, as code does that expects negative numbers."""
     READING_BITS = auto()
     """The operation's meaning depends on the width of an integer operand."""
     TRUNCATING = auto()
@@ -69,6 +74,7 @@ class Kind(IntEnum):
     CONVERT = auto()
     STOP_GRADIENT = auto()
     PLACE = auto()
+    """The operation only says on which devices its operand should lie."""
 
     RESHAPE = auto()
     BROADCAST = auto()
@@ -83,7 +89,7 @@ class Kind(IntEnum):
     REDUCTION = auto()
     SUM = auto()
     SUM_OVER_BATCH = auto()
-    """A sum along an axis that `vmap` has named."""
+    """The operation sums along an axis that `vmap` has named."""
     DOT = auto()
     CONVOLUTION = auto()
 
@@ -94,15 +100,17 @@ class Kind(IntEnum):
     GATHER = auto()
     SCATTER = auto()
     ACCUMULATE = auto()
-    """A scatter that adds its updates, or subtracts them."""
+    """The operation is a scatter that adds its updates, or subtracts them."""
 
     CALL = auto()
-    """The operation's results are those of an inner trace."""
+    """The operation's results are those of an inner jaxpr."""
     TRANSPARENT = auto()
-    """A call whose derivatives are those of its inner trace too."""
+    """The operation is a call with no custom rule, so inlining it keeps its derivatives."""
     JIT = auto()
     FORWARD_RULE = auto()
+    """The operation calls a `custom_jvp` function."""
     REVERSE_RULE = auto()
+    """The operation calls a `custom_vjp` function."""
     LINEAR_SOLVE = auto()
     COND = auto()
     SCAN = auto()
@@ -110,19 +118,28 @@ class Kind(IntEnum):
 
 
 class _Row(NamedTuple):
+    """The table's entry for one primitive."""
+
     kinds: frozenset[Kind]
     parameters: frozenset[str]
     aliases: dict[str, str]
-    """JAX's name for each parameter, by the name under which an analysis reads it."""
+    """This maps the name under which analyses read a parameter to JAX's name for it."""
     tests: tuple[tuple[str, Callable[[Any], bool]], ...]
-    """Parameters of which only some values are understood."""
+    """Each pair names a parameter, and tests whether its value is one that we understand."""
 
 
 TABLE: dict[str, _Row] = {}
 
 
 def _add(names: str, *kinds: Kind, may_have: str = "", **aliases: str) -> None:
-    """Enter primitives with the parameters that analyses read, and others that they `may_have`."""
+    """Enter primitives into the table.
+
+    Args:
+        names: JAX's names for them, separated by spaces.
+        *kinds: What they do.
+        may_have: The parameters that are harmless, and that no analysis reads.
+        **aliases: The parameters that analyses read, as `our_name="jax_name"`.
+    """
     parameters = frozenset([*aliases.values(), *may_have.split()])
     tests = tuple((name, test) for name, test in _UNDERSTOOD.items() if name in parameters)
     TABLE.update(dict.fromkeys(names.split(), _Row(frozenset(kinds), parameters, aliases, tests)))
@@ -269,7 +286,7 @@ _add("nonbatchable nondifferentiable_backward nontraceable", _K.IDENTITY,
 _add("select_if_vmap")
 
 MODULAR_FUNCTIONS = {"divmod", "floor_divide", "remainder"}
-"""Functions of `jax.numpy`, which show in a trace as calls with these labels."""
+"""These functions of `jax.numpy` appear in a jaxpr as `jit` calls with these labels."""
 
 _PLAIN_SETTINGS = {
     "abstract_mesh_context_manager=AbstractMesh((), axis_types=())",
@@ -278,12 +295,13 @@ _PLAIN_SETTINGS = {
     "jax_remove_size_one_mesh_axis_from_type=False", "jax_threefry_partitionable=True",
     "jax_to_pallas=False", "layout_tracing_mode=LayoutMode.AUTO", "xla_metadata=None",
 }
+"""These are JAX's default settings, as the `repr` of an equation's context prints them."""
 _RANDOM_SETTINGS = {"jax_threefry_partitionable=False"}
-"""Settings that change only how random bits are drawn."""
+"""These settings change only how random bits are drawn."""
 # fmt: on
 
 _NO_ROW = _Row(frozenset([Kind.UNKNOWN]), frozenset(), {}, ())
-_JAX_OWN = {
+_JAX_PRIMITIVES = {
     value.name: value
     for value in [*vars(primitives).values(), *vars(jax.lax).values()]
     if isinstance(value, Primitive)
@@ -291,13 +309,17 @@ _JAX_OWN = {
 
 
 class Operation:
-    """An equation as the table describes it. Its parameters are attributes, under their aliases."""
+    """An equation of a jaxpr, as the table describes it.
+
+    Its parameters are attributes under the table's aliases, as in `Operation(equation).axes`.
+    """
 
     __slots__ = ("_row", "equation", "kinds")
 
     def __init__(self, equation: Equation) -> None:
         primitive, parameters = equation.primitive, equation.params
-        is_impostor = _JAX_OWN.get(primitive.name, primitive) is not primitive
+        # Another library may define a primitive under one of JAX's names.
+        is_impostor = _JAX_PRIMITIVES.get(primitive.name, primitive) is not primitive
         row = _NO_ROW if is_impostor else TABLE.get(primitive.name, _NO_ROW)
         self.equation, self._row, self.kinds = equation, row, row.kinds
         if parameters and not _understands(row, parameters):
@@ -307,17 +329,17 @@ class Operation:
         return self.equation.params[self._row.aliases[alias]]
 
     def is_a(self, *kinds: Kind) -> bool:
-        """Whether it is of any of these kinds."""
+        """Return whether the operation is of any of these kinds."""
         return not self.kinds.isdisjoint(kinds)
 
     @property
     def name(self) -> str:
-        """The primitive's name, for a message or to look up its rule."""
+        """Return the primitive's name, for a message or to look up its NumPy rule."""
         return self.equation.primitive.name
 
     @property
     def keeps_order(self) -> bool:
-        """Whether it is a reshape, whose result has the operand's entries in the same order."""
+        """Return whether the result has exactly the operand's entries, in the same order."""
         if self.is_a(Kind.RESHAPE):
             return self.order is None or list(self.order) == sorted(self.order)
         if self.is_a(Kind.BROADCAST):
@@ -326,9 +348,10 @@ class Operation:
         return self.is_a(Kind.RESHAPING)
 
     def at_face_value(self) -> "Operation":
-        """The operation with the kinds that its primitive has, even if it is `UNKNOWN` too.
+        """Return the operation with its primitive's usual kinds, even if a parameter is unknown.
 
-        A guard adds the faults of those kinds to the worst that it assumes of an unknown parameter.
+        A gather with an unknown parameter is then both `UNKNOWN` and `GATHER`. A safety check uses
+        this to look for a gather's usual faults as well as assuming the worst.
         """
         if self.kinds is self._row.kinds:
             return self
@@ -337,21 +360,22 @@ class Operation:
         return operation
 
     def changed(self, **parameters: object) -> Equation:
-        """The equation with other values for some parameters, which are given by their aliases."""
+        """Return the equation with new values for some parameters, given by their aliases."""
         renamed = {self._row.aliases[alias]: value for alias, value in parameters.items()}
         return self.equation.replace(params=self.equation.params | renamed)
 
     @property
     def has_plain_context(self) -> bool:
-        """Whether it was traced under no setting that could change what it computes.
+        """Return whether it was traced under no JAX setting that could change its result.
 
-        Only the NumPy route must ask. An analysis applies an equation within its own context.
+        Only the NumPy interpreter must ask, since JAX itself applies an equation in its context.
         """
         unusual = _unusual_settings(self.equation.ctx)
         return not unusual or (unusual <= _RANDOM_SETTINGS and not self.is_a(Kind.RANDOM))
 
 
 def _understands(row: _Row, parameters: dict[str, object]) -> bool:
+    """Return whether the table's row covers all these parameters and their values."""
     if not row.parameters.issuperset(parameters):
         return False
     return not row.tests or all(test(parameters.get(name)) for name, test in row.tests)
@@ -359,7 +383,10 @@ def _understands(row: _Row, parameters: dict[str, object]) -> bool:
 
 @lru_cache(64)
 def _unusual_settings(context: object) -> frozenset[str]:
-    """A context lists all of its settings only in its `repr`, as `Name(a=1, b=2)`."""
+    """Return the settings of an equation's context that are not JAX's defaults.
+
+    A context lists all of its settings only in its `repr`, as `Name(a=1, b=2)`.
+    """
     listed = repr(context).partition("(")[2].removesuffix(")")
     for setting in _PLAIN_SETTINGS:
         listed = listed.replace(setting, "")

@@ -1,8 +1,11 @@
-"""On a CPU, XLA reads a subnormal number as 0 and rounds one to 0. The NumPy route must do so too.
+"""Flush-to-zero for the NumPy interpreter, so that it treats subnormal numbers as XLA does.
 
-Otherwise log(1e-40) in float32 would be finite until the program is compiled, and −∞ after that.
-So inputs are flushed, and so is the result of each step that reports an underflow. A subnormal
-result that is exact reports none, and is kept: to find it would double the time of every step.
+On a CPU, XLA reads a subnormal number as 0 and rounds a subnormal result to 0. NumPy keeps them, so
+log(1e-40) in float32 would be finite until a program is compiled, and −∞ after that.
+
+The interpreter therefore flushes its inputs, and the result of each step that reports an underflow.
+A subnormal result that is exact reports none, and is kept: to find it would double the time of
+every step.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +17,15 @@ _SMALLEST = {np.dtype(t): np.finfo(t).smallest_normal for t in (np.float32, np.f
 
 
 def raising_underflow() -> np.errstate:
-    """The context in which a program runs. A step that does not underflow pays nothing for it."""
+    """Return a context in which an underflow raises `FloatingPointError`, and nothing else does.
+
+    A step that does not underflow pays nothing for this check.
+    """
     return np.errstate(all="ignore", under="raise")
 
 
 def flushed(value: Any) -> Any:
-    """A NumPy array or scalar, with a zero of the same sign for each subnormal entry."""
+    """Return a NumPy array or scalar with each subnormal entry replaced by a zero of its sign."""
     smallest = _SMALLEST.get(value.dtype)
     if smallest is None:
         return value
@@ -32,7 +38,7 @@ def flushed(value: Any) -> Any:
 
 
 def rerun_flushed(step: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """The result of a step that has raised an underflow, or the list of its results."""
+    """Run a step again after it has raised an underflow, and flush its result or results."""
     with np.errstate(under="ignore"):
         result = step(*operands)
     return [*map(flushed, result)] if isinstance(result, list) else flushed(result)

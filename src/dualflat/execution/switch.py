@@ -1,4 +1,4 @@
-"""The switch that turns the NumPy route off."""
+"""The switches that choose between the NumPy interpreter and XLA, whatever the costs are."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ _VALUES = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 def _from_environment() -> bool:
+    """Read the default of `must_compile` from the environment."""
     text = os.environ.get(_VARIABLE, "")
     if text.lower() not in _VALUES:
         raise ValueError(f"The environment variable {_VARIABLE} must be 0 or 1, got {text!r}.")
@@ -17,17 +18,21 @@ def _from_environment() -> bool:
 
 
 must_compile = ContextVar("must_compile", default=_from_environment())  # noqa: B039 (A bool.)
+"""This is true while `always_compile` has turned the NumPy interpreter off."""
 in_callback = ContextVar("in_callback", default=False)
-"""Whether compiled code has called back to Python. The callback then holds one of XLA's threads,
-and more compiled code could wait for that thread for ever. So whatever can run on NumPy does."""
+"""This is true while compiled code is calling back to Python.
+
+The callback holds one of XLA's threads, and more compiled code could wait for that thread for ever.
+So whatever can run on NumPy does.
+"""
 
 
 @contextmanager
 def always_compile(enabled: bool = True) -> Iterator[None]:
-    """Within this context, XLA compiles every traced function, and none runs on NumPy.
+    """Return a context in which XLA compiles every traced function, and none runs on NumPy.
 
     By default the library runs a small traced function on NumPy until compiling it would pay. The
-    two routes agree to rounding. Turn the NumPy route off to have XLA's own last digits, to profile
+    two routes agree to rounding. Turn the NumPy route off to get XLA's last digits, to profile
     compiled code, or to rule that route out as the cause of a fault. First calls are then slower.
 
     The context holds for the current thread. For a whole program, set the environment variable
@@ -37,11 +42,11 @@ def always_compile(enabled: bool = True) -> Iterator[None]:
         enabled: `False` turns the NumPy route back on, inside an outer context or in spite of the
             environment variable.
 
-    Example:
-        ```python
-        with dfl.always_compile():
-            divergence = dfl.kl(dfl.Normal(0.0, 1.0), dfl.Normal(1.0, 2.0))
-        ```
+    Examples:
+        >>> with dfl.always_compile():
+        ...     divergence = dfl.kl(dfl.Normal(0.0, 1.0), dfl.Normal(1.0, 1.0))
+        >>> round(float(divergence), 6)
+        0.5
     """
     token = must_compile.set(enabled)
     try:

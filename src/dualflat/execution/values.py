@@ -1,4 +1,8 @@
-"""Values on their way between JAX and NumPy."""
+"""Conversions between JAX's arrays and the NumPy interpreter's, and copies that JAX can adopt.
+
+An `aval` is an abstract value: the shape and dtype of a variable in a jaxpr. On a CPU, JAX may
+*adopt* a NumPy array, which means that it uses the same memory instead of copying it.
+"""
 
 import math
 from typing import Any
@@ -19,9 +23,10 @@ _ADOPTED_FROM = 4096
 
 
 def has_numpy_form(aval: Any) -> bool:
-    """Return whether the NumPy route can hold such a value.
+    """Return whether the NumPy interpreter can hold a value of this abstract type.
 
-    It cannot hold half precision, complex numbers, other generators or mutable references.
+    It cannot hold half precision, complex numbers, mutable references, or the keys of any random
+    generator but Threefry.
     """
     if not isinstance(aval, jax.core.ShapedArray):
         return False
@@ -31,6 +36,7 @@ def has_numpy_form(aval: Any) -> bool:
 
 
 def to_numpy(value: Any, aval: Any) -> Any:
+    """Convert a value to a NumPy array or scalar. A random key becomes one 64-bit integer."""
     if isinstance(aval.dtype, np.dtype):
         return np.asarray(value, aval.dtype)[()]
     with jax.core.eval_context():  # An outer `jit` may be tracing.
@@ -38,6 +44,7 @@ def to_numpy(value: Any, aval: Any) -> Any:
 
 
 def from_numpy(value: Any, aval: Any) -> Any:
+    """Convert a NumPy value to a JAX array of this abstract type. A weak scalar stays weak."""
     if not isinstance(aval.dtype, np.dtype):
         return jax.random.wrap_key_data(jax.device_put(random.unwrap(value)), impl=_GENERATOR)
     if aval.dtype == jax.dtypes.float0:
@@ -48,7 +55,11 @@ def from_numpy(value: Any, aval: Any) -> Any:
 
 
 def owned(value: Any) -> Any:
-    """The value, or a copy of a NumPy array, which JAX may adopt and its owner may overwrite."""
+    """Return a copy of a NumPy array, and any other value as it is.
+
+    Without the copy, JAX might adopt the array, and a result would change if the caller wrote to
+    it.
+    """
     if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.dtype.itemsize:
         return value
     if value.size < _ADOPTED_FROM:
@@ -59,7 +70,7 @@ def owned(value: Any) -> Any:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """JAX adopts a buffer that is aligned to 64 bytes. Its own copy takes several times as long."""
+    """Return zeros in memory that is aligned to 64 bytes, which JAX adopts without copying."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)
     offset = -memory.ctypes.data % 64

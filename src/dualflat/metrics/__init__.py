@@ -1,4 +1,8 @@
-"""Metrics: positive semidefinite operators at one point, in several stored forms."""
+"""Metrics: positive semidefinite matrices, such as a Fisher information, in several stored forms.
+
+All have the interface of `Metric`, in `base.py`. Each form solves in the way that suits its
+storage.
+"""
 
 from dualflat.metrics.base import Inverse, Metric, Solve
 from dualflat.metrics.batched import BatchedMetric

@@ -1,4 +1,4 @@
-"""The metrics at a batch of points."""
+"""The metrics at a batch of points, with every method mapped over that batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,14 @@ from dualflat.numerics.arrays import map_batch
 
 
 class BatchedMetric(Metric):
-    """`members` is a metric whose arrays all begin with the axes `batch_shape`."""
+    """A batch of metrics of one form.
+
+    Vectors broadcast against the batch, and results have its axes.
+
+    Attributes:
+        members: A metric whose arrays all begin with the axes `batch_shape`.
+        batch_shape: The shape of the batch.
+    """
 
     members: Metric
     batch_shape: tuple[int, ...] = eqx.field(static=True)
@@ -46,6 +53,7 @@ class BatchedMetric(Metric):
         return self._each(lambda metric: metric.invert())
 
     def _each(self, function: Callable[..., Any], *vectors: Array) -> Any:
+        """Call `function(metric, *vectors)` for each member, and stack the results."""
         arrays = [jnp.asarray(v) for v in vectors]
         arrays = [jnp.broadcast_to(v, self.batch_shape + v.shape[-1:]) for v in arrays]
         return map_batch(function, self.batch_shape, self.members, *arrays)

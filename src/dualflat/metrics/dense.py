@@ -1,4 +1,8 @@
-"""A metric held as a matrix."""
+"""A metric stored as a full matrix.
+
+A positive definite matrix is solved by Cholesky's method. A singular one goes through its
+eigendecomposition, after scaling to a unit diagonal so that its rank does not depend on units.
+"""
 
 from collections.abc import Callable
 
@@ -23,7 +27,23 @@ from dualflat.numerics.tolerances import rounding_tolerance
 
 
 class DenseMetric(Metric):
-    """G = matrix. Eigenvalues at rounding level, of either sign, count as zero."""
+    """A metric stored as a full matrix, G = matrix.
+
+    Eigenvalues at rounding level, of either sign, count as zero. `solve` refuses a matrix with a
+    clearly negative one.
+
+    Args:
+        matrix: A symmetric positive semidefinite array of shape (n, n).
+
+    Raises:
+        ValueError: If the array is not a square matrix.
+
+    Examples:
+        A singular metric gives the shortest solution.
+
+        >>> print(dfl.DenseMetric([[1.0, 1.0], [1.0, 1.0]]).solve([2.0, 2.0]).round(6))
+        [1. 1.]
+    """
 
     matrix: Array = eqx.field(converter=entries(2))
 
@@ -40,29 +60,29 @@ class DenseMetric(Metric):
     def dense(self) -> Array:
         return self.matrix
 
-    # Rounding is judged before the damping is added, which may be far below it and still count.
-
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         v = self._read(v, len(self.matrix))
-        is_definite, frame, (convex, concave) = self._factors(damping)
+        is_definite, frame, (positive, negative) = self._factors(damping)
         direct = matmul(frame, matmul(v, frame))
-        singular = RootMetric(convex).solve(v, damping=damping)
+        singular = RootMetric(positive).solve(v, damping=damping)
         solution = self._vetted(namespace(direct).where(is_definite, direct, singular), damping)
         rounding = rounding_tolerance(self.matrix) * abs(self.diagonal()).sum()
-        return unless_failed(solution, (concave**2).sum() > rounding, DomainError(INDEFINITE))
+        return unless_failed(solution, (negative**2).sum() > rounding, DomainError(INDEFINITE))
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        """NaN if the damped matrix is indefinite."""
-        is_definite, frame, (convex, concave) = self._factors(damping)
+        """Return log det(G + damping I), or NaN if that matrix is indefinite."""
+        is_definite, frame, (positive, negative) = self._factors(damping)
         xp = namespace(frame)
         direct = -2 * xp.log(frame.diagonal()).sum()
-        singular = xp.where(concave.any(), xp.nan, RootMetric(convex).log_det(damping=damping))
+        singular = xp.where(negative.any(), xp.nan, RootMetric(positive).log_det(damping=damping))
         return self._vetted(xp.where(is_definite, direct, singular), damping)
 
     def _factors(self, damping: ArrayLike) -> tuple[Array, Array, tuple[Array, Array]]:
-        """Whether the damped matrix is definite, its frame if so, and `roots` for the other case.
+        """Return whether the damped matrix is definite, its `frame` if so, and `roots` if not.
 
-        The one that is not used may have NaN derivatives, so none are let through to it.
+        The rank is judged before the damping is added, since a damping far below rounding still
+        counts. The unused factorisation is given the identity, because its derivatives could be
+        NaN.
         """
         xp = namespace(self.matrix, damping)
         damped = self.damped(check_damping(damping))
@@ -76,6 +96,7 @@ class DenseMetric(Metric):
         return DenseMetric(self.matrix * is_kept * is_kept[:, None])
 
     def damped(self, damping: Array) -> "DenseMetric":
+        """Return G + damping I."""
         identity = namespace(self.matrix).eye(len(self.matrix), dtype=self.matrix.dtype)
         return DenseMetric(self.matrix + damping.astype(identity.dtype) * identity)
 
@@ -95,24 +116,24 @@ class DenseMetric(Metric):
 
     @property
     def ridge(self) -> float:
-        """What `factorize` adds, relative to the diagonal."""
+        """Return the multiple of the diagonal that `factorize` adds: the level of rounding."""
         return 16 * len(self.matrix) ** 0.5 * epsilon(self.matrix)
 
     def invert(self) -> Inverse:
         return RootMetric(self.roots()[0]).invert()
 
     def frame(self) -> Array:
-        """Columns that are orthonormal in the metric. NaN unless it is positive definite."""
+        """Return the triangle F with Fᵀ G F = I, or NaN unless G is positive definite."""
         return inverse_cholesky(self.matrix)
 
     def roots(self) -> tuple[Array, Array]:
-        """A and B such that matrix = AᵀA − BᵀB."""
+        """Return A and B with matrix = AᵀA − BᵀB: the roots of its positive and negative parts."""
         values, rows = signed_root(self.matrix, self.ridge)
         return (values > 0)[:, None] * rows, (values < 0)[:, None] * rows
 
 
 class DenseFallback(Metric):
-    """A form that builds its matrix for whatever it has no method of its own for."""
+    """A base class that forms the dense matrix for each operation that a subclass lacks."""
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
         size = self.vector.size

@@ -1,4 +1,4 @@
-"""A metric held as its diagonal."""
+"""A diagonal metric, stored as a vector."""
 
 import equinox as eqx
 import jax
@@ -11,7 +11,15 @@ from dualflat.metrics.dense import DenseFallback
 
 
 class DiagonalMetric(DenseFallback):
-    """G = diag(values)."""
+    """A diagonal metric, G = diag(values).
+
+    Args:
+        values: The nonnegative diagonal, of shape (n,). Where it is 0, an undamped solve gives 0.
+
+    Examples:
+        >>> print(dfl.DiagonalMetric([1.0, 3.0]).solve([1.0, 1.0], damping=1.0))
+        [0.5  0.25]
+    """
 
     values: Array = eqx.field(converter=entries(1))
 

@@ -1,4 +1,8 @@
-"""A metric with a short, wide square root, solved quickly through the Gram matrix of its rows."""
+"""A metric Rᵀ R with fewer rows than columns in R, solved through the small Gram matrix R Rᵀ.
+
+This serves a fit with fewer observations than parameters. By Woodbury's identity, a damped solve
+needs only a factorisation in *sample space*, whose dimension is the number of rows.
+"""
 
 from collections.abc import Callable
 
@@ -11,7 +15,7 @@ from dualflat.numerics.linalg import cholesky_solver, epsilon, matmul, namespace
 
 
 def sample_space_solver(root: Array) -> Callable[[ArrayLike], Solve]:
-    """λ ↦ (v ↦ (rootᵀ root + λ I)⁻¹ v) for λ > 0, by Woodbury's identity."""
+    """Return the map λ ↦ (v ↦ (rootᵀ root + λ I)⁻¹ v) for λ > 0, by Woodbury's identity."""
     gram = matmul(root, root.T)
     identity = namespace(root).eye(len(root), dtype=root.dtype)
 
@@ -23,9 +27,9 @@ def sample_space_solver(root: Array) -> Callable[[ArrayLike], Solve]:
 
 
 class GramMetric(RootMetric):
-    """A metric that is given by its root, and factored through its square.
+    """A `RootMetric` whose `factorize` takes the Cholesky factor of the Gram matrix of its rows.
 
-    As in `DenseMetric`, `factorize` gives up half the digits for Cholesky's speed.
+    That is quicker than a singular value decomposition, but squares the condition number.
     """
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
@@ -40,4 +44,5 @@ class GramMetric(RootMetric):
 
     @property
     def ridge(self) -> float:
+        """Return the damping that `factorize` always adds, to cover the Gram matrix's rounding."""
         return 16 * self.root.shape[1] * epsilon(self.root)

@@ -1,4 +1,11 @@
-"""A metric held as a Kronecker product."""
+"""A metric stored as a Kronecker product, as K-FAC approximates a layer's Fisher information.
+
+With a vector reshaped to a matrix X, the product (A ⊗ B) v is A X B. The eigenvalues of A ⊗ B are
+the products of those of A and B, so a damped solve needs only the factors' eigendecompositions.
+
+Inside the library, a factor may itself be block diagonal, and is a stack of matrices: one for each
+layer of a `scan`. A user's two matrices are stacks of one, with one block.
+"""
 
 import math
 from typing import Any
@@ -28,21 +35,23 @@ from dualflat.numerics.matrices import symmetric
 from dualflat.numerics.tolerances import rounding_tolerance
 
 Factor = tuple[Array, ...]
-"""The diagonal blocks of a stack of matrices: each is (stack, n, n), or (stack, n) if diagonal."""
+"""A factor is its diagonal blocks. Each has shape (stack, n, n), or (stack, n) if diagonal."""
 
 
 def traces(factor: Factor) -> Array:
+    """Return the trace of each matrix in a factor's stack."""
     return _diagonals(factor).sum(1)
 
 
 def stacked_product(a: Array, b: Array, precision: str | None = "highest") -> Array:
+    """Multiply two stacks of matrices, layer by layer."""
     if len(a) == 1:  # XLA has quicker code for a single product.
         return jnp.matmul(a[0], b[0], precision=precision)[None]
     return jnp.matmul(a, b, precision=precision)
 
 
 def multiply(left: Factor, right: Factor, x: Array, precision: str | None = "highest") -> Array:
-    """left @ x @ right."""
+    """Return left @ x @ right, for block diagonal factors and x of shape (stack, rows, columns)."""
 
     def cut(factor: Factor, x: Array, axis: int) -> Any:
         ends = np.cumsum([p.shape[1] for p in factor])[:-1]
@@ -63,11 +72,12 @@ def _transposed(factor: Factor) -> Factor:
 
 
 def _diagonals(factor: Factor) -> Array:
+    """Return the diagonal of each matrix in a factor's stack, of shape (stack, n)."""
     return jnp.concatenate([p if p.ndim == 2 else p.diagonal(0, 1, 2) for p in factor], axis=1)
 
 
 def _decompose(factor: Factor) -> tuple[Array, Factor]:
-    """The eigenvalues, and the eigenvectors."""
+    """Return a factor's eigenvalues, and its eigenvectors as a block diagonal factor."""
     pairs = [(piece, jnp.ones_like(piece)) if piece.ndim == 2 else _eigh(piece) for piece in factor]
     values, axes = zip(*pairs, strict=True)
     return jnp.concatenate(values, axis=1), axes
@@ -75,15 +85,16 @@ def _decompose(factor: Factor) -> tuple[Array, Factor]:
 
 @jax.custom_jvp
 def _eigh(stack: Array) -> tuple[Array, Array]:
-    """Return the eigendecompositions of positive semidefinite matrices, or NaN. Small units are not
-    taken for rounding.
+    """Return the eigendecompositions of positive semidefinite matrices, or NaN for any other.
 
-    Singular values of a root keep twice the range of eigenvalues. If that is too little, QR
-    iteration after a pivoted QR keeps them all (Drmač), at several times the cost.
+    A plain `eigh` would lose the eigenvalues of coordinates in small units to rounding. The
+    singular values of a square root keep twice the range. If the diagonal spans even more, the
+    matrix is *graded*, and QR iteration after a pivoted QR keeps them all (Drmač), at several times
+    the cost.
     """
     diagonal, eps = stack.diagonal(0, 1, 2), epsilon(stack)
-    levels, roots = signed_root(stack, 8 * eps)
-    is_kept = levels > 0
+    scaled_values, roots = signed_root(stack, 8 * eps)
+    is_kept = scaled_values > 0
     roots = finite_part(is_kept[..., None] * roots)
 
     def graded(root: Array) -> tuple[Array, Array]:
@@ -97,7 +108,7 @@ def _eigh(stack: Array) -> tuple[Array, Array]:
 
     is_graded = ((diagonal > 0) & (diagonal < eps * diagonal.max(1, keepdims=True))).any()
     axes, values = jax.lax.cond(any_in_batch(is_graded), jax.vmap(graded), jax.vmap(plain), roots)
-    is_valid = levels[:, 0] >= -rounding_tolerance(stack) * levels[:, -1]
+    is_valid = scaled_values[:, 0] >= -rounding_tolerance(stack) * scaled_values[:, -1]
     is_valid &= jnp.isfinite(stack).all((1, 2))
     return poison(is_kept[:, ::-1] * values**2, is_valid), axes
 
@@ -106,17 +117,30 @@ def _eigh(stack: Array) -> tuple[Array, Array]:
 def _eigh_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Differentiate the eigendecompositions, by first-order perturbation theory."""
     values, axes = _eigh(*primals)
     change = matmul(matmul(axes.mT, symmetric(tangents[0])), axes)
     gaps = values[:, None] - values[..., None]
-    # The axes of eigenvalues that tie have no derivative.
+    # The eigenvectors of equal eigenvalues have no derivative.
     gaps = jnp.where(jnp.abs(gaps) > rounding_tolerance(gaps) * values[:, None], gaps, jnp.nan)
     gaps = jnp.where(jnp.eye(values.shape[1], dtype=bool), jnp.inf, gaps)
     return (values, axes), (change.diagonal(0, 1, 2), matmul(axes, change / gaps))
 
 
 class KroneckerMetric(DenseFallback):
-    """G = left ⊗ right, for two matrices. Damping is exact: it is added to G, not to a factor."""
+    """A Kronecker product of two matrices, G = left ⊗ right, as `np.kron` forms it.
+
+    Damping is exact: it is added to G, and not to each factor.
+
+    Args:
+        left: A symmetric positive semidefinite array of shape (a, a).
+        right: Another of shape (b, b). The metric acts on vectors of shape (a b,).
+
+    Examples:
+        >>> metric = dfl.KroneckerMetric(np.diag([1.0, 2.0]), np.diag([1.0, 5.0]))
+        >>> print(metric.solve(np.ones(4)).round(6))
+        [1.  0.2 0.5 0.1]
+    """
 
     left: Factor
     right: Factor
@@ -143,6 +167,7 @@ class KroneckerMetric(DenseFallback):
         return self._checked(self._log_det(damping))
 
     def _checked(self, result: Array, *given: Array) -> Array:
+        """Return the result, or raise if finite inputs gave NaN, as an indefinite factor does."""
         has_failed = is_concrete(result) and np.isnan(result).any()
         if has_failed and all(np.isfinite(a).all() for a in jax.tree.leaves((self, given))):
             raise DomainError(INDEFINITE)
@@ -150,6 +175,7 @@ class KroneckerMetric(DenseFallback):
 
     @lazy_jit
     def _solver(self, damping: ArrayLike) -> Solve:
+        """Decompose both factors, and return the map from v to (G + damping I)⁻¹ v."""
         scaled, scale = self._scaled(damping)
         return jax.tree_util.Partial(_solve_by_spectrum, self, *scaled._spectrum(), scale, damping)
 
@@ -161,9 +187,10 @@ class KroneckerMetric(DenseFallback):
         return scaled._spectrum()[0].log_det(damping=damping) + 2 * jnp.log(scale).sum()
 
     def _scaled(self, damping: ArrayLike) -> tuple["KroneckerMetric", Array]:
-        """G with a unit diagonal, in which a singular solve is the shortest, and the scale.
+        """Return G scaled to a unit diagonal, and the scale of each coordinate.
 
-        Damping is a multiple of the identity in the given units only, so with it they are kept.
+        A singular solve is the shortest in those units. With damping nothing is scaled, since the
+        damping is a multiple of the identity only in the given units.
         """
 
         def scale(piece: Array) -> Array:
@@ -184,11 +211,13 @@ class KroneckerMetric(DenseFallback):
         return values, jax.vmap(lambda v: multiply(*axes, self._matrices(v)).ravel(), 1, 1)(units)
 
     def _matrices(self, v: Array) -> Array:
+        """Check a vector, and reshape it to (stack, rows, columns)."""
         rows, columns = (sum(piece.shape[1] for piece in f) for f in (self.left, self.right))
         shape = len(self.left[0]), rows, columns
         return jnp.reshape(self._read(v, math.prod(shape)), shape)
 
     def _spectrum(self) -> tuple[DiagonalMetric, tuple[Factor, Factor]]:
+        """Return the eigenvalues of G as a diagonal metric, and both factors' eigenvectors."""
         (a, left), (b, right) = _decompose(self.left), _decompose(self.right)
         return DiagonalMetric((a[:, :, None] * b[:, None]).ravel()), (left, right)
 
@@ -202,7 +231,8 @@ def _solve_by_spectrum(
     damping: ArrayLike,
     v: Array,
 ) -> Array:
+    """Rotate v into the eigenbasis, divide by the damped eigenvalues, and rotate back."""
     left, right = axes
-    turned = multiply(_transposed(left), right, metric._matrices(v / scale))
-    solved = spectrum.solve(turned.ravel(), damping=damping)
+    rotated = multiply(_transposed(left), right, metric._matrices(v / scale))
+    solved = spectrum.solve(rotated.ravel(), damping=damping)
     return multiply(left, _transposed(right), metric._matrices(solved)).ravel() / scale

@@ -1,4 +1,4 @@
-"""A metric held as a low-rank matrix plus a diagonal."""
+"""A metric stored as a low-rank matrix plus a diagonal, and solved by Woodbury's identity."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,9 +26,22 @@ from dualflat.numerics.linalg import epsilon, finite_part, matmul, namespace, or
 
 
 class LowRankMetric(Metric):
-    """G = rootᵀ root + diag(shift), for a root with fewer rows than columns.
+    """A low-rank matrix plus a diagonal, G = rootᵀ root + diag(shift).
 
-    Solves are in the space of the rows. A singular matrix needs damping.
+    A solve takes time k² n, and forms no n × n matrix. Without damping, `solve` raises
+    `SingularMetricError` if G is singular.
+
+    Args:
+        root: An array of shape (k, n), with fewer rows than columns.
+        shift: The nonnegative diagonal, of shape (n,).
+
+    Examples:
+        >>> metric = dfl.LowRankMetric([[1.0, 1.0]], [1.0, 1.0])
+        >>> print(metric.dense())
+        [[2. 1.]
+         [1. 2.]]
+        >>> print(metric.solve([3.0, 3.0]).round(6))
+        [1. 1.]
     """
 
     root: Array = eqx.field(converter=entries(2))
@@ -51,20 +64,26 @@ class LowRankMetric(Metric):
         return unless_failed(solution, is_singular, error)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        return self._vetted(self._eliminate(check_damping(damping))[1], damping)
+        return self._vetted(self._log_det(check_damping(damping)), damping)
+
+    @lazy_jit
+    def _log_det(self, damping: ArrayLike) -> Array:
+        return self._eliminate(damping)[1]
 
     @lazy_jit
     def _solve(self, v: Array, damping: ArrayLike) -> tuple[Array, Array]:
+        """Return the solution, with implicit derivatives, and whether the matrix is singular."""
         solve, log_det = LowRankMetric._eliminate(*jax.lax.stop_gradient((self, damping)))
         product = LowRankMetric(self.root, self.shift + jnp.asarray(damping, v.dtype)).mv
         x = jax.lax.custom_linear_solve(product, v, lambda _, u: solve(u), symmetric=True)
         return x, ~jnp.isfinite(log_det) & jnp.isfinite(v).all()
 
     def _eliminate(self, damping: ArrayLike) -> tuple[Solve, Array]:
-        """The solve, and the log-determinant.
+        """Factor G + damping I, and return the map from v to the solution, and the log-determinant.
 
-        Woodbury's identity divides by the shift. The root can make up for one tiny shift per row,
-        so that many coordinates are left out of it, and solved by their Schur complement.
+        Woodbury's identity divides by the shift, which may be tiny or 0. A root with k rows can
+        make up for k such entries. So the `few` coordinates with the k smallest shifts are left out
+        of the identity, and solved through their Schur complement.
         """
         root, damping = jnp.asarray(self.root), jnp.asarray(damping, self.root.dtype)
         shares = (self.shift + damping) / or_one(self.diagonal() + damping)
@@ -78,16 +97,16 @@ class LowRankMetric(Metric):
         schur = DenseMetric(matmul(coupling.T, coupling) + jnp.diag(shift[few]))
 
         def solve(v: Array) -> Array:
-            seen = matmul(unit * v[rest], axes)
-            first = schur.solve(v[few] - matmul(seen, coupling), damping=damping)
-            second = unit * (unit * v[rest] - matmul(axes, seen + matmul(coupling, first)))
+            projected = matmul(unit * v[rest], axes)
+            first = schur.solve(v[few] - matmul(projected, coupling), damping=damping)
+            second = unit * (unit * v[rest] - matmul(axes, projected + matmul(coupling, first)))
             return jnp.zeros_like(first, shape=v.shape).at[order].set(jnp.append(first, second))
 
         logs = jnp.log(jnp.abs(triangle.diagonal())).sum() - jnp.log(unit).sum()
         is_definite = (shares[rest] > (damping == 0) * epsilon(root)).all()
         return solve, schur.log_det(damping=damping) + jnp.where(is_definite, 2 * logs, -jnp.inf)
 
-    # What follows is for fits. It raises the shift to a floor, and runs in NumPy too.
+    # The methods below serve fits. They raise a tiny shift to `_floor()`, and run on NumPy too.
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         def with_damping(damping: ArrayLike) -> Solve:
@@ -97,39 +116,42 @@ class LowRankMetric(Metric):
         return with_damping
 
     def invert(self) -> Inverse:
+        """Invert by Woodbury's identity. Directions that only the floor holds up add no rank."""
         xp = namespace(self.root)
         unit, values, axes = _whiten(self.root, self._floored(self.shift))
-        left = 1 - matmul(axes**2, values**2 / (1 + values**2))
+        scaled_diagonal = 1 - matmul(axes**2, values**2 / (1 + values**2))
         frame = None
         if len(unit) <= MAX_FRAME_DIMENSION:
             shrink = matmul(axes * (1 - 1 / xp.sqrt(1 + values**2)), axes.T)
             frame = unit[:, None] * (xp.eye(len(unit), dtype=unit.dtype) - shrink)
         # Where the floor matters, the inverse would describe the floor and not the metric.
         floored = self.shift < self._floor()
-        unidentified = floored & (left > 1e-4) | xp.any(self.shift < 0)
-        rank = len(unit) - xp.round(xp.sum(floored * left)).astype(int)
-        return Inverse(unit**2 * left, frame, rank, unidentified)
+        unidentified = floored & (scaled_diagonal > 1e-4) | xp.any(self.shift < 0)
+        rank = len(unit) - xp.round(xp.sum(floored * scaled_diagonal)).astype(int)
+        return Inverse(unit**2 * scaled_diagonal, frame, rank, unidentified)
 
     def _floored(self, shift: Array) -> Array:
         return namespace(shift).maximum(shift, self._floor())
 
     def _floor(self) -> Array:
+        """Return the least shift that Woodbury's identity can divide by and keep some digits."""
         return epsilon(self.root) ** (2 / 3) * or_one(self.diagonal())
 
 
 def woodbury(root: Array, shift: Array) -> tuple[Array, Array]:
-    """u and S such that (rootᵀ root + diag(shift))⁻¹ = diag(u) (I − SᵀS) diag(u)."""
+    """Return u and S such that (rootᵀ root + diag(shift))⁻¹ = diag(u) (I − SᵀS) diag(u)."""
     unit, values, axes = _whiten(root, shift)
     return unit, (values / namespace(values).hypot(1, values))[:, None] * axes.T
 
 
 def solve_woodbury(factors: tuple[Array, Array], v: Array) -> Array:
-    unit, seen = factors
-    return unit * (unit * v - matmul(matmul(seen, unit * v), seen))
+    """Apply that inverse to v, given the factors (u, S) from `woodbury`."""
+    unit, rows = factors
+    return unit * (unit * v - matmul(matmul(rows, unit * v), rows))
 
 
 def _whiten(root: Array, shift: Array) -> tuple[Array, Array, Array]:
-    """The units in which the shift is the identity, and the root's spectrum in them."""
+    """Return u = 1 / √shift, and the singular values and right singular vectors of root × u."""
     xp = namespace(root)
     unit = 1 / xp.sqrt(shift)
     axes, values, _ = xp.linalg.svd(finite_part(root * unit).T, full_matrices=False)

@@ -1,4 +1,4 @@
-"""A metric that is known only through its products."""
+"""A metric that is known only through its products, and solved by conjugate gradients."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,11 +19,17 @@ from dualflat.numerics.linalg import epsilon, norm, or_one
 from dualflat.numerics.tolerances import acceptance_tolerance, solve_tolerance
 
 _MAX_PRODUCTS = 5000
+"""One run of conjugate gradients takes at most this many products, which bounds a failure's time.
+"""
 _MAX_ROUNDS = 6
+"""Iterative refinement makes at most this many such runs."""
 
 
 class MatrixFreeMetric(DenseFallback):
-    """`diagonal` and `trace` take a product for each coordinate. `log_det` forms the matrix."""
+    """A metric given by the function `product`, which maps v to G v for vectors of this `size`.
+
+    `diagonal` and `trace` take one product for each coordinate, and `log_det` forms the matrix.
+    """
 
     product: Callable[[Array], Array] = eqx.field(repr=False)
     size: int = eqx.field(static=True)
@@ -67,6 +73,8 @@ class MatrixFreeMetric(DenseFallback):
 
 
 class _Refinement(NamedTuple):
+    """The state of iterative refinement. `is_scaled` says whether it is now preconditioned."""
+
     solution: Array
     residual: Array
     is_scaled: Array
@@ -75,38 +83,47 @@ class _Refinement(NamedTuple):
 
 
 def _refined_solve(operator: Linear, v: Array) -> Array:
-    """Iterative refinement, or NaN. A small residual can hide an error that its own solve shows."""
-    eps, most = epsilon(v), min(_MAX_PRODUCTS, 20 + 10 * v.size)
-    # Both forms of the right-hand side get size 1, which keeps their squares in range.
+    """Solve `operator(x) = v` by conjugate gradients with iterative refinement, or return NaN.
+
+    A small residual can hide a large error. So the residual is solved for in turn, until that
+    correction is small too. If the first run fails, it restarts with a diagonal preconditioner.
+    """
+    eps, max_steps = epsilon(v), min(_MAX_PRODUCTS, 20 + 10 * v.size)
+    # Both v and v / norms get a largest entry of 1, which keeps their squares in range.
     size = or_one(jnp.abs(v).max())
     norms = or_one(jnp.sqrt(estimate_diagonal(operator, v)))
     v /= size
     norms *= or_one(jnp.abs(v / norms).max())
 
-    def share(part: Array, whole: Array, units: Array) -> Array:
-        """The plain length alone is blind to coordinates in small units."""
+    def relative_size(part: Array, whole: Array, units: Array) -> Array:
+        """Return |part| / |whole|, in the given units or times `units`, whichever is larger.
+
+        The plain length alone would miss an error in coordinates with small units.
+        """
         pair = jnp.stack([part, whole])
         pair = jnp.stack([pair, pair * units], axis=1)
         left, total = norm(pair / or_one(jnp.abs(pair[1]).max(1, keepdims=True)))
         return jnp.max(left / or_one(total))
 
     def refine(now: _Refinement) -> _Refinement:
+        """Solve for the residual, add that correction, and decide whether to stop or restart."""
         scale = jnp.where(now.is_scaled, norms, 1)
         rhs = now.residual / scale
-        found = conjugate_gradient(
+        run = conjugate_gradient(
             lambda z: operator(z / scale) / scale,
             rhs,
             lambda r: r,
             # What lies below the rounding of v is noise.
             tolerance=jnp.maximum(solve_tolerance(v), eps * norm(v / scale) / norm(rhs)),
-            max_steps=most,
+            max_steps=max_steps,
         )
-        solution = now.solution + found.solution / scale
+        solution = now.solution + run.solution / scale
         residual = v - operator(solution)
-        left, change = share(residual, v, 1 / norms), share(found.solution / scale, solution, norms)
+        left = relative_size(residual, v, 1 / norms)
+        change = relative_size(run.solution / scale, solution, norms)
         is_small = left <= 30 * solve_tolerance(v)
         is_done = (left <= 4 * eps) | (is_small & (change <= acceptance_tolerance(v)))
-        # Scaling comes second, as it spreads the eigenvalues that damping has gathered.
+        # Scaling is the second choice, since it spreads the eigenvalues that damping has clustered.
         restarts = ~is_small & ~now.is_scaled
         solution, residual = select(restarts, (0 * v, v), (solution, residual))
         rounds = jnp.where(is_small | restarts, now.rounds + 1, _MAX_ROUNDS)

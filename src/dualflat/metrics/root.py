@@ -1,4 +1,8 @@
-"""A metric held as a square root, which keeps the digits that squaring would lose."""
+"""A metric stored as a square root R, with G = Rᵀ R, as a Jacobian gives a Gauss-Newton matrix.
+
+Forming G would square the condition number, and so lose half the digits. All solves therefore go
+through QR and singular value decompositions of R itself.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,21 +26,33 @@ from dualflat.numerics.tolerances import rank_tolerance
 
 
 class _Spectrum(NamedTuple):
-    """root / scale = U diag(values) axes, with the values at rounding level set to zero."""
+    """The SVD root / scale = U diag(values) axes, with the values at rounding level set to zero."""
 
     values: Array
     axes: Array
     scale: Array
 
     def solve(self, v: Array, damping: ArrayLike) -> Array:
+        """Solve (G + damping diag(scale)²) x = v, within the directions of nonzero values."""
         gains = (self.values > 0) / or_one(self.values**2 + damping)
         return matmul(gains * matmul(self.axes, v / self.scale), self.axes) / self.scale
 
 
 class RootMetric(Metric):
-    """G = rootᵀ root, for a root of shape (samples, dimension).
+    """A metric stored as a square root, G = rootᵀ root.
 
-    All work is done in the smaller of those two spaces, by QR and singular value decompositions.
+    This keeps twice as many digits of small eigenvalues as the matrix G would. The decompositions
+    work in the smaller of the root's two dimensions.
+
+    Args:
+        root: An array of shape (samples, n), such as a Jacobian.
+
+    Examples:
+        >>> metric = dfl.RootMetric([[1.0, 2.0, 2.0]])
+        >>> print(metric.solve([5.0, 10.0, 10.0], damping=1.0).round(6))
+        [0.5 1.  1. ]
+        >>> int(metric.invert().rank)
+        1
     """
 
     root: Array = eqx.field(converter=entries(2))
@@ -56,6 +72,10 @@ class RootMetric(Metric):
         return self._solve(self._vetted(self._read(v, self.root.shape[1]), damping), damping)
 
     def _solver(self, damping: ArrayLike) -> Solve:
+        """Decompose the root, and return the map from v to (G + damping I)⁻¹ v.
+
+        With fewer rows than columns, v's part outside their span is just divided by the damping.
+        """
         samples, dimension = self.root.shape
         xp = namespace(self.root, damping)
         if samples >= dimension:
@@ -65,18 +85,20 @@ class RootMetric(Metric):
         spectrum = self._spectrum(xp.where(is_damped, 1, or_one(self.norms())))
 
         def solve(v: Array) -> Array:
-            seen = matmul((spectrum.values > 0) * matmul(spectrum.axes, v), spectrum.axes)
-            unseen = namespace(seen).where(is_damped, v - seen, 0) / or_one(xp.asarray(damping))
-            return spectrum.solve(v, damping) + unseen
+            in_span = matmul((spectrum.values > 0) * matmul(spectrum.axes, v), spectrum.axes)
+            outside_span = namespace(in_span).where(is_damped, v - in_span, 0)
+            return spectrum.solve(v, damping) + outside_span / or_one(xp.asarray(damping))
 
         return solve
 
     _solve = differentiated_implicitly(_solver)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
+        """Return log det(G + damping I), from the triangle of a QR factorisation of the root."""
         xp = namespace(self.root, damping)
         samples, dimension = self.root.shape
         if samples < dimension:
+            # RᵀR has the eigenvalues of R Rᵀ, and further zeros.
             rest = (dimension - samples) * xp.log(check_damping(damping)).astype(self.root.dtype)
             return RootMetric(self.root.T).log_det(damping=damping) + rest
         # Unlike singular values, QR has derivatives of every order where they tie.
@@ -91,6 +113,7 @@ class RootMetric(Metric):
         return lambda damping: lambda v: spectrum.solve(v, damping)
 
     def invert(self) -> Inverse:
+        """Invert by the SVD of the root, with its columns scaled to length 1."""
         values, axes, scale = self._spectrum(or_one(self.norms()))
         kept = values > 0
         frame = axes.T * (kept / or_one(values)) / scale[:, None]
@@ -104,7 +127,10 @@ class RootMetric(Metric):
         )
 
     def frames(self) -> tuple[Array, Array]:
-        """Columns that are orthonormal in the metric or zero, and the rows dual to them."""
+        """Return F and R such that F Fᵀ inverts G on its range, Rᵀ R = G, and R F is 1 or 0.
+
+        F maps orthonormal coordinates to the given ones, and R maps them back. R F is diagonal.
+        """
         values, axes, scale = self._spectrum(or_one(self.norms()))
         frame = axes.T * ((values > 0) / or_one(values)) / scale[:, None]
         return frame, values[:, None] * axes * scale * self.root.any(0)
@@ -118,20 +144,22 @@ class RootMetric(Metric):
         return matmul(kept * along, axes) / scale
 
     def minus(self, other: Array) -> "RootMetric":
-        """G − otherᵀ other on the range of G, with negative curvature counted as positive."""
+        """Return G − otherᵀ other on the range of G, with any negative eigenvalue made positive."""
         xp = namespace(self.root)
         values, axes, scale = self._spectrum(or_one(self.norms()))
         whitened = matmul(other / scale, axes.T) * ((values > 0) / or_one(values))
-        removed, turn = xp.linalg.eigh(matmul(whitened.T, whitened))
-        shrink = xp.sqrt(xp.abs(1 - removed))[:, None] * turn.T
+        removed, rotation = xp.linalg.eigh(matmul(whitened.T, whitened))
+        shrink = xp.sqrt(xp.abs(1 - removed))[:, None] * rotation.T
         return RootMetric(matmul(shrink * values, axes) * scale)
 
     def _damped(self, damping: ArrayLike) -> "RootMetric":
+        """Return G + damping I, by appending the rows √damping I to the root."""
         xp = namespace(self.root, damping)
         ridge = xp.sqrt(damping) * xp.eye(self.root.shape[1], dtype=self.root.dtype)
         return RootMetric(xp.concatenate([self.root, ridge.astype(self.root.dtype)]))
 
     def _spectrum(self, scale: Array) -> _Spectrum:
+        """Return the SVD of root / scale. A tall root is first reduced to a triangle by QR."""
         xp = namespace(self.root)
         scaled = finite_part(self.root / scale)
         if scaled.shape[0] > scaled.shape[1]:

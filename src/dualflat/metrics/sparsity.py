@@ -1,4 +1,4 @@
-"""Where a sparse symmetric matrix has its entries."""
+"""The sparsity pattern of a symmetric matrix that also has a few dense rows and columns."""
 
 from functools import cached_property
 from typing import Any
@@ -10,13 +10,20 @@ from dualflat.numerics.plans import DirectPlan, Pattern, direct_plan
 
 
 class Sparsity:
-    """The whole diagonal, some entries below it, and the whole of a few `shared` columns.
+    """A pattern: the whole diagonal, some entries below it, and the whole of a few columns.
 
-    `rows` and `columns` list the first two, and an entry's place is its position in those lists.
+    The entries may be given on either side of the diagonal, and more than once.
+
+    Attributes:
+        size: The number of rows of the matrix.
+        rows: The row of each stored entry: first the diagonal, then the entries below it. An
+            entry's *place* is its index in this list, and in any vector of values.
+        columns: The column of each stored entry.
+        shared: The indices of the dense columns, which belong to parameters that all data rows
+            read.
     """
 
     def __init__(self, size: int, rows: np.ndarray, columns: np.ndarray, shared: np.ndarray):
-        """The entries may be given on either side of the diagonal, and more than once."""
         self.size, self.shared = size, shared
         low, high = np.minimum(rows, columns), np.maximum(rows, columns)
         given = np.ones(np.count_nonzero(low < high), bool), (high[low < high], low[low < high])
@@ -35,23 +42,23 @@ class Sparsity:
 
     @cached_property
     def multiplicity(self) -> np.ndarray:
-        """How often each entry occurs in the matrix."""
+        """Return how often each stored entry occurs in the matrix: once or twice."""
         return 2.0 - (self.rows == self.columns)
 
     def matrix(self, values: np.ndarray) -> Any:
-        """SciPy's matrix with these values at the places."""
+        """Return the whole symmetric matrix with these values, as a SciPy sparse array."""
         places = self._symmetric
         return scipy.sparse.csr_array(
             (values[places.data], places.indices, places.indptr), places.shape
         )
 
     def components(self) -> np.ndarray:
-        """For each index, a label that it shares with those that the listed entries link it to."""
+        """Return the number of each index's connected component, in the graph of stored entries."""
         links = self.matrix(np.ones(len(self.rows)))
         return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
 
     def among(self, chosen: np.ndarray) -> "tuple[Sparsity, np.ndarray]":
-        """That of the block at these rising indices, and the places here of its entries."""
+        """Return the pattern of the block at these sorted indices, and its entries' places here."""
         rank = np.full(self.size, -1)
         rank[chosen] = np.arange(len(chosen))
         rows, columns, shared = rank[self.rows], rank[self.columns], rank[self.shared]
@@ -60,7 +67,7 @@ class Sparsity:
 
     @cached_property
     def interior(self) -> "tuple[np.ndarray, np.ndarray, Sparsity]":
-        """The indices that are not shared, the places of their block, and its sparsity."""
+        """Return the indices that are not shared, the places of their block, and its pattern."""
         chosen = np.delete(np.arange(self.size), self.shared)
         if not len(self.shared):
             return chosen, np.arange(len(self.rows)), self
@@ -69,21 +76,22 @@ class Sparsity:
 
     @cached_property
     def elimination(self) -> DirectPlan:
-        """The plan for a direct factorisation of the `interior`."""
+        """Return the plan for a direct factorisation of the `interior`."""
         return direct_plan(self.interior[2].below)
 
     @property
     def below(self) -> Pattern:
-        """The size, and the rows and columns of the entries below the diagonal."""
+        """Return the size, and the rows and columns of the entries below the diagonal."""
         return self.size, self.rows[self.size :], self.columns[self.size :]
 
     @property
     def dense_entries(self) -> int:
-        """How many numbers the dense parts of a direct factorisation hold."""
+        """Return how many numbers the dense parts of a direct factorisation would hold."""
         return max(self.elimination.entries, len(self.shared) ** 2)
 
     @cached_property
     def _symmetric(self) -> Any:
+        """Return the whole symmetric matrix, with each entry's place as its value."""
         rows = np.concatenate([self.rows, self.columns[self.size :]])
         columns = np.concatenate([self.columns, self.rows[self.size :]])
         places = np.arange(len(self.rows))

@@ -1,7 +1,8 @@
-"""Control flow that is plain Python for NumPy values, and compiled for JAX's.
+"""Control flow that is plain Python for NumPy values, and `jax.lax` for JAX arrays.
 
-In Python, a branch that is not taken costs no compilation, and a loop can be interrupted. Under
-`vmap`, a branch runs only if some member of the batch takes it.
+A solver written with these functions runs both ways. In Python, a branch that is not taken costs no
+compilation, and a loop can be interrupted. With JAX arrays it works under `jit`, and under `vmap` a
+branch runs only if some member of the batch takes it.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ Extra = TypeVar("Extra")
 
 
 class PlainModule(eqx.Module):
-    """A module whose methods are quick to look up, for loops in Python.
+    """An Equinox module whose methods are quick to look up, for loops in Python.
 
     Equinox would make a pytree of each method that is looked up.
     """
@@ -30,37 +31,39 @@ class PlainModule(eqx.Module):
 
 
 def is_concrete(tree: PyTree) -> bool:
-    """Whether the values can be read now, as they cannot under `jit`, `vmap` or `grad`."""
+    """Return whether no leaf is a tracer, as leaves are under `jit`, `vmap` or `grad`."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_tracing() -> bool:
-    """Whether this is under `jit`, where even a constant becomes a traced array."""
+    """Return whether this code runs under `jit`, where even a constant becomes a tracer."""
     return not is_concrete(jax.device_put(0))
 
 
 def device_put(tree: T) -> T:
-    """`jax.device_put`, which under `vmap` fails unless all leaves are mapped along one axis."""
+    """Apply `jax.device_put`, leaf by leaf if traced: under `vmap` it fails on mixed axes."""
     return jax.device_put(tree) if is_concrete(tree) else jax.tree.map(jax.device_put, tree)
 
 
 def same_structure(a: PyTree, b: PyTree) -> bool:
+    """Return whether two pytrees have the same structure."""
     return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
 
 
 def _in_python(tree: object) -> bool:
+    """Return whether a pytree holds no JAX array, so that Python can branch on it."""
     return namespace(*jax.tree.leaves(tree)) is np
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:
-    """`where` for pytrees."""
+    """Return `if_true if condition else if_false`, for two pytrees of one structure."""
     if _in_python(condition):
         return if_true if condition else if_false
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def first_that_holds(cases: Sequence[tuple[Any, Any]], otherwise: Any) -> Array:
-    """The code of the first case whose condition is true."""
+    """Return the integer code of the first true (condition, code) pair, or else `otherwise`."""
     conditions, codes = zip(*cases, strict=True)
     if _in_python(conditions):
         return np.int32(next((code for holds, code in cases if holds), otherwise))  # type: ignore[return-value]
@@ -68,7 +71,11 @@ def first_that_holds(cases: Sequence[tuple[Any, Any]], otherwise: Any) -> Array:
 
 
 def when(needed: Any, update: Callable[[], T], otherwise: T) -> T:
-    """`update() if needed else otherwise`."""
+    """Return `update() if needed else otherwise`.
+
+    Under `vmap`, a plain `lax.cond` would always run `update`. This runs it only if a member needs
+    it.
+    """
     if _in_python(needed):
         return update() if needed else otherwise
     return jax.lax.cond(
@@ -77,6 +84,7 @@ def when(needed: Any, update: Callable[[], T], otherwise: T) -> T:
 
 
 def while_loop(condition: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    """Run `lax.while_loop`, or a Python loop if the state holds no JAX array."""
     if not _in_python(state):
         return jax.lax.while_loop(condition, body, state)
     while condition(state):
@@ -94,7 +102,7 @@ def map_rows(function: Callable[[Any], T], rows: Any) -> T:
 
 
 def map_in_batches(function: Callable[[Any], T], rows: Any, batch_size: int) -> T:
-    """`lax.map` with a `batch_size`, which by itself divides by zero if an output is empty."""
+    """Run `lax.map` with a `batch_size`. It alone would divide by zero for an empty output."""
     count, blanks = len(jax.tree.leaves(rows)[0]), None
 
     def nonempty(row: Any) -> Any:
@@ -107,7 +115,7 @@ def map_in_batches(function: Callable[[Any], T], rows: Any, batch_size: int) -> 
 
 
 def with_entry(array: Array, index: Array, value: Array) -> Array:
-    """A copy of a vector with one entry replaced."""
+    """Return a copy of a vector with one entry replaced."""
     if _in_python(array):
         return np.where(np.arange(len(array)) == index, value, array)  # type: ignore[return-value]
     return array.at[index].set(value)
@@ -118,11 +126,12 @@ def repeat(
 ) -> tuple[T, Extra]:
     """Run `state, extra = body(state)` once, and again for as long as `unfinished(state)`.
 
-    Under `vmap` the body runs until the whole batch has finished, so it must leave a finished
-    state as it is. That spares a copy of the state per turn.
+    Return the last state and the last `extra`. Under `vmap` the body runs until the whole batch has
+    finished, so it must leave a finished state as it is. That saves a copy of the state in each
+    iteration.
     """
 
-    def turn(carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
+    def iterate(carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
         state, extra = body(carry[1])
         return any_in_batch(unfinished(state)), state, extra
 
@@ -131,11 +140,11 @@ def repeat(
         body = jax.jit(body)  # So that it is traced only once.
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(body, state)[1])
     first: tuple[Any, T, Any] = (np.True_, state, blank)
-    return while_loop(lambda carry: carry[0], turn, first)[1:]
+    return while_loop(lambda carry: carry[0], iterate, first)[1:]
 
 
 def any_in_batch(flag: Array) -> Array:
-    """The flag itself, or under `vmap` whether it is set for any member of the batch."""
+    """Return the flag itself, or under `vmap` whether it is set for any member of the batch."""
     return flag if _in_python(flag) else _any_under_vmap(flag)
 
 

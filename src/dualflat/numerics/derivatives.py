@@ -1,4 +1,8 @@
-"""Derivatives along a direction, and Jacobians in bounded memory."""
+"""Small tools on top of autodiff: directional derivatives, Jacobians, and custom derivatives.
+
+Several functions here return their argument and change only its derivative. They make a derivative
+that would be silently wrong into NaN or an error.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,17 +20,17 @@ Map = Callable[[Array], Array]
 
 
 def directional(function: Callable[[X], T], v: X) -> Callable[[X], T]:
-    """The derivative of a function along `v`, as a function."""
+    """Return the function x ↦ Df(x) v: the derivative of `function` along `v`."""
     return lambda x: jax.jvp(function, (x,), (v,))[1]
 
 
 def slope(function: Map) -> Map:
-    """The derivative of an elementwise function."""
+    """Return the derivative of an elementwise function, as an elementwise function."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
 def value_and_jacobian(function: Callable[[X], T], x: X) -> tuple[T, Any]:
-    """Both from one pass in forward mode."""
+    """Return `function(x)` and its Jacobian, from one pass in forward mode."""
     jacobian, value = jax.jacfwd(lambda x: (function(x),) * 2, has_aux=True)(x)
     return value, jacobian
 
@@ -44,13 +48,13 @@ def batched_value_and_gradient(
 
 
 def with_value(accurate: Array, formula: Array) -> Array:
-    """The value of `accurate`, with the derivatives of a simpler `formula` for it."""
+    """Return the value of `accurate`, with the derivatives of a simpler `formula` for it."""
     formula = jnp.where(jnp.isfinite(formula), formula, 0)
     return jax.lax.stop_gradient(accurate) + (formula - jax.lax.stop_gradient(formula))
 
 
 def differentiated_as(smooth: Callable[..., Array]) -> Callable[[Callable], Callable[..., Array]]:
-    """Decorate a function to take its derivatives from another formula for the same value."""
+    """Return a decorator that takes a function's derivatives from `smooth`, an equal formula."""
 
     def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
         wrapped = jax.custom_jvp(function)
@@ -63,7 +67,7 @@ def differentiated_as(smooth: Callable[..., Array]) -> Callable[[Callable], Call
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @marked(Mark.SELF_CONTAINED)
 def refuse_derivatives(reason: str, inputs: T) -> T:
-    """The inputs, for a computation whose derivative would be wrong."""
+    """Return the inputs, and raise `TypeError` with this `reason` if they are differentiated."""
     return inputs
 
 
@@ -75,7 +79,7 @@ def _(reason: str, *_: object) -> NoReturn:
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def without_slope(x: Array, where: Array) -> Array:
-    """x itself, with a NaN derivative where a formula in x would give a wrong one."""
+    """Return x, with a NaN derivative in the entries where `where` is true."""
     return x
 
 
@@ -84,12 +88,12 @@ without_slope.defjvps(lambda tangent, _, x, where: tangent * jnp.where(where, jn
 
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
-@marked(Mark.SELF_CONTAINED)
 def without_curvature(x: Array, where: Array) -> Array:
-    """x itself, with its own first derivatives, and NaN for the higher ones where asked."""
+    """Return x, with its first derivative intact, but NaN for higher ones where `where` is true."""
     return x
 
 
+# The factor is 1, but depends on x, so that a second derivative meets the NaN.
 without_curvature.defjvps(
     lambda tangent, _, x, where: tangent * without_slope(1 + 0 * jnp.tanh(x), where), None
 )
@@ -98,9 +102,9 @@ without_curvature.defjvps(
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def safe_sqrt(x: Array) -> Array:
-    """Return the square root.
+    """Return the square root, with the derivative 0 at 0 instead of ∞.
 
-    At 0 its slope is 0, as a distance has no better one, and higher derivatives are NaN.
+    That suits a distance between equal points. Higher derivatives there are NaN.
     """
     return jnp.sqrt(x)
 
@@ -113,7 +117,10 @@ safe_sqrt.defjvps(_sqrt_jvp)
 
 
 def jacobian(function: Map, x: Array, batch_size: int | None = None) -> Array:
-    """The Jacobian of a map between vectors, by columns or by rows, whichever are fewer."""
+    """Return the Jacobian of a map between vectors, by columns or by rows, whichever are fewer.
+
+    At most `batch_size` of them are computed at once, which bounds the memory.
+    """
     y, push = jax.linearize(function, x)
     if x.size <= y.size:
         return _on_basis(push, x, batch_size).T
@@ -122,12 +129,13 @@ def jacobian(function: Map, x: Array, batch_size: int | None = None) -> Array:
 
 
 def solve_linear(linear: Map, v: Array) -> Array:
-    """linear⁻¹ v, by forming the matrix: the tangent solve of a small `custom_root`."""
+    """Solve `linear(x) = v` by forming the matrix, as the `tangent_solve` of a small root."""
     matrix = jax.jacfwd(linear)(v).reshape(v.size, v.size)
     return jnp.linalg.solve(matrix, v.ravel()).reshape(v.shape)
 
 
 def _on_basis(linear: Map, like: Array, batch_size: int | None) -> Array:
+    """Apply a linear map to each unit vector shaped like `like`, and stack the results as rows."""
     indices = jnp.arange(like.size)
 
     def image(i: Array) -> Array:

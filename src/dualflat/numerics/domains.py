@@ -1,4 +1,8 @@
-"""Sets of allowed values, for parameters and for observations."""
+"""Sets of allowed values for parameters and observations, and the checks against them.
+
+A concrete value outside its domain raises `DomainError`, which names the first bad entry. Under
+`jit` nothing can be raised, so that entry becomes NaN.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,24 +22,32 @@ from dualflat.numerics.linalg import leading
 
 @dataclass(frozen=True)
 class Domain:
-    """A set of scalars, vectors or matrices. `contains` takes NumPy and JAX arrays alike."""
+    """A set of scalars, vectors or matrices.
+
+    Attributes:
+        description: The words that complete "x must be ..." in an error message.
+        contains: Maps a NumPy or JAX batch of elements to whether each lies in the set.
+        ndim: The number of axes of one element: 0, 1 or 2.
+        bounds: The two ends of a set of scalars that can be summed or integrated over.
+        is_discrete: Whether expectations over the set are sums.
+        is_periodic: Whether its elements are angles, so that its `bounds` are one point of a
+            circle.
+    """
 
     description: str
     contains: Callable[[Any], Any]
     ndim: int = 0
     bounds: tuple[Any, Any] | None = None
-    """For a set of scalars that can be summed or integrated over, its ends."""
     is_discrete: bool = False
     is_periodic: bool = False
-    """Whether its elements are angles, so that its `bounds` are one point of a circle."""
 
     @property
     def is_counts(self) -> bool:
-        """Whether it is the integers between its `bounds`."""
+        """Return whether the set is the integers between its `bounds`."""
         return self.is_discrete and self.bounds is not None
 
     def batch_shape(self, value: Any, name: str) -> tuple[int, ...]:
-        """The axes of `value` that come before those of one element."""
+        """Return the axes of `value` before those of one element, whose shape is checked."""
         rank = value.ndim - self.ndim
         batch, element = value.shape[:rank], value.shape[rank:]
         if value.ndim < self.ndim or 0 in element or len(set(element)) > 1:
@@ -46,7 +58,7 @@ class Domain:
         return batch
 
     def guard(self, value: Any, name: str) -> Any:
-        """The value, if it is inside. Otherwise an error, or NaN if the value is traced."""
+        """Return the value if it is in the set. If not, raise, or give NaN if it is traced."""
         self.batch_shape(value, name)
         if not is_concrete(value):
             return poison(value, self.contains(jax.lax.stop_gradient(value)))
@@ -63,11 +75,12 @@ class Domain:
 
 
 def first_index(flags: ArrayLike) -> tuple[int, ...]:
+    """Return the index of the first true entry."""
     return tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
 
 
 def culprit(value: ArrayLike, is_bad: ArrayLike) -> str:
-    """The first bad member of a batch, and its place, for a message."""
+    """Describe the first bad member of a batch for a message, as in "-1.0 at index 3"."""
     index = first_index(is_bad)
     place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
     with np.printoptions(threshold=20):
@@ -76,7 +89,10 @@ def culprit(value: ArrayLike, is_bad: ArrayLike) -> str:
 
 @lazy_jit
 def poison(value: Any, valid: Any) -> Any:
-    """NaN for the members of a batch that are not valid. A factor reaches the gradient too."""
+    """Return the batch with NaN for its members that are not `valid`.
+
+    It multiplies by NaN, so that the gradient is NaN too. With `where`, that would be a silent 0.
+    """
     flags = jnp.multiply(valid, 1.0)
     factor = flags / flags  # JAX 0.10.1 cannot map a `where` of two scalars over explicit axes.
     return value * leading(factor, value)
@@ -87,7 +103,7 @@ def _is_count(x: Array) -> Array:
 
 
 def slack(x: Array) -> float:
-    """How closely an equation between entries must hold: as if they had passed through float32."""
+    """Return the tolerance of a constraint such as sum 1. It admits data stored in float32."""
     return max(1e-6, 8 * float(jnp.finfo(x.dtype).eps))
 
 
@@ -96,6 +112,7 @@ def _on_simplex(x: Array) -> Array:
 
 
 def _is_symmetric(x: Array) -> Array:
+    """Test symmetry, with a tolerance that follows the units of each row and column."""
     scale = abs(x.diagonal(0, -2, -1)) ** 0.5
     allowed = 16 * slack(x) * (abs(x) + scale[..., None] * scale[..., None, :])
     return (abs(x - x.mT) <= allowed).all((-2, -1))
@@ -108,20 +125,24 @@ def _is_definite(x: Array) -> Array:
 
 @lazy_jit
 def _is_semidefinite(x: Array) -> Array:
+    """Test that no eigenvalue is negative by more than the rounding of the largest."""
     values = jnp.linalg.eigvalsh(jnp.where(jnp.isfinite(x), x, 0))
     rounding = 8 * x.shape[-1] * jnp.finfo(x.dtype).eps * values[..., -1]
     return _is_symmetric(x) & (values[..., 0] >= -rounding)
 
 
 def between(lower: float, upper: float, description: str) -> Domain:
+    """Return the open interval between two numbers."""
     return Domain(description, lambda x: (x > lower) & (x < upper), bounds=(lower, upper))
 
 
 def counts_up_to(limit: ArrayLike, description: str) -> Domain:
+    """Return the set of the integers from 0 to `limit`."""
     return Domain(description, lambda x: _is_count(x) & (x <= limit), 0, (0, limit), True)
 
 
 def vectors(entries: Domain) -> Domain:
+    """Return the set of vectors whose entries all lie in a set of scalars."""
     return replace(entries, contains=lambda x: entries.contains(x).all(-1), ndim=1, bounds=None)
 
 
@@ -148,6 +169,6 @@ POSITIVE_SEMIDEFINITE = Domain("symmetric and positive semidefinite", _is_semide
 
 
 def check_positive(value: Any, name: str) -> None:
-    """For an option that is a number, a schedule or `None`."""
+    """Raise `DomainError` unless an option is positive. `None` and schedules are accepted."""
     if value is not None and not callable(value) and is_concrete(value) and not value > 0:
         raise DomainError(f"`{name}` must be positive, got {value}.")

@@ -1,4 +1,10 @@
-"""JAX's checking flags are for the user's code. Ours broadcasts, mixes dtypes, and fails by NaN."""
+"""Running the public interface under JAX's default settings, whatever checks the user has set.
+
+A user may turn on `jax_debug_nans`, or strict rules for broadcasting and dtype promotion. The
+library's code broadcasts, mixes dtypes and signals failure by NaN, so those checks would stop it.
+Each package therefore passes what it exports through `exported`, which restores the defaults for
+the duration of each call.
+"""
 
 import inspect
 import sys
@@ -23,7 +29,10 @@ _unchecked: WeakSet[Callable[..., object]] = WeakSet()
 
 
 def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function under JAX's default rules, and so too an optimizer that it returns."""
+    """Wrap a function to run under JAX's default settings, with its equations marked as ours.
+
+    If it returns an optax optimizer, that optimizer's `init` and `update` are wrapped too.
+    """
     if function in _unchecked:
         return function
 
@@ -41,6 +50,7 @@ def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _set_to(values: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Return a context in which each of JAX's flags has the value that it is paired with."""
     with ExitStack() as stack:
         for flag, value in values:
             stack.enter_context(flag(value))
@@ -48,9 +58,10 @@ def _set_to(values: list[tuple[Any, Any]]) -> Iterator[None]:
 
 
 def exported(value: Any, names: Collection[str]) -> Any:
-    """What a package exports for a value: a function is `unchecked`, and so are classes' members.
+    """Return a value as a package should export it: a function is wrapped by `unchecked`.
 
-    That goes for every loaded class with one of the `names`, as a function may return any.
+    The public methods of every loaded class with one of the `names` are wrapped in place too, since
+    a function may return an instance of any of them.
     """
     wanted = frozenset(names)
     for module in [sys.modules[path] for path in list(sys.modules) if path.startswith("dualflat.")]:
@@ -59,13 +70,15 @@ def exported(value: Any, names: Collection[str]) -> Any:
                 _uncheck_members(base)
     if not inspect.isfunction(value):
         return value
-    home = sys.modules[value.__module__]  # Where pickle looks for it.
+    # pickle needs the function in its defining module to be the very object that is exported.
+    home = sys.modules[value.__module__]
     setattr(home, value.__name__, wrapped := unchecked(getattr(home, value.__name__)))
     return wrapped
 
 
 @cache
 def _uncheck_members(owner: type) -> None:
+    """Wrap the public methods and properties of one of the library's classes, in place."""
     if not owner.__module__.startswith("dualflat"):
         return
     for name, member in list(vars(owner).items()):

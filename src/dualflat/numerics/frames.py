@@ -1,4 +1,8 @@
-"""Frames and series of any library, which narwhals asks for their dtypes, nulls and labels."""
+"""Data frames and series of any library: recognising them, and checking their labels.
+
+pandas, Polars and Arrow are all read through narwhals. The library pairs arrays by position, where
+pandas would align them by label. The checks here refuse inputs for which the two would differ.
+"""
 
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -15,11 +19,12 @@ if TYPE_CHECKING:
 
 
 def as_frame(value: object) -> "nw.DataFrame | nw.Series | None":
-    """narwhals' view of a frame or a series, and `None` for anything else."""
+    """Return narwhals' view of a data frame or a series, and `None` for anything else."""
     if value is None or isinstance(value, np.ndarray | jax.Array | Number | Sequence):
         return None
     import narwhals as nw  # Only now, since most programs have no frames.
 
+    # narwhals takes no repeated column names, and only Arrow's chunked containers.
     native = nw.to_native(value, pass_through=True)
     if nw.dependencies.is_pandas_like_dataframe(native) and not native.columns.is_unique:
         native = native.set_axis([f"{name} ({i})" for i, name in enumerate(native)], axis=1)
@@ -32,16 +37,16 @@ def as_frame(value: object) -> "nw.DataFrame | nw.Series | None":
 
 
 def is_missing(item: object) -> bool:
-    """Whether one entry is a gap: `None`, NaN, NaT, pandas' NA or NumPy's `masked`."""
+    """Return whether one entry is missing: `None`, NaN, NaT, pandas' NA or NumPy's `masked`."""
     if isinstance(item, Number | np.generic):
         return bool(item != item)
     pandas = sys.modules.get("pandas")
-    is_pandas_gap = pandas is not None and (item is pandas.NA or item is pandas.NaT)
-    return is_pandas_gap or item is None or item is np.ma.masked
+    is_pandas_missing = pandas is not None and (item is pandas.NA or item is pandas.NaT)
+    return is_pandas_missing or item is None or item is np.ma.masked
 
 
 def axis_labels(value: object) -> tuple["Index | None", list | None]:
-    """The labels of its rows and those of its columns, where it has them."""
+    """Return a value's row index and its column names, with `None` for any that it lacks."""
     if (frame := as_frame(value)) is None:
         return None, None
     import narwhals as nw
@@ -50,12 +55,17 @@ def axis_labels(value: object) -> tuple["Index | None", list | None]:
 
 
 def columns_of(value: object) -> tuple[str, ...] | None:
+    """Return a data frame's column names as strings, and `None` for anything else."""
     columns = axis_labels(value)[1]
     return None if columns is None else tuple(map(str, columns))
 
 
 def common_index(values: Mapping[str, object]) -> "Index | None":
-    """The labels of the rows, on which all the values that have any must agree."""
+    """Return the pandas index that the named values share, or `None` if none has one.
+
+    Raises:
+        ValueError: If two of them have different indexes.
+    """
     indexes = [(name, axis_labels(value)[0]) for name, value in values.items()]
     labelled = [(name, index) for name, index in indexes if index is not None]
     for name, index in labelled[1:]:
@@ -68,7 +78,7 @@ def common_index(values: Mapping[str, object]) -> "Index | None":
 
 
 def check_paired(values: Mapping[str, object]) -> None:
-    """Refuse values that are broadcast together, if their labels would pair other entries."""
+    """Refuse named values that will be broadcast together, if their labels do not line up."""
     if len(values) < 2:
         return
     frames = {name: frame for name, a in values.items() if (frame := as_frame(a)) is not None}
@@ -82,7 +92,10 @@ def check_paired(values: Mapping[str, object]) -> None:
 
 
 def check_same_order(one: Collection, other: Collection, first: str, second: str) -> None:
-    """Refuse the same labels in two orders. `first` and `second` name them, each with its verb."""
+    """Refuse two lists of the same labels in different orders.
+
+    `first` and `second` name them in the message, each with its verb, as in "The start is".
+    """
     if list(one) != list(other) and set(one) == set(other):
         raise ValueError(
             f"{first} labelled {list(one)}, but {second} in the order {list(other)}. "

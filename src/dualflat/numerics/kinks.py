@@ -1,7 +1,9 @@
-"""A search along a line for a kink, a jump or an edge of a log-density, which autodiff cannot see.
+"""A search along a line for a kink, a jump or an edge of a log-density.
 
-Over a cell, the change of a smooth function is the integral of its slope. The cells where that
-fails most are halved again and again. A mismatch that survives the halving is a discontinuity.
+Score matching needs a smooth density on the whole line, and autodiff cannot tell that it is not: it
+gives |x| a second derivative of 0. But over a cell of a grid, the change of a smooth function is
+the integral of its slope. The cells where the trapezoidal rule misses that by most are bisected
+again and again. A mismatch that survives the bisection is a discontinuity.
 """
 
 from collections.abc import Callable
@@ -15,20 +17,21 @@ from dualflat.numerics.derivatives import slope
 from dualflat.numerics.linalg import epsilon
 
 _GRID = 1e-3 * np.sinh(np.linspace(-21, 21, 512))
-"""Out to 7e5 on both sides, in cells that are 9% of their distance from 0."""
+"""The grid reaches 7e5 on both sides, in cells that are 9% of their distance from 0."""
 _SUSPECTS = 16
+"""This many cells are bisected. More would find a small kink among steeper smooth parts."""
 _NEGLIGIBLE = 30
 """A discontinuity does no harm where the log-density is lower by this much than it is at 0."""
 
 
 def find_kink(log_density: Callable[[Array], Array], dtype: jnp.dtype) -> Array:
-    """A place at which a function of one number, or its slope, jumps. It is NaN if none is found.
+    """Return a point at which a function of one number, or its slope, jumps, or else NaN.
 
-    The search is finest near 0, and takes 1 for the scale of the argument.
+    The search is finest near 0, and assumes that the argument has a scale of about 1.
     """
 
     def jets(s: Array) -> Array:
-        """The place, and the function and two of its derivatives there, along a first axis."""
+        """Stack the point s, the function's value there, and its first two derivatives."""
         value, first = jax.jvp(log_density, (s,), (jnp.ones_like(s),))
         return jnp.stack([s, value, first, slope(slope(log_density))(s)]).astype(dtype)
 
@@ -60,9 +63,10 @@ def find_kink(log_density: Callable[[Array], Array], dtype: jnp.dtype) -> Array:
 
 
 def _mismatch(low: Array, high: Array, scales: Array) -> Array:
-    """How far the trapezoidal rule misses the change of the value or of the slope over each cell.
+    """Return how far the trapezoidal rule misses the change of value or slope over each cell.
 
-    It is infinite where the support ends nearby. Further out, an end is taken for an overflow.
+    `low` and `high` stack (point, value, slope, second derivative) at the cells' ends. The result
+    is infinite where the support ends near 0. Further out, an end is taken for an overflow.
     """
     misses = (high - low)[1:3] - (high[0] - low[0]) * (high + low)[2:] / 2
     rounding = 1e3 * epsilon(low) * (abs(low) + abs(high))[1:3]

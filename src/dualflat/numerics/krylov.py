@@ -1,4 +1,8 @@
-"""Solving with an operator that is known only through its products."""
+"""Krylov methods, for a linear operator that is known only through its products with vectors.
+
+This file has preconditioned conjugate gradients, generalised conjugate residuals, leading
+eigenpairs by LOBPCG, and randomised estimates of an operator's diagonal and of its rounding error.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,26 +21,40 @@ from dualflat.numerics.tolerances import acceptance_tolerance, rank_tolerance
 
 Linear = Callable[[Array], Array]
 
-MEMORY = 2**14  # Entries of earlier residuals. More would cost more than a cheap product.
+MEMORY = 2**14
+"""Conjugate gradients keep this many entries of earlier residuals, to reorthogonalise against.
+
+More would help ill-conditioned problems, but would cost more than a cheap product does.
+"""
 
 
 class Krylov(NamedTuple):
+    """The result of conjugate gradients.
+
+    Attributes:
+        solution: The last iterate.
+        residual: The residual's length in the preconditioner's norm, relative to the right-hand
+            side's.
+        direction: The next search direction, or the one that showed the operator to be indefinite.
+        is_indefinite: Whether the operator's curvature along `direction` was not positive.
+        steps: The number of products that were taken.
+    """
+
     solution: Array
     residual: Array
-    """The residual's length in the preconditioner's norm, relative to the right-hand side's."""
     direction: Array
-    """The last one that was searched."""
     is_indefinite: Array
-    """Whether the operator failed to curve upwards along it."""
     steps: Array
 
 
 class _Carry(NamedTuple):
+    """The state of conjugate gradients. `square` is the residual's squared preconditioned norm."""
+
     result: Krylov
     residual: Array
     square: Array
     earlier: tuple[Array, Array]
-    """The first residuals, and rows that give a vector's components along them."""
+    """These are the first residuals, and rows that give a vector's components along them."""
 
 
 def conjugate_gradient(
@@ -48,21 +66,25 @@ def conjugate_gradient(
     max_steps: ArrayLike,
     weigh: Linear = lambda v: v,
 ) -> Krylov:
-    """operator⁻¹ rhs, for an operator that is symmetric in the inner product a·weigh(b).
+    """Solve `operator(x) = rhs` by preconditioned conjugate gradients, to a relative `tolerance`.
 
-    Unlike the solvers of JAX and lineax, it ends at negative curvature, after a last step that
-    counts it as positive. So the solution always has a positive product with `rhs`. It also keeps
-    the residuals orthogonal as far as memory allows, which ill-conditioned problems need.
+    The operator must be symmetric in the inner product a·weigh(b). Unlike the solvers of JAX and
+    lineax, this one stops at negative curvature, after a last step that counts it as positive. So
+    the solution always has a positive product with `rhs`, as a descent direction needs. It also
+    reorthogonalises the residuals as far as `MEMORY` allows, which ill-conditioned problems need.
     """
 
     def remember(earlier: Any, index: Any, residual: Array) -> tuple[Array, Array, Any]:
-        guess = precondition(residual)
-        weighed = weigh(guess)
+        """Precondition a residual, and store it in `earlier` if there is still room."""
+        preconditioned = precondition(residual)
+        weighed = weigh(preconditioned)
         square = jnp.abs(matmul(residual, weighed))
         rows = zip(earlier, (residual, weighed / or_one(square)), strict=True)
-        return guess, square, tuple(array.at[index].set(row, mode="drop") for array, row in rows)
+        stored = tuple(array.at[index].set(row, mode="drop") for array, row in rows)
+        return preconditioned, square, stored
 
     def advance(carry: _Carry) -> _Carry:
+        """Step to the minimum along the direction, and make the next direction conjugate to it."""
         before, steps = carry.result, carry.result.steps + 1
         direction, image = before.direction, operator(before.direction)
         curvature = matmul(image, weigh(direction))
@@ -70,11 +92,12 @@ def conjugate_gradient(
         is_convex = (curvature > 0) & (size < jnp.inf)
         residual = carry.residual - jnp.where(is_convex, size * image, 0)
         residual -= is_convex * matmul(matmul(carry.earlier[1], residual), carry.earlier[0])
-        guess, square, earlier = remember(carry.earlier, steps, residual)
+        preconditioned, square, earlier = remember(carry.earlier, steps, residual)
+        conjugate = preconditioned + square / carry.square * direction
         after = Krylov(
             solution=before.solution + jnp.where(size < jnp.inf, size, 0) * direction,
             residual=jnp.sqrt(square / first_square),
-            direction=jnp.where(is_convex, guess + square / carry.square * direction, direction),
+            direction=jnp.where(is_convex, conjugate, direction),
             is_indefinite=~is_convex,
             steps=steps,
         )
@@ -85,19 +108,19 @@ def conjugate_gradient(
         return (state.residual > tolerance) & ~state.is_indefinite & (state.steps < max_steps)
 
     blank = jnp.zeros((max(1, min(rhs.size, MEMORY // rhs.size)), rhs.size), rhs.dtype)
-    guess, first_square, earlier = remember((blank, blank), 0, rhs)
-    left = first_square / or_one(first_square)
-    first = Krylov(jnp.zeros_like(rhs), left, guess, jnp.array(False), jnp.int32(0))
+    preconditioned, first_square, earlier = remember((blank, blank), 0, rhs)
+    relative = first_square / or_one(first_square)  # 1, or 0 if there is nothing to solve.
+    first = Krylov(jnp.zeros_like(rhs), relative, preconditioned, jnp.array(False), jnp.int32(0))
     return jax.lax.while_loop(unfinished, advance, _Carry(first, rhs, first_square, earlier)).result
 
 
 def conjugate_residual(
     operator: Linear, rhs: Array, precondition: Linear, *, goal: ArrayLike, max_steps: int
 ) -> Array:
-    """operator⁻¹ rhs by generalised conjugate residuals, until the residual's length is `goal`.
+    """Solve `operator(x) = rhs` by generalised conjugate residuals, to a residual length of `goal`.
 
-    The operator need not be symmetric, nor the preconditioner linear, so both may be estimates. It
-    runs in Python if `rhs` is NumPy's.
+    The operator need not be symmetric, nor the preconditioner linear, so both may be estimates. The
+    loop runs in Python if `rhs` is a NumPy array.
     """
     xp = namespace(rhs)
 
@@ -122,10 +145,11 @@ def conjugate_residual(
 
 
 def estimate_diagonal(operator: Linear, like: Array, rounds: int = 3) -> Array:
-    """A stand-in for the diagonal of a positive semidefinite operator, from 8 products a round.
+    """Estimate the diagonal of a positive semidefinite operator, as a preconditioner.
 
-    It is the scaling that gives each row length 1. Unlike Hutchinson's estimate it cannot be
-    negative, and it too is exact for a diagonal operator.
+    This is matrix-free equilibration: it finds the scaling that gives each row length 1, from 8
+    products in each round. Unlike Hutchinson's estimate it cannot be negative. It is exact for a
+    diagonal operator.
     """
 
     def refine(scale: Array, seed: Array) -> tuple[Array, None]:
@@ -138,14 +162,14 @@ def estimate_diagonal(operator: Linear, like: Array, rounds: int = 3) -> Array:
 
 
 class Response(NamedTuple):
-    """For each output of a linear map, how it answers to random inputs of size 1."""
+    """The typical size and rounding error of each output of a linear map, for inputs of size 1."""
 
     size: Array
     rounding: Array
 
     @property
     def is_lost(self) -> Array:
-        """Whether its terms cancel, so that only rounding is left."""
+        """Return which outputs are only rounding error, because their terms cancel."""
         return self.size <= 16 * self.rounding
 
 
@@ -160,9 +184,10 @@ def respond(linear: Linear, like: Array) -> Response:
 
 
 def _probes(seed: ArrayLike, count: int, like: Array) -> Array:
-    """Scrambled rows with mean square 1 in each column. Mere signs would cancel in a row (1, −1).
+    """Return `count` pseudo-random vectors as rows, with a mean square of 1 in each column.
 
-    They are hashed from their indices, as `jax.random` takes longer to compile than most operators.
+    Their sizes vary, since plain signs would often cancel exactly in a row such as (1, −1). They
+    are hashed from their indices, as `jax.random` takes longer to compile than most operators.
     """
     bits = jnp.arange(count * like.size, dtype=jnp.uint32).reshape(count, -1)
     for _ in range(3):
@@ -181,9 +206,11 @@ def _root_mean_square(rows: Array) -> Array:
 def leading_eigenpairs(
     operator: Linear, vector: jax.ShapeDtypeStruct, count: int
 ) -> tuple[Array, Array]:
-    """Return the leading eigenpairs of a symmetric operator, by LOBPCG. A failure raises an error,
-    or gives NaN under `jit`.
+    """Return the `count` largest eigenvalues of a symmetric operator, and their eigenvectors.
+
+    The method is Knyazev's LOBPCG. A failure raises `ConvergenceError`, or gives NaN under `jit`.
     """
+    # A few spare vectors speed up the convergence of the last ones that are wanted.
     start = jax.random.normal(jax.random.key(0), (vector.size, count + 4), vector.dtype)
     values, axes = _lobpcg(operator, start, count)
     if is_concrete(values) and jnp.isnan(values).any():
@@ -193,6 +220,7 @@ def leading_eigenpairs(
 
 @lazy_jit
 def _lobpcg(operator: Linear, start: Array, count: int) -> tuple[Array, Array]:
+    """Run LOBPCG from the columns of `start`, and return NaN unless the residuals are small."""
     from jax.experimental.sparse.linalg import lobpcg_standard  # It is slow to import.
 
     multiply = jax.vmap(operator, 1, 1)
@@ -200,5 +228,5 @@ def _lobpcg(operator: Linear, start: Array, count: int) -> tuple[Array, Array]:
     values, axes, _ = lobpcg_standard(multiply, start, m=300, tol=tolerance)
     values, axes = values[:count], axes[:, :count]
     error = jnp.linalg.norm(multiply(axes) - values * axes, axis=0).max()
-    is_found = error <= acceptance_tolerance(start) * jnp.abs(values).max()
-    return poison(values, is_found), poison(axes, is_found)
+    has_converged = error <= acceptance_tolerance(start) * jnp.abs(values).max()
+    return poison(values, has_converged), poison(axes, has_converged)

@@ -1,7 +1,8 @@
-"""Conjugate gradients for many columns at once, and the functions of a matrix that they reveal.
+"""Conjugate gradients for many columns at once, and matrix functions from the same iterations.
 
-The residuals are Lanczos vectors, so one solve of M x = v also gives f(M) v for any smooth f (Saad,
-Iterative Methods for Sparse Linear Systems, section 6.7.3). It runs on NumPy.
+The residuals of conjugate gradients are Lanczos vectors, so one solve of M x = v also gives f(M) v
+for any smooth f (Saad, Iterative Methods for Sparse Linear Systems, section 6.7.3). `probing.py`
+uses this for M^(−½) v, and for vᵀ log(M) v in its estimate of log det M. It runs on NumPy.
 """
 
 from collections.abc import Callable
@@ -16,57 +17,69 @@ from dualflat.numerics.tolerances import rank_tolerance
 Product = Callable[[np.ndarray], np.ndarray]
 
 _SOLVE_TOLERANCE = 1e-10
-"""The relative residual of a solve. One Newton step then finds the minimum of a quadratic."""
-_TOLERANCE = 1e-7
-"""That of a function of M, and the relative error of its derivative. The error of vᵀ f(M) v is its
-square. A gradient's error, in standard errors, is about ten times as large."""
+"""A plain solve has this relative residual, so one Newton step minimises a quadratic."""
+_FUNCTION_TOLERANCE = 1e-7
+"""A solve for a function of M has this relative residual. Each digit more costs iterations.
+
+The error of vᵀ f(M) v is about its square, and that of the derivative about the same as it. A
+gradient's error, in standard errors, is about ten times as large.
+"""
 
 
 class SlowConvergenceError(ConvergenceError):
-    """Conjugate gradients have used up the steps that they were worth."""
+    """Conjugate gradients have reached their limit of steps, so a direct method may be quicker."""
 
 
 class Lanczos:
-    """The solution of M X = V for a symmetric M with a diagonal of about 1.
+    """A run of conjugate gradients on M X = V, for a symmetric M with a diagonal of about 1.
 
-    Everything here is NaN if M is not positive definite along the directions that were searched.
+    Each column has its own recurrence. All results are NaN if M is not positive definite along the
+    directions that were searched.
+
+    Args:
+        product: The map from X to M X.
+        rhs: The columns V.
+        max_steps: The number of steps after which `SlowConvergenceError` is raised.
+        keep_basis: Whether to store the Lanczos vectors. Without them, only `solution` is
+            available.
     """
 
     def __init__(self, product: Product, rhs: np.ndarray, max_steps: int, keep_basis: bool = True):
         squares = np.einsum("ij,ij->j", rhs, rhs)
         self.lengths, self.solution = np.sqrt(squares), np.zeros_like(rhs)
-        tolerance = _TOLERANCE if keep_basis else _SOLVE_TOLERANCE
+        tolerance = _FUNCTION_TOLERANCE if keep_basis else _SOLVE_TOLERANCE
         goal, residual, direction = tolerance**2 * squares, rhs, rhs
         self._basis: list[np.ndarray] = []
         self._steps: list[tuple[np.ndarray, np.ndarray]] = []
-        while (is_open := squares > goal).any() or not self._steps:
+        while (is_active := squares > goal).any() or not self._steps:
             if len(self._steps) == max_steps:
                 raise SlowConvergenceError(f"A solve did not converge in {max_steps} steps.")
             image = product(direction)
             curvatures = np.einsum("ij,ij->j", direction, image)
             is_convex = curvatures > rank_tolerance(rhs) * squares
-            rates = np.where(is_open, np.where(is_convex, curvatures, np.nan) / or_one(squares), 1)
+            curvatures = np.where(is_convex, curvatures, np.nan)
+            rates = np.where(is_active, curvatures / or_one(squares), 1)  # 1 / CG's step length.
             if keep_basis:
-                self._basis.append((residual * (is_open / or_one(np.sqrt(squares)))).T.copy())
-            self.solution += direction * (is_open / rates)
-            residual = residual - image * (is_open / rates)
+                self._basis.append((residual * (is_active / or_one(np.sqrt(squares)))).T.copy())
+            self.solution += direction * (is_active / rates)
+            residual = residual - image * (is_active / rates)
             before, squares = squares, np.einsum("ij,ij->j", residual, residual)
             ratios = (squares > goal) * squares / or_one(before)
             direction = residual + direction * ratios
             self._steps.append((rates, ratios))
 
     def applied(self, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """f(M) V, for a function of the eigenvalues."""
+        """Return f(M) V, where `function` applies f to an array of eigenvalues."""
         values, axes, parts = self._spectrum
         return self._combined(axes @ (function(values) * parts)[..., None])[..., 0].T
 
     def logarithms(self) -> np.ndarray:
-        """vᵀ log(M) v for each column v."""
+        """Return vᵀ log(M) v for each column v, by Lanczos quadrature."""
         values, _, parts = self._spectrum
         return np.sum(parts**2 * np.log(values), 1)
 
     def logarithm_roots(self) -> np.ndarray:
-        """For each v, a matrix A for which its `logarithms` changes by trace(Aᵀ dM A).
+        """Return, for each v, a matrix A such that vᵀ log(M) v changes by trace(Aᵀ dM A).
 
         By Daleckii and Krein's formula the derivative holds the divided differences of log. Their
         matrix is positive definite and of low numerical rank, so each v needs only a few columns.
@@ -76,14 +89,17 @@ class Lanczos:
             return np.nan * self.solution.T[..., None]
         gaps = values[..., None] / values[:, None] - 1
         quotients = np.where(gaps == 0, 1, np.log1p(gaps) / or_one(gaps)) / values[:, None]
-        weights, turns = np.linalg.eigh(parts[..., None] * quotients * parts[:, None])
-        rank = np.sum(weights > _TOLERANCE * weights[:, -1:], 1).max(initial=1)
-        roots = turns[..., -rank:] * np.sqrt(abs(weights[:, None, -rank:]))
+        weights, vectors = np.linalg.eigh(parts[..., None] * quotients * parts[:, None])
+        rank = np.sum(weights > _FUNCTION_TOLERANCE * weights[:, -1:], 1).max(initial=1)
+        roots = vectors[..., -rank:] * np.sqrt(abs(weights[:, None, -rank:]))
         return self._combined(axes @ roots)
 
     @cached_property
     def _spectrum(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each column: the Ritz values, their vectors in the basis, and its parts on those."""
+        """Diagonalise each column's tridiagonal Lanczos matrix, which the CG coefficients give.
+
+        Return its eigenvalues (the Ritz values), its eigenvectors, and v's components along those.
+        """
         rates, ratios = np.transpose(self._steps, (1, 2, 0))
         index = np.arange(len(self._steps))
         lower = np.zeros((*rates.shape, len(index)))
@@ -95,5 +111,5 @@ class Lanczos:
         return values if is_definite else np.nan * values, axes, axes[:, 0] * self.lengths[:, None]
 
     def _combined(self, weights: np.ndarray) -> np.ndarray:
-        """Sums of each column's basis, for weights of shape (columns, steps, sums)."""
+        """Combine each column's Lanczos vectors, with weights of shape (columns, steps, sums)."""
         return np.stack(self._basis, 1).mT @ weights

@@ -1,8 +1,8 @@
 """Small pieces of linear algebra, for NumPy and JAX arrays alike.
 
-The driver's own arithmetic is on a few small arrays, and compiling it would take far longer than
-running it. So it is written once for both libraries: it runs in NumPy when its values are
-concrete, and in JAX under `jit` and `vmap`.
+A solver's bookkeeping is on a few small arrays, and compiling it would take far longer than running
+it. So it is written once for both libraries: it runs in NumPy when its values are concrete, and in
+JAX under `jit` and `vmap`.
 """
 
 from collections.abc import Callable
@@ -25,21 +25,22 @@ class HasDType(Protocol):
 
 
 def namespace(*arrays: Any) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    """Return `jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` at full precision, which accelerators lower by default."""
+    """Return `a @ b` at full precision, which accelerators lower by default."""
     return a @ b if namespace(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
+    """Return `jnp.einsum` at full precision."""
     return jnp.einsum(subscripts, *operands, precision="highest")
 
 
 def inverse_cholesky(matrix: Any) -> Array:
-    """The upper triangle U with Uᵀ matrix U = I, or NaN if the matrix is not positive definite."""
+    """Return the upper triangle U with Uᵀ matrix U = I, or NaN unless it is positive definite."""
     if namespace(matrix) is jnp:
         identity = jnp.eye(len(matrix), dtype=matrix.dtype)
         lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
@@ -48,7 +49,7 @@ def inverse_cholesky(matrix: Any) -> Array:
 
 
 def cholesky_solver(matrix: Any) -> Callable[[Array], Array]:
-    """v ↦ matrix⁻¹ v, or NaN if the matrix is not positive definite."""
+    """Factor a matrix, and return v ↦ matrix⁻¹ v. That is NaN unless it is positive definite."""
     if namespace(matrix) is jnp:
         return partial(jax.scipy.linalg.cho_solve, jax.scipy.linalg.cho_factor(matrix))
     lower = _cholesky(matrix)
@@ -61,6 +62,7 @@ def cholesky_solver(matrix: Any) -> Callable[[Array], Array]:
 
 
 def _cholesky(matrix: np.ndarray) -> np.ndarray:
+    """Return the Cholesky factor, or NaN, as JAX does, where NumPy would raise an error."""
     try:
         return np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
@@ -68,7 +70,7 @@ def _cholesky(matrix: np.ndarray) -> np.ndarray:
 
 
 def solve_definite(matrix: Array, v: Array) -> Array:
-    """matrix⁻¹ v, or NaN unless it is positive definite.
+    """Return matrix⁻¹ v, or NaN unless the matrix is positive definite.
 
     A tiny system is solved by elimination in line, since a library call for each member of a batch
     would cost far more than the arithmetic.
@@ -84,37 +86,41 @@ def solve_definite(matrix: Array, v: Array) -> Array:
 
 
 def leading(x: Array, like: Array) -> Array:
-    """`x`, shaped to broadcast against the first axes of `like`."""
+    """Append axes of length 1 to `x`, so that it broadcasts against the first axes of `like`."""
     return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
 
 
 def norm(v: Array) -> Array:
-    """The Euclidean length along the last axis."""
+    """Return the Euclidean length along the last axis."""
     return namespace(v).sqrt((v**2).sum(-1))
 
 
 def epsilon(x: HasDType) -> float:
+    """Return the machine epsilon of an array's dtype."""
     return float(jnp.finfo(x.dtype).eps)
 
 
 def huge(x: HasDType) -> float:
-    """A size whose square is about to overflow."""
+    """Return a number whose square is close to overflowing: about 1e139 in float64."""
     return float(jnp.finfo(x.dtype).max) ** 0.45
 
 
 def or_one(x: Any) -> Array:
-    """`x` where it is positive and 1 elsewhere: a safe divisor."""
+    """Return `x` where it is positive and 1 elsewhere, as a safe divisor."""
     return namespace(x).where(x > 0, x, 1)
 
 
 def diagonal_scale(matrix: Array | np.ndarray) -> Array:
-    """The units in which each diagonal entry of a symmetric matrix is ±1 or 0."""
+    """Return s = √|diagonal|, or 1 where that is 0. Dividing by s sᵀ gives a unit diagonal."""
     xp = namespace(matrix)
     return or_one(xp.sqrt(xp.abs(matrix.diagonal(0, -2, -1))))
 
 
 def scaled_eigh(matrix: Array) -> tuple[Array, Array, Array]:
-    """The eigenvalues and eigenvectors in the units of `diagonal_scale`, and those units."""
+    """Return the eigenvalues and eigenvectors of matrix / (s sᵀ), and s = `diagonal_scale(matrix)`.
+
+    With this scaling, which eigenvalues are small does not depend on the units of the coordinates.
+    """
     scale = diagonal_scale(matrix)
     scaled = finite_part(matrix / scale[..., None, :] / scale[..., None])
     values, axes = namespace(matrix).linalg.eigh(scaled)
@@ -122,29 +128,30 @@ def scaled_eigh(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 def signed_root(matrix: Array, rounding: float) -> tuple[Array, Array]:
-    """The values of `scaled_eigh`, and rows R with matrix = Rᵀ sign(values) R.
+    """Return the eigenvalues of `scaled_eigh`, and R with matrix = Rᵀ diag(sign(values)) R.
 
-    Values below `rounding` times the largest become 0.
+    Eigenvalues smaller than `rounding` times the largest are set to 0.
     """
     xp = namespace(matrix)
     values, axes, scale = scaled_eigh(matrix)
     values = xp.where(abs(values) > rounding * abs(values).max(-1, keepdims=True), values, 0)
-    # A row of zeros has no unit in which the rounding of the eigenvectors would be small.
+    # A zero row of the matrix must give exact zeros, since no scale makes their rounding small.
     units = scale * matrix.any(-1)
     return values, xp.sqrt(abs(values))[..., None] * axes.mT * units[..., None, :]
 
 
 def finite_part(x: Array) -> Array:
-    """`x` with zeros for NaN and infinity, on which a decomposition would raise or hang."""
+    """Return `x` with zeros for NaN and infinity, on which a decomposition would raise or hang."""
     xp = namespace(x)
     return xp.where(xp.isfinite(x), x, 0)
 
 
 def at_least_tiny(x: Array) -> Array:
+    """Return `x`, raised where needed to the least positive normal float."""
     return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
 
 
 def generic(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    """Fixed numbers of order 1 that share no symmetry with any problem."""
+    """Return fixed pseudo-random numbers of size ½ or more, to break a problem's symmetries."""
     draws = np.random.default_rng(0).standard_normal(shape)
     return (draws + np.sign(draws) / 2).astype(dtype)

@@ -1,6 +1,8 @@
-"""Newton's method for small smooth problems. Solutions are differentiated implicitly.
+"""Newton's method for small smooth problems, with derivatives by the implicit function theorem.
 
-Unlike the driver in `solve`, these solvers compile quickly and nest inside other computations.
+`solve_gradient` inverts the gradient of a convex function, as a Legendre transform needs.
+`invert_power_law` and `invert_by` solve batches of small equations, such as that for a gamma's
+shape. Unlike the driver in `solve`, these compile quickly and nest inside other computations.
 """
 
 from collections.abc import Callable
@@ -29,6 +31,8 @@ _MAX_STEPS = 300
 
 
 class Ending(IntEnum):
+    """The outcome of `solve_gradient`."""
+
     SOLVED = 0
     BAD_START = 1
     NOT_CONVEX = 2
@@ -39,14 +43,17 @@ class Ending(IntEnum):
 def solve_gradient(
     f: Map, target: Array, start: Array, *, convex: bool = True
 ) -> tuple[Array, Array]:
-    """The vector x that minimises f(x) − target·x, or NaN, and the `Ending`.
+    """Solve ∇f(x) = target by minimising f(x) − target·x, and return x and the `Ending`.
 
-    f may be NaN or infinite outside its domain, and constant along some directions.
+    The method is damped Newton with a line search. x is NaN unless it is solved. f may be NaN or
+    infinite outside its domain, and constant along some directions. If `convex`, clearly negative
+    curvature ends the search as `NOT_CONVEX`.
     """
     check_size(start.size, start.size, "The Hessian", "Newton's method needs a smaller problem.")
     f = jax.jit(partial(f))  # So that it is traced and differentiated only once.
 
     def solve_linear(hessian: Map, v: Array) -> Array:
+        """Solve with the Hessian for the implicit derivative, with 1 for its zero eigenvalues."""
         matrix = jax.jacfwd(hessian)(v)
         curvature = _decompose(jax.lax.stop_gradient(matrix))
         null, scale = curvature.axes * curvature.is_flat, curvature.scale
@@ -64,7 +71,11 @@ def solve_gradient(
 
 
 class _Curvature(NamedTuple):
-    """hessian = scale · axes diag(values) axesᵀ · scale, with the values made positive."""
+    """A Hessian as diag(scale) axes diag(values) axesᵀ diag(scale), with the values made positive.
+
+    `is_flat` marks the values at rounding level, and `is_concave` says that one was clearly
+    negative.
+    """
 
     values: Array
     axes: Array
@@ -74,6 +85,7 @@ class _Curvature(NamedTuple):
 
     @property
     def frame(self) -> Array:
+        """Return the matrix F for which F Fᵀ is the inverse of this Hessian."""
         return self.axes / jnp.sqrt(self.values) / self.scale[:, None]
 
 
@@ -86,23 +98,39 @@ def _decompose(hessian: Array) -> _Curvature:
 
 
 class _Iterate(NamedTuple):
+    """The state of Newton's method.
+
+    Attributes:
+        decrement: The Newton decrement of the last step: the gradient's length in the inverse
+            Hessian.
+        flat_at_start: How many directions had no curvature at the start.
+        outcome: An `Ending`, or −1 while running. It is a float, which has an ordinary tangent.
+        probe: Zero until x seems to be the solution, and then a small step that tests it.
+        is_probing: Whether the next iteration is that test.
+    """
+
     x: Array
     steps: Array
     decrement: Array
     flat_at_start: Array
     outcome: Array
-    """−1 while running. It is a float, which has an ordinary tangent."""
     hessian: Array
     probe: Array
-    """Zero until x seems to be the solution, and then a small step that tests it."""
     is_probing: Array
 
 
 def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, Array]:
+    """Take Newton steps until the gradient's error is rounding, and return x and the outcome.
+
+    A small error does not prove a solution, since exp(x) = 0 has one as x falls. So a last
+    iteration takes a further step of the size of that error, and checks that the Hessian hardly
+    changes.
+    """
     eps, value_and_gradient = epsilon(start), jax.jit(jax.value_and_grad(f))
     zero, blank = jnp.zeros((), start.dtype), jnp.zeros_like(start)
 
     def step(state: _Iterate) -> _Iterate:
+        """Take one Newton step with a line search, or judge the solution if this is the probe."""
         x = state.x
         (value, gradient), push = jax.linearize(value_and_gradient, x + state.probe)
         residual = gradient - target
@@ -110,12 +138,12 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
         curvature = _decompose(hessian)
         frame, sizes = curvature.frame, jnp.abs(target) + matmul(jnp.abs(hessian), jnp.abs(x))
         # What is left of the residual at rounding level must not steer the step.
-        pull = matmul(residual, frame)
-        rounding = eps * matmul(sizes, jnp.abs(frame))
-        pull = jnp.where(jnp.abs(pull) > jnp.where(curvature.is_flat, 1e3, 1) * rounding, pull, 0)
-        direction, decrement = -matmul(frame, pull), jnp.linalg.norm(pull)
+        whitened = matmul(residual, frame)
+        rounding = jnp.where(curvature.is_flat, 1e3, 1) * (eps * matmul(sizes, jnp.abs(frame)))
+        whitened = jnp.where(jnp.abs(whitened) > rounding, whitened, 0)
+        direction, decrement = -matmul(frame, whitened), jnp.linalg.norm(whitened)
         noise = eps * (jnp.abs(value) + jnp.sum(sizes * jnp.abs(x)))
-        close = decrement**2 <= 1e3 * noise
+        is_close = decrement**2 <= 1e3 * noise
 
         def along(t: Array) -> Probe:
             there, gradient = value_and_gradient(x + t * direction)
@@ -124,14 +152,16 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
 
         # On the way to infinity the residual also rounds to zero. There, the next step or the
         # rounding of the target would change the curvature by a large factor.
-        curved = frame * ~curvature.is_flat
-        doubt = 2 * eps * target * jnp.sign(generic(x.shape, x.dtype)) - residual
-        stable = jnp.abs(matmul(curved.T, matmul(hessian - state.hessian, curved))).max() < 0.25
+        curved_frame = frame * ~curvature.is_flat
+        perturbation = 2 * eps * target * jnp.sign(generic(x.shape, x.dtype)) - residual
+        relative_change = matmul(curved_frame.T, matmul(hessian - state.hessian, curved_frame))
+        is_stable = jnp.abs(relative_change).max() < 0.25
 
-        finite = jnp.isfinite(value + residual.sum() + hessian.sum())
-        concave = curvature.is_concave & convex
-        stalled = (decrement >= state.decrement) & stable
-        stop = (close & ((decrement == 0) | stalled)) | ~finite | concave | state.is_probing
+        is_finite = jnp.isfinite(value + residual.sum() + hessian.sum())
+        is_concave = curvature.is_concave & convex
+        is_stalled = (decrement >= state.decrement) & is_stable
+        seems_solved = is_close & ((decrement == 0) | is_stalled)
+        stop = seems_solved | ~is_finite | is_concave | state.is_probing
         time = line_search(
             along,
             Probe(zero, zero, zero, -(decrement**2)),
@@ -144,17 +174,14 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
             is_convex=convex,
         ).time
         stop |= (time == 0) | (state.steps == _MAX_STEPS)
-        flat = curvature.is_flat.sum(dtype=x.dtype)
-        flat_at_start = jnp.where(state.steps == 0, flat, state.flat_at_start)
-        regular = finite & (flat <= flat_at_start) & ~curvature.is_concave
+        flat_count = curvature.is_flat.sum(dtype=x.dtype)
+        flat_at_start = jnp.where(state.steps == 0, flat_count, state.flat_at_start)
+        is_regular = is_finite & (flat_count <= flat_at_start) & ~curvature.is_concave
+        verdict = jnp.where(is_regular & is_stable, Ending.SOLVED, Ending.UNREACHABLE)
+        goes_on, is_bad_start = ~stop | (is_regular & is_close), ~is_finite & (state.steps == 0)
         outcome = jnp.select(
-            [state.is_probing, ~stop | (regular & close), concave, ~finite & (state.steps == 0)],
-            [
-                jnp.where(regular & stable, Ending.SOLVED, Ending.UNREACHABLE),
-                -1,
-                Ending.NOT_CONVEX,
-                Ending.BAD_START,
-            ],
+            [state.is_probing, goes_on, is_concave, is_bad_start],
+            [verdict, -1, Ending.NOT_CONVEX, Ending.BAD_START],
             Ending.UNREACHABLE,
         )
         return _Iterate(
@@ -164,7 +191,7 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
             flat_at_start=flat_at_start,
             outcome=outcome.astype(x.dtype),
             hessian=hessian,
-            probe=jnp.where(stop, matmul(curved, matmul(doubt, curved)), 0),
+            probe=jnp.where(stop, matmul(curved_frame, matmul(perturbation, curved_frame)), 0),
             is_probing=stop,
         )
 
@@ -174,7 +201,10 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
 
 
 def invert_power_law(f: Map, target: Array, guess: Array) -> Array:
-    """The x > 0 with f(x) = target, or NaN, for an elementwise f that is close to a power of x."""
+    """Return the x > 0 with f(x) = target, or NaN, for an elementwise f close to a power of x.
+
+    This is Newton's method on log f against log x, which solves an exact power in one step.
+    """
 
     def step(x: Array, target: Array) -> tuple[Array, Array]:
         error, rate = jax.jvp(lambda x: jnp.log(f(x) / target), (x,), (x,))
@@ -184,7 +214,7 @@ def invert_power_law(f: Map, target: Array, guess: Array) -> Array:
 
 
 class InverseTable:
-    """A guess for `invert_power_law` that is good enough for one step to finish.
+    """A lookup table whose guess for `invert_power_law` is good enough for one step to finish.
 
     It interpolates log x against log f(x), and carries on straight beyond the table.
     """
@@ -194,6 +224,7 @@ class InverseTable:
 
     @cached_property
     def _table(self) -> tuple[float, float, np.ndarray]:
+        """Return the start and spacing of an even grid in log f, and log x at its points."""
         log_x = np.linspace(-14, 14, 2**17)
         log_f = np.log(self.f(np.exp(log_x)))
         order = np.argsort(log_f)
@@ -214,7 +245,7 @@ def invert_by(
     guess: Array,
     solve_jacobian: Callable[[Array, Array], Array],
 ) -> Array:
-    """A batch of solutions of f(x) = target, with NaN for those not found.
+    """Solve a batch of equations f(x) = target by iterating `step`, with NaN where that fails.
 
     `step(x, target)` improves them, and flags those that need more steps. `solve_jacobian(x, v)`
     applies the inverse of f's Jacobian. Neither may close over traced values.

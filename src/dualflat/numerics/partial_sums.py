@@ -1,4 +1,8 @@
-"""The masses of a distribution at the nodes of a rule, with their running totals from both ends.
+"""A distribution function, tabulated at the nodes of a quadrature rule or of a sum over counts.
+
+The ranked probability scores integrate a function of P(X < x), so they need it at every node.
+Within each panel of the rule, the density's interpolating polynomial is integrated up to each node.
+Long runs of counts are summed in the same way, by the Euler-Maclaurin formula.
 
 Arrays have a row for each node of a panel, and a column for each panel, in order.
 """
@@ -16,22 +20,28 @@ from dualflat.numerics.linalg import matmul
 from dualflat.numerics.quadrature import Landmarks, gauss_legendre
 
 _ORDER = 12
-_STEPS = np.arange(-16, 17)  # From a landmark: 8 of its widths, and at least 192 counts.
+_STEPS = np.arange(-16, 17)
+"""Runs start at these multiples of a step from a landmark: out to 8 widths, and 192 counts."""
 _FIXED_EDGES = _ORDER * np.r_[np.arange(16), 16 * 2 ** np.arange(0, 52, 0.5)]
-"""Short runs up to 192, and then growing ones to beyond the integers that float64 holds."""
+"""Runs are short up to 192, and then grow until beyond the integers that float64 holds."""
 
 
 class Tabulated(NamedTuple):
+    """The mass at each node, and the mass on each side of it.
+
+    `below` is P(X < node) + ½ P(X = node), and `above` is its complement. Each is summed from its
+    own end, so that a small tail keeps its digits.
+    """
+
     masses: Array
     below: Array
-    """P(X < node) + ½ P(X = node). Each tail is summed from its own end, to keep its digits."""
     above: Array
 
 
 def tabulate_masses(masses: Array) -> Tabulated:
-    """Tabulate the partial sums of the weighted values of a density at Gauss's nodes.
+    """Tabulate a distribution from its masses: density times weight at Gauss-Legendre nodes.
 
-    A single row is a list of atoms.
+    If there is only one row, the masses are those of atoms.
     """
     integrals = _interpolation(len(masses), -1)
     within = (integrals[2:] - integrals[0]) / gauss_legendre(len(masses), np.dtype(float))[1]
@@ -39,7 +49,7 @@ def tabulate_masses(masses: Array) -> Tabulated:
 
 
 def _accumulated(masses: Array, within: Array) -> Tabulated:
-    """`within` is the mass between the start of each node's panel and the node."""
+    """Add up across panels, given the mass `within` each node's panel up to that node."""
     totals = masses.sum(0)
     before = jnp.cumsum(jnp.append(0, totals[:-1]))
     after = jax.lax.cumsum(jnp.append(totals[1:], 0), reverse=True)
@@ -48,8 +58,9 @@ def _accumulated(masses: Array, within: Array) -> Tabulated:
 
 @cache
 def _interpolation(order: int, derivative: int) -> np.ndarray:
-    """Return the matrix that maps values at Gauss's nodes on [0, 1] to a derivative of their
-    interpolant, or for −1 to its integral. The rows are for 0, for 1, and then for the nodes.
+    """Return the matrix from values at Gauss nodes on [0, 1] to a derivative of their interpolant.
+
+    A `derivative` of −1 gives the integral. The rows are for 0, for 1, and then for the nodes.
     """
     nodes = legendre.leggauss(order)[0]
     basis = np.linalg.inv(legendre.legvander(nodes, order - 1))
@@ -58,15 +69,18 @@ def _interpolation(order: int, derivative: int) -> np.ndarray:
 
 
 class CountPanels(NamedTuple):
-    """Runs of counts. A short run is summed term by term, and a long one by Euler and Maclaurin's
-    formula, from a smooth extension of the terms at Gauss's nodes."""
+    """Consecutive runs of integers, over which a distribution of counts is summed.
+
+    A short run is summed term by term. A long one is summed by the Euler-Maclaurin formula, from a
+    smooth extension of the terms at Gauss-Legendre nodes.
+    """
 
     starts: Array
     lengths: Array
 
     @classmethod
     def covering(cls, landmarks: Landmarks, last: Array, starts: Array) -> "CountPanels":
-        """The counts from 0 to `last`. A run begins at each of the `starts`.
+        """Cover the counts from 0 to `last`, with a new run at each of the `starts`.
 
         Runs are short near 0 and near narrow landmarks, where the terms need not be smooth.
         """
@@ -84,6 +98,7 @@ class CountPanels(NamedTuple):
         return cls(edges[:-1], jnp.diff(edges))
 
     def nodes(self) -> Array:
+        """Return where to evaluate the terms: a short run's integers, or a long run's nodes."""
         fractions = gauss_legendre(_ORDER, self.starts.dtype)[0][:, None]
         counts = jnp.where(self._is_count(), self._ranks(), 0)
         return self.starts + jnp.where(
@@ -91,7 +106,7 @@ class CountPanels(NamedTuple):
         )
 
     def tabulate(self, terms: Array) -> Tabulated:
-        """Given the probabilities at the `nodes`."""
+        """Tabulate the distribution, given its probabilities at the `nodes`."""
         n = jnp.maximum(self.lengths, 1)
         integral, first, third = (_interpolation(_ORDER, k) for k in (-1, 1, 3))
 
@@ -114,4 +129,5 @@ class CountPanels(NamedTuple):
         return np.arange(_ORDER, dtype=self.starts.dtype)[:, None]
 
     def _is_count(self) -> Array:
+        """Return which rows of a short run hold one of its integers. The others are padding."""
         return self.lengths > self._ranks()

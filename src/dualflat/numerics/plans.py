@@ -1,4 +1,10 @@
-"""The choice of how to factor a sparse matrix, from its pattern and the estimated costs."""
+"""The choice of how to factor a sparse matrix, from its pattern and the estimated costs.
+
+A *plan* is the symbolic analysis of a pattern, whose `factor` then takes each matrix. There are
+three: `Elimination` (minimum degree) suits nested groups, `Dissection` (multifrontal) suits
+lattices, and `Probing` (conjugate gradients and Monte Carlo) suits large crossed groups, whose
+factor would fill in. Costs count updates of single entries, as `dense_cost` does.
+"""
 
 import numpy as np
 import scipy
@@ -11,18 +17,18 @@ from dualflat.numerics.separators import dissect
 DirectPlan = Elimination | Dissection
 Plan = DirectPlan | Probing
 Pattern = tuple[int, np.ndarray, np.ndarray]
-"""The size of a matrix, and the rows and the columns of its entries below the diagonal."""
+"""This is a matrix's size, and the rows and the columns of its entries below the diagonal."""
 
 _CHEAP = 8e6
 """Up to this cost, about a tenth of a second, a factorisation is always direct."""
 _EXACTNESS = 3
-"""A direct factorisation is worth so many times the cost of probes, since it has no error."""
+"""A direct factorisation may cost this many times as much as probes, since it has no error."""
 _PLANNING = 20
-"""Planning an update of minimum degree takes as long as so many updates."""
+"""Planning one update of minimum degree takes as long as performing this many."""
 
 
 def direct_plan(pattern: Pattern, budget: float = np.inf) -> DirectPlan:
-    """Minimum degree within a budget of updates, or nested dissection if that is quicker."""
+    """Plan by minimum degree, within a `budget` of updates, or by nested dissection if quicker."""
     size, rows, _ = pattern
     is_large = dense_cost(size) > _CHEAP and len(rows) > size
     if not is_large or (tree := dissect(*pattern)) is None:
@@ -33,21 +39,22 @@ def direct_plan(pattern: Pattern, budget: float = np.inf) -> DirectPlan:
 
 
 def cheaper_plan(pattern: Pattern, probing: Probing, paid: float) -> Plan:
-    """A direct plan if it is estimated to be worth its cost, and otherwise the probes.
+    """Return a direct plan if it is estimated to be worth its cost, and otherwise `probing`.
 
-    Planning takes longer than factoring, so it is tried only if a bound shows that it will pay, or
-    if eliminating the probes' first set adds few entries. `paid` is a cost of each use anyway.
+    Planning takes longer than factoring. So it is tried only if a bound shows that it will pay, or
+    if eliminating the first block of `probing` fills in little. `paid` is the cost of the other
+    work that goes with each factorisation, whichever plan is chosen.
     """
     size, rows, columns = pattern
     if dense_cost(size) <= _CHEAP:
         return direct_plan(pattern)
-    worth = _CHEAP + _EXACTNESS * (paid + probing.cost)
+    affordable = _CHEAP + _EXACTNESS * (paid + probing.cost)
     links = scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
     components = np.bincount(scipy.sparse.csgraph.connected_components(links, directed=False)[1])
-    most = min(probing.fill + dense_cost(len(probing.rest)), np.sum(components**3.0) / 6)
-    if most <= worth:
+    direct_bound = min(probing.fill + dense_cost(len(probing.rest)), np.sum(components**3.0) / 6)
+    if direct_bound <= affordable:
         return direct_plan(pattern)
-    budget = worth / _PLANNING + 2 * paid
-    if probing.fill <= budget and (direct := direct_plan(pattern, budget)).cost <= worth:
+    budget = affordable / _PLANNING + 2 * paid
+    if probing.fill <= budget and (direct := direct_plan(pattern, budget)).cost <= affordable:
         return direct
-    return probing.within_cost(most)
+    return probing.within_cost(direct_bound)

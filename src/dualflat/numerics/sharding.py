@@ -1,4 +1,10 @@
-"""Rows that are split among devices. JAX does all the communication."""
+"""Data parallelism: rows that are sharded over a mesh of devices. JAX does the communication.
+
+Sums over rows run under `jax.shard_map`, where each device sees only its rows, and exchange only
+their totals. A mesh's axes may be *automatic*, where the compiler places intermediate arrays, or
+*explicit*, where the sharding is part of each array's type. Several functions here turn explicit
+axes into automatic ones, so that the rest of the library need not state any sharding.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,28 +25,31 @@ P = ParamSpec("P")
 Merge = Callable[[Any, Any], Any]
 
 WHOLE = PartitionSpec()
+"""This is the sharding of an array that is replicated, so that each device holds all of it."""
 
 
 class Split(NamedTuple):
-    """The axes of a mesh along which rows are split."""
+    """The mesh, and those of its axes along which the rows are sharded."""
 
     mesh: Any
     axes: tuple[str, ...]
 
     @property
     def size(self) -> int:
+        """Return the number of shards."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @property
     def rows(self) -> PartitionSpec:
+        """Return the sharding that splits an array's first axis, and no other."""
         return PartitionSpec(self.axes)
 
     def place(self, array: ArrayLike) -> jax.Array:
-        """The array with its rows split in this way, and its other axes whole."""
+        """Return the array with its rows sharded in this way."""
         return jax.device_put(array, NamedSharding(self.mesh, self.rows))
 
     def combine(self, part: T, merge: Merge | None) -> T:
-        """Under `on_each`, the sum of all devices' parts, or what `merge` makes of them."""
+        """Sum all devices' parts, or fold them with `merge`. Call this within `on_each`."""
         if merge is None:
             return jax.lax.psum(part, self.axes)
         parts = jax.lax.all_gather(part, self.axes)
@@ -48,7 +57,7 @@ class Split(NamedTuple):
         return jax.lax.scan(lambda total, part: (merge(total, part), None), first, rest)[0]
 
     def running_count(self, flags: jax.Array) -> jax.Array:
-        """A cumulative sum for which only each device's total is sent."""
+        """Return the cumulative sum of sharded flags. Only each device's total is sent."""
 
         def count(flags: jax.Array) -> jax.Array:
             totals = jax.lax.all_gather(flags.sum(), self.axes)
@@ -63,11 +72,12 @@ def on_each(
     given: object = WHOLE,
     returned: object = WHOLE,
 ) -> Callable[..., T]:
+    """Wrap a function to run on each device. `given` and `returned` are its sharding specs."""
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=returned, check_vma=False)
 
 
 def split_of(tree: PyTree) -> Split | None:
-    """How the first axis of these arrays is split. Under `jit` that cannot be seen."""
+    """Return how the first axis of these arrays is sharded, or `None` if it is not or is traced."""
 
     def of_leaf(leaf: Any) -> Split | None:
         if not (isinstance(leaf, jax.Array) and is_concrete(leaf)):
@@ -81,17 +91,17 @@ def split_of(tree: PyTree) -> Split | None:
 
 
 def is_readable(tree: PyTree) -> bool:
-    """Whether the host can look at these arrays, with no trace in the way and no rows to gather."""
+    """Return whether NumPy can read these arrays: they are neither traced nor sharded by rows."""
     return is_concrete(tree) and split_of(tree) is None
 
 
 def on_one_device(tree: T) -> T:
-    """Small arrays that every device holds, as NumPy's, which mix with any others."""
+    """Fetch small replicated arrays as NumPy's, which mix with arrays on any device."""
     return jax.device_get(tree) if is_concrete(tree) else tree
 
 
 def outside_mesh(solver: Callable[P, T]) -> Callable[P, T]:
-    """Run a solver as if no mesh were set. It reads the mesh from its data, and maps over that."""
+    """Wrap a solver to run as if no mesh were set. It takes the mesh from its data instead."""
 
     @wraps(solver)
     def run(*args: P.args, **options: P.kwargs) -> T:
@@ -106,24 +116,29 @@ def outside_mesh(solver: Callable[P, T]) -> Callable[P, T]:
 
 
 def mesh_of(tree: PyTree) -> Any:
-    """The mesh that these arrays lie on, or that is set. One automatic device is as `None`."""
+    """Return the mesh that these arrays lie on, or else the one that is set, or `None`.
+
+    A mesh of one automatic device does not count, nor does one that `shard_map` is mapping over.
+    """
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Iterator))
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
     meshes = [*(_sharding(a).mesh for a in arrays), jax.sharding.get_abstract_mesh()]
-    matter = (m for m in meshes if (m.size > 1 or m.explicit_axes) and not m.manual_axes)
-    return next(matter, None)
+    relevant = (m for m in meshes if (m.size > 1 or m.explicit_axes) and not m.manual_axes)
+    return next(relevant, None)
 
 
 def device_count(tree: PyTree) -> int:
+    """Return the number of devices in `mesh_of(tree)`, or 1 if there is no mesh."""
     return 1 if (mesh := mesh_of(tree)) is None else mesh.size
 
 
 def has_explicit_axes(tree: PyTree) -> bool:
+    """Return whether `mesh_of(tree)` has an explicit axis."""
     return (mesh := mesh_of(tree)) is not None and bool(mesh.explicit_axes)
 
 
 def gathered(array: jax.Array) -> jax.Array:
-    """The array whole on every device, if explicit axes would otherwise bind what is made of it."""
+    """Replicate an array that has explicit axes, so that results do not inherit its sharding."""
     mesh = _sharding(array).mesh
     return jax.sharding.reshard(array, NamedSharding(mesh, WHOLE)) if mesh.explicit_axes else array
 
@@ -151,14 +166,17 @@ def automatically(function: Callable[..., T], *args: PyTree, like: PyTree = None
 
 
 def _sharding(array: jax.Array) -> Any:
+    """Return an array's actual sharding, or that of its type if it is traced or has no mesh."""
     is_placed = is_concrete(array) and isinstance(array.sharding, NamedSharding)
     return array.sharding if is_placed else jax.typeof(array).sharding
 
 
 def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -> list[jax.Array]:
-    """`function(matrix, *more)` for each layer of each job's stacks, on one device each.
+    """Apply a matrix function to stacks of matrices, with the work shared among the devices.
 
-    The result must be shaped like the matrix, and cost about the cube of its size.
+    Each job is a tuple of stacks, and `function(matrix, *more)` gets one layer of each. It must
+    return an array shaped like the matrix, at a cost of about the cube of its side. The largest
+    matrices are assigned first, each to the least loaded device. Every device gets all the results.
     """
     loads = [0.0] * mesh.size
     owners: list[list[int]] = [[] for _ in jobs]
@@ -167,14 +185,14 @@ def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -
             owners[i].append(device := loads.index(min(loads)))
             loads[device] += math.prod(jobs[i][0].shape[1:]) ** 1.5
 
-    def own_part(jobs: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
+    def on_device(jobs: list[tuple[jax.Array, ...]]) -> list[jax.Array]:
         def of_layer(layer: tuple[Any, ...]) -> jax.Array:
-            is_own = layer[0] == jax.lax.axis_index(mesh.axis_names)
-            return jax.lax.cond(is_own, function, lambda a, *_: jnp.zeros_like(a), *layer[1:])
+            is_assigned = layer[0] == jax.lax.axis_index(mesh.axis_names)
+            return jax.lax.cond(is_assigned, function, lambda a, *_: jnp.zeros_like(a), *layer[1:])
 
         parts = [
             jax.lax.map(of_layer, (jnp.array(o), *job)) for o, job in zip(owners, jobs, strict=True)
         ]
         return jax.lax.psum(parts, mesh.axis_names)
 
-    return on_each(own_part, mesh)(jobs)
+    return on_each(on_device, mesh)(jobs)

@@ -1,6 +1,13 @@
 """Special functions with their leading terms removed, so that nothing cancels.
 
-Each is accurate relative to its own, often tiny, value and has exact derivatives of every order.
+A divergence between close distributions is a tiny difference of large terms. The library writes it
+instead as a sum of *gaps*: functions such as u − log(1 + u), which measure how far a curve lies
+from its tangent or its asymptote. Each switches to a series or a quadrature where its plain formula
+would cancel. So it is accurate relative to its own, often tiny, value, and has exact derivatives of
+every order.
+
+Both branches of a `where` are always computed. So each gets a harmless argument where it is not
+chosen, or its NaN would reach the gradient.
 """
 
 import math
@@ -23,11 +30,13 @@ _BERNOULLI_NUMBERS = (  # B_2, B_4, ..., B_20
     -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330,
 )  # fmt: skip
 _ASYMPTOTIC_FROM = 10
+"""From this argument on, Stirling's series with these coefficients reaches float64's accuracy."""
 _SERIES_RADIUS = 0.25
+"""u − log(1 + u) uses its series below this |u|. A larger radius would need more terms."""
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """c₀ + c₁x + c₂x² + ..., by Horner's rule."""
+    """Evaluate c₀ + c₁x + c₂x² + ... by Horner's rule."""
     return _horner(tuple(coefficients), x)
 
 
@@ -52,6 +61,7 @@ def _horner_jvp(
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def _log_gap_series(u: Array) -> Array:
+    """Return u − log(1 + u) for a small u."""
     s = u / (2 + u)  # log(1 + u) = 2 atanh(s), whose series converges much faster.
     return s * (u - 2 * s**2 * polynomial([1 / k for k in range(3, 23, 2)], s**2))
 
@@ -60,7 +70,7 @@ _log_gap_series.defjvps(lambda tangent, _, u: tangent * (u / (1 + u)))
 
 
 def log_gap(u: Array, logarithm: Array) -> Array:
-    """u − log(1 + u), given both u and `logarithm` = log(1 + u).
+    """Return u − log(1 + u), given both u and `logarithm` = log(1 + u).
 
     Neither determines the other in floating point: u is needed near 0, the logarithm near −1.
     """
@@ -71,7 +81,7 @@ def log_gap(u: Array, logarithm: Array) -> Array:
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def burg(a: Array, b: Array) -> Array:
-    """a/b − 1 − log(a/b), the Bregman divergence of −log."""
+    """Return a/b − 1 − log(a/b): the Bregman divergence of −log, or Itakura-Saito divergence."""
     return log_gap((a - b) / b, log_quotient(a, b))
 
 
@@ -82,7 +92,7 @@ burg.defjvp(lambda x, dx: (burg(*x), (x[0] - x[1]) / x[1] * (dx[0] / x[0] - dx[1
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def log_quotient(a: Array, b: Array) -> Array:
-    """log(a/b), also where a/b is out of range. Near 1, use `log_ratio`."""
+    """Return log(a/b), also where a/b would overflow or underflow. Near 1, use `log_ratio`."""
     quotient = a / b
     in_range = (quotient > 0) & (quotient < jnp.inf)
     return jnp.log(jnp.where(in_range, quotient, a)) - jnp.log(jnp.where(in_range, 1, b))
@@ -92,7 +102,7 @@ log_quotient.defjvp(lambda x, dx: (log_quotient(*x), dx[0] / x[0] - dx[1] / x[1]
 
 
 def gamma_deviance(shape: Array, rate: Array, x: Array) -> Array:
-    """`shape` × `burg(x, shape / rate)`, in a form whose derivative in `shape` cannot cancel."""
+    """Return `shape` × `burg(x, shape / rate)`, such that its slope in `shape` cannot cancel."""
     excess = rate * x - shape
     near = jnp.abs(excess) < _SERIES_RADIUS * shape
     close = shape * _log_gap_series(jnp.where(near, excess, 0) / shape)
@@ -108,7 +118,7 @@ def gamma_log_density(shape: Array, rate: Array, x: Array) -> Array:
 
 
 def edge_limit(power: Array, rest: Array, on_edge: Array) -> Array:
-    """The limit of `power` log d + `rest` as d falls to 0, for use where `on_edge`.
+    """Return the limit of `power` log d + `rest` as d falls to 0, for use where `on_edge`.
 
     It is finite only for the power 0. There it jumps from ∞ to −∞, so its slope in `power` is −∞.
     """
@@ -119,6 +129,7 @@ def edge_limit(power: Array, rest: Array, on_edge: Array) -> Array:
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def _jump(power: Array) -> Array:
+    """Return the limit of `power` log d as d falls to 0: ∞, 0 or −∞."""
     return jnp.where(power == 0, 0, -jnp.inf * power)
 
 
@@ -126,18 +137,18 @@ _jump.defjvps(lambda tangent, _, power: tangent * jnp.where(power == 0, -jnp.inf
 
 
 def scaled_squares(*terms: Array) -> tuple[Array, Array]:
-    """A constant s ≥ 1, and Σ (term / s)², which neither overflows nor makes a derivative do so."""
+    """Return s = max(1, |terms|) and Σ (term / s)², which cannot overflow. s has no derivative."""
     size = jax.lax.stop_gradient(reduce(jnp.maximum, map(jnp.abs, terms), jnp.ones_like(terms[0])))
     return size, reduce(jnp.add, [(term / size) ** 2 for term in terms])
 
 
 def exp_gap(x: Array) -> Array:
-    """exp(x) − 1 − x."""
+    """Return exp(x) − 1 − x."""
     return log_gap(jnp.expm1(x), x)
 
 
 def log_ratio(a: Array, b: Array, difference: Array | None = None) -> Array:
-    """log(a/b) for a, b ≥ 0. Give `difference` = a − b if it is known better than they are."""
+    """Return log(a/b) for a, b ≥ 0. Give `difference` = a − b if it is known more accurately."""
     difference = a - b if difference is None else difference
     near = jnp.abs(difference) < b / 2
     close = jnp.log1p(jnp.where(near, difference, 0) / jnp.where(near, b, 1))
@@ -145,7 +156,7 @@ def log_ratio(a: Array, b: Array, difference: Array | None = None) -> Array:
 
 
 def entropy_gap(p: Array, q: Array, log_q_over_p: Array) -> Array:
-    """p log(p/q) − p + q: a term of a relative entropy, in a form that is never negative."""
+    """Return p log(p/q) − p + q: a term of a KL divergence, in a form that is never negative."""
     near = jnp.abs(log_q_over_p) < 1
     close = p * exp_gap(jnp.where(near, log_q_over_p, 0))
     far = q - p - p * jnp.where(jnp.isfinite(log_q_over_p), log_q_over_p, 0)
@@ -155,7 +166,7 @@ def entropy_gap(p: Array, q: Array, log_q_over_p: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 @marked(Mark.SELF_CONTAINED)
 def power_gap(x: Array, y: Array, power: float) -> Array:
-    """The Bregman divergence of x^`power` / (`power` (`power` − 1)), for x, y > 0.
+    """Return the Bregman divergence of x^`power` / (`power` (`power` − 1)), for x, y > 0.
 
     It has two forms, since each would cancel near one of the powers 0 and 1.
     """
@@ -163,14 +174,15 @@ def power_gap(x: Array, y: Array, power: float) -> Array:
     near = jnp.abs(change) < 1
     u = jnp.where(near, change, 0)
 
-    def bend(p: float) -> Array | float:
+    def scaled_exp_gap(p: float) -> Array | float:
         return exp_gap(p * u) / p if p else 0.0
 
     if power < 0.5:
-        close = y**power * (bend(1) - bend(power))
+        close = y**power * (scaled_exp_gap(1) - scaled_exp_gap(power))
         far = y**power * ((x - y) / y) - _power_rise(x, y, power)
         return jnp.where(near, close, far) / -k
-    close, far = y**k * x * (bend(k) - bend(-1)), x * _power_rise(x, y, k) - y**k * (x - y)
+    close = y**k * x * (scaled_exp_gap(k) - scaled_exp_gap(-1))
+    far = x * _power_rise(x, y, k) - y**k * (x - y)
     return jnp.where(near, close, far) / power
 
 
@@ -180,14 +192,14 @@ def _power_gap_jvp(
 ) -> tuple[Array, Array]:
     # Autodiff would divide by powers of y, which overflow in the tail of a density.
     (x, y), (dx, dy) = ends, tangents
-    pull = _times_power(x - y, y, power - 2)
-    return power_gap(x, y, power), _power_rise(x, y, power - 1) * dx - pull * dy
+    slope_in_y = _times_power(x - y, y, power - 2)
+    return power_gap(x, y, power), _power_rise(x, y, power - 1) * dx - slope_in_y * dy
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 @marked(Mark.SELF_CONTAINED)
 def _power_rise(x: Array, y: Array, p: float) -> Array:
-    """(xᵖ − yᵖ) / p, with the larger term taken out so that nothing else overflows."""
+    """Return (xᵖ − yᵖ) / p, with the larger term factored out so that nothing else overflows."""
     change = log_ratio(x, y)
     if p == 0:
         return change
@@ -204,7 +216,7 @@ def _power_rise_jvp(
 
 
 def _times_power(factor: Array, x: Array, p: float) -> Array:
-    """`factor` xᵖ for x > 0. If `factor` is as tiny as x, no derivative overflows on the way."""
+    """Return `factor` xᵖ for x > 0. If `factor` is as tiny as x, no derivative overflows."""
     if p >= 0 and p == int(p):
         return factor * x ** int(p)
     unit = jax.lax.stop_gradient(x)
@@ -213,7 +225,11 @@ def _times_power(factor: Array, x: Array, p: float) -> Array:
 
 
 def increment(f: Callable[[Array], Array], x: Array, step: Array) -> Array:
-    """f(x + `step`) − f(x) for `step` ≥ 0, and an elementwise f that is analytic where Re x > 0."""
+    """Return f(x + `step`) − f(x) for `step` ≥ 0, and an elementwise f analytic where Re x > 0.
+
+    A short step integrates the slope by Gauss-Legendre quadrature, since the difference would
+    cancel.
+    """
     t, weights = gauss_legendre(12, x.dtype)
     slopes = slope(f)(x[..., None] + t * jnp.minimum(step, x)[..., None])
     return jnp.where(step <= x, step * jnp.sum(weights * slopes, axis=-1), f(x + step) - f(x))
@@ -222,7 +238,11 @@ def increment(f: Callable[[Array], Array], x: Array, step: Array) -> Array:
 def scalar_bregman(
     f: Callable[[Array], Array], x: Array, y: Array, difference: Array | None = None
 ) -> Array:
-    """f(x) − f(y) − f′(y)(x − y), for an elementwise f that is analytic where Re x > 0."""
+    """Return f(x) − f(y) − f′(y)(x − y), for an elementwise f that is analytic where Re x > 0.
+
+    For close points it integrates f″, as in Taylor's remainder. Give `difference` = x − y if it is
+    known more accurately than they are.
+    """
     x, y = jnp.broadcast_arrays(x, y)
     difference = x - y if difference is None else difference
     near = jnp.abs(difference) <= jnp.minimum(x, y)
@@ -235,14 +255,15 @@ def scalar_bregman(
 
 
 def as_divergence(value: Array, equal: Array) -> Array:
-    """Exactly 0 where the points are `equal` or rounding went below 0, with derivatives intact."""
+    """Return exactly 0 where the points are `equal` or rounding went below 0. Derivatives stay."""
     return value - jax.lax.stop_gradient(jnp.where(equal | (value < 0), value, 0))
 
 
 def count_gap(a: Array, b: Array, log_b: Array, difference: Array | None = None) -> Array:
-    """a log(a/b) − a + b for a, b ≥ 0. `log_b` keeps the value finite where b underflows.
+    """Return a log(a/b) − a + b for a, b ≥ 0, which is the KL divergence of Poisson distributions.
 
-    Give `difference` = b − a if it is known better than they are.
+    `log_b` keeps the value finite where b underflows. Give `difference` = b − a if it is known more
+    accurately than they are.
     """
     empty = a == 0
     a = jnp.where(empty, 1, a)
@@ -256,7 +277,7 @@ def count_gap(a: Array, b: Array, log_b: Array, difference: Array | None = None)
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def safe_log(x: Array) -> Array:
-    """log x, with a zero derivative at 0, so that an unused −∞ cannot put NaN in a gradient."""
+    """Return log x, with the derivative 0 at 0, so that an unused −∞ puts no NaN in a gradient."""
     return jnp.log(x)
 
 
@@ -266,7 +287,7 @@ safe_log.defjvps(lambda tangent, _, x: tangent / jnp.where(x == 0, jnp.inf, x))
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
 def safe_log1p(x: Array) -> Array:
-    """log(1 + x), with a zero derivative at −1."""
+    """Return log(1 + x), with the derivative 0 at −1."""
     return jnp.log1p(x)
 
 
@@ -274,26 +295,26 @@ safe_log1p.defjvps(lambda tangent, _, x: tangent / jnp.where(x == -1, jnp.inf, 1
 
 
 def is_largest(x: Array) -> Array:
-    """True for exactly one entry along the last axis, also at a tie."""
+    """Return a mask of the largest entry along the last axis. At a tie, only the first is set."""
     return jnp.arange(x.shape[-1]) == jnp.argmax(x, axis=-1, keepdims=True)
 
 
 def log_softmax(logits: Array) -> Array:
-    """Log-probabilities along the last axis, accurate also where one of them is nearly 0."""
+    """Return log-probabilities along the last axis, accurate also for a probability near 1."""
     is_top = is_largest(logits)
     shifted = logits - jnp.sum(jnp.where(is_top, logits, 0), axis=-1, keepdims=True)
     return shifted - jnp.log1p(jnp.sum(jnp.where(is_top, 0, jnp.exp(shifted)), -1, keepdims=True))
 
 
 def log_shares(x: Array) -> Array:
-    """log(x / Σx) along the last axis, accurate also for a share that is nearly 1."""
+    """Return log(x / Σx) along the last axis, accurate also for a share that is nearly 1."""
     is_top = is_largest(x)
     top, rest = (jnp.sum(jnp.where(part, x, 0), -1, keepdims=True) for part in (is_top, ~is_top))
     return jnp.where(is_top, 0, safe_log(x / top)) - jnp.log1p(rest / top)
 
 
 def softmax_log_ratio(log_p: Array, log_q: Array, change: Array) -> Array:
-    """log q − log p, where `change` is the difference of their logits."""
+    """Return log q − log p for two softmaxes, given the `change` of the logits from p to q."""
     change = jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), 0, change)
     change -= jnp.take_along_axis(change, jnp.argmax(log_p, axis=-1, keepdims=True), axis=-1)
     near = jnp.all(jnp.abs(change) < 1, axis=-1, keepdims=True)
@@ -306,7 +327,7 @@ def softmax_log_ratio(log_p: Array, log_q: Array, change: Array) -> Array:
 @partial(jax.jit, static_argnums=1)
 @marked(Mark.SELF_CONTAINED)
 def stirling(x: Array, order: int = 0) -> Array:
-    """The remainder log Γ(x) − (x − ½) log x + x − ½ log 2π, or its derivative of some order."""
+    """Return Stirling's remainder, log Γ(x) − (x − ½) log x + x − ½ log 2π, or a derivative."""
     large = x >= _ASYMPTOTIC_FROM
     shifted = jnp.where(large, x, x + _ASYMPTOTIC_FROM)
     coefficients = [
@@ -330,63 +351,64 @@ def _stirling_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) -> 
 
 
 def _leading_terms(x: Array, order: int) -> Array:
-    """A derivative of (x − ½) log x − x."""
+    """Return the derivative of this order of (x − ½) log x − x."""
     if order == 1:
         return jnp.log(x) - 0.5 / x
     return (-1) ** order * math.factorial(order - 2) * (x + (order - 1) / 2) * x**-order
 
 
 def log_gamma_gap(x: Array) -> Array:
-    """log Γ(x) − x log x + x, which grows only like log x."""
+    """Return log Γ(x) − x log x + x, which grows only like log x."""
     return stirling(x) + (LOG_2PI - jnp.log(x)) / 2
 
 
 def log_gamma_gap_bregman(x: Array, y: Array, difference: Array | None = None) -> Array:
-    """The Bregman divergence of `log_gamma_gap`."""
+    """Return the Bregman divergence of `log_gamma_gap`."""
     return scalar_bregman(log_gamma_gap, x, y, difference)
 
 
 def log_factorial_gap(k: Array) -> Array:
-    """log k! − k log k + k, for k ≥ 0."""
+    """Return log k! − k log k + k, for k ≥ 0."""
     positive = jnp.where(k == 0, 1, k)
     return jnp.where(k == 0, 0, stirling(positive) + (LOG_2PI + jnp.log(positive)) / 2)
 
 
 def digamma_gap(x: Array) -> Array:
-    """ψ(x) − log x."""
+    """Return ψ(x) − log x, where ψ is the digamma function."""
     return stirling(x, 1) - 0.5 / x
 
 
 def trigamma_gap(x: Array) -> Array:
-    """ψ′(x) − 1/x."""
+    """Return ψ′(x) − 1/x."""
     return stirling(x, 2) + 0.5 / x**2
 
 
 def tetragamma_gap(x: Array) -> Array:
-    """ψ″(x) + 1/x²."""
+    """Return ψ″(x) + 1/x²."""
     return stirling(x, 3) - x**-3
 
 
 def log_bessel(x: Array, tilt: Array | float = 0.0) -> Array:
-    """log I₀(x) − `tilt` x. JAX's own Bessel functions have wrong derivatives at 0 and far out."""
+    """Return log I₀(x) − `tilt` x. JAX's Bessel functions have wrong slopes at 0 and far out."""
     series = _bessel_series(jnp.where(x < 1, x, 0) ** 2)
     return jnp.where(x < 1, series - tilt * x, _scaled_bessel(x) + (1 - tilt) * x)
 
 
 def log_bessel_of_square(square: Array) -> Array:
-    """log I₀(√`square`), which is smooth at 0."""
+    """Return log I₀(√`square`), which is smooth at 0."""
     series = _bessel_series(jnp.where(square < 1, square, 0))
     x = jnp.sqrt(jnp.where(square < 1, 1, square))
     return jnp.where(square < 1, series, _scaled_bessel(x) + x)
 
 
 def _bessel_series(square: Array) -> Array:
+    """Return log I₀(x) by its power series in x², for x below 1."""
     coefficients = (0, *(1 / (4**k * math.factorial(k) ** 2) for k in range(1, 12)))
     return jnp.log1p(polynomial(coefficients, square))
 
 
 def _scaled_bessel(x: Array) -> Array:
-    """log I₀(x) − x, by the midpoint rule for ∫ exp(−2x sin² a) da.
+    """Return log I₀(x) − x, by the midpoint rule for ∫ exp(−2x sin² a) da.
 
     A sharp peak is integrated in sin a instead, as far as exp(−50).
     """
@@ -399,7 +421,7 @@ def _scaled_bessel(x: Array) -> Array:
 
 
 def scaled_exponential_integral(x: Array) -> Array:
-    """exp(x) E₁(x)."""
+    """Return exp(x) E₁(x) for x > 0, by a series below 1 and by quadrature above."""
     nodes, weights = (a.astype(x.dtype) for a in EXPONENTIAL_RULE)
     small = jnp.minimum(x, 1)
     coefficients = [(-1) ** k / (k + 1) / math.factorial(k + 1) for k in range(18)]
@@ -413,7 +435,8 @@ def scaled_exponential_integral(x: Array) -> Array:
 def log_sigmoid(x: Array) -> Array:
     """Return log(1 / (1 + exp(−x))).
 
-    Its slope costs one exponential, where that of JAX's own costs two and a logarithm.
+    Its derivative costs one exponential, where that of `jax.nn.log_sigmoid` costs two and a
+    logarithm.
     """
     return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 

@@ -1,4 +1,4 @@
-"""Text for people to read, in a terminal and in a notebook."""
+"""How results, distributions and tables are printed, in a terminal and in a notebook."""
 
 import dataclasses
 import html
@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 Table = list[list[str]]
-"""Rows of cells. The first row and the first column are headings."""
+"""A table is a list of rows of cells. The first row and the first column are headings."""
 
 PROGRESS_DELAY = 3  # Seconds before a run counts as long, and shows a bar.
 _WIDTH = 88
 _MAX_ENTRIES = 24
+"""An array or a list with more entries is abbreviated."""
 _MAX_FETCHED = 10**6
+"""An array with more entries shows only its shape, so that printing never copies it."""
 
 
 class Text(str):
@@ -27,7 +29,7 @@ class Text(str):
 
     @classmethod
     def of(cls, *parts: str | Table) -> "Text":
-        """Paragraphs and tables, one below another. Empty ones are left out."""
+        """Join paragraphs and tables, one below another. Empty ones are left out."""
         parts = tuple(filter(None, parts))
         text = cls("\n\n".join(p if isinstance(p, str) else _aligned(p) for p in parts))
         text._parts = parts
@@ -43,12 +45,13 @@ class Text(str):
 
 
 class Printable(eqx.Module):
-    """Prints as a call of its constructor, with values where Equinox would give shapes."""
+    """A module that prints as a call of its constructor, with values where Equinox gives shapes."""
 
     def __repr__(self) -> str:
         return call(type(self).__name__, self._arguments())
 
     def _arguments(self) -> dict[str, object]:
+        """Return the fields that are set, in the order of the constructor's parameters."""
         names = [field.name for field in dataclasses.fields(self) if field.repr]
         # A constructor that has failed, as seen from a debugger, has not set them all.
         values = {name.lstrip("_"): getattr(self, name, None) for name in names}
@@ -57,11 +60,12 @@ class Printable(eqx.Module):
 
 
 def call(name: str, arguments: dict[str, object]) -> str:
+    """Format a call with keyword arguments, as in `Normal(loc=0.0, scale=1.0)`."""
     return _enclose(f"{name}(", [f"{key}={show(a)}" for key, a in arguments.items()], ")")
 
 
 def show(value: Any) -> str:
-    """Any value, briefly. Numbers have as many digits as NumPy's print option `precision`."""
+    """Format any value briefly. Numbers have as many digits as NumPy's print option `precision`."""
     if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return _show_array(value)
     if isinstance(value, dict):
@@ -78,10 +82,12 @@ def show(value: Any) -> str:
 
 
 def name_of(function: object) -> str:
+    """Return a function's name, or the name of its type if it has none."""
     return getattr(function, "__name__", type(function).__name__)
 
 
 def _show_array(array: Any) -> str:
+    """Format an array's entries, or only its shape and dtype if it is huge or cannot be read."""
     kind = f"{array.dtype}{list(array.shape)}"
     if isinstance(array, jax.core.Tracer):
         return f"<traced {kind}>"
@@ -98,6 +104,7 @@ def _show_array(array: Any) -> str:
 
 
 def _entries(values: Any) -> str:
+    """Format a number, or a NumPy array as nested lists."""
     if np.ndim(values):
         return _enclose("[", list(map(_entries, values)), "]", fill=values.ndim == 1)
     if not jnp.issubdtype(np.asarray(values).dtype, jnp.floating):
@@ -107,6 +114,7 @@ def _entries(values: Any) -> str:
 
 
 def _enclose(opening: str, items: list[str], closing: str, fill: bool = False) -> str:
+    """Put items between brackets. If too long, each gets a line, or with `fill` they wrap."""
     if len(items) > _MAX_ENTRIES:
         items = [*items[:3], f"... and {len(items) - 3:,} more"]
     line = ", ".join(items)
@@ -117,6 +125,7 @@ def _enclose(opening: str, items: list[str], closing: str, fill: bool = False) -
 
 
 def _aligned(table: Table) -> str:
+    """Format a table as plain text, with the first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join(
         "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table
@@ -124,6 +133,7 @@ def _aligned(table: Table) -> str:
 
 
 def _as_html(part: str | Table) -> str:
+    """Format a paragraph or a table as HTML."""
     if isinstance(part, str):
         return f'<pre style="white-space: pre-wrap">{html.escape(part)}</pre>'
     headings, *rows = ([html.escape(cell) for cell in row] for row in part)

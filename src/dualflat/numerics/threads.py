@@ -1,4 +1,4 @@
-"""Keeping NumPy's threads out of the way of SciPy's and XLA's."""
+"""A limit on the threads of NumPy's BLAS, which would compete with those of SciPy and XLA."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 @cache
 def _numpy_blas() -> ThreadpoolController:
+    """Return the controller of the BLAS library that NumPy bundles, and of no other."""
     libraries = ThreadpoolController()
     paths = [library["filepath"] for library in libraries.info()]
     return libraries.select(filepath=[path for path in paths if "numpy" in path])

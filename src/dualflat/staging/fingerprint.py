@@ -1,14 +1,19 @@
-"""When two traces may share compiled code: only if nothing that they can compute differs.
+"""Do two jaxprs compute the same thing, so that they may share compiled code?
 
-A trace shows its operations and their wiring. It also holds, less visibly:
+`Staged` asks this each time it traces a user's function. Two separate `lambda w: w @ x` get equal
+fingerprints, even for different arrays `x` of one shape, since `x` becomes an input. So the second
+is not compiled again. A false match would silently run the wrong program, so in doubt a fingerprint
+holds a fresh `object()`, which equals nothing else.
 
-- the constants of inner traces, which are compiled in;
-- derivative rules, with their constants and with the rules of what they call;
+A fingerprint covers the primitives, their parameters and their wiring. It also covers:
+
+- the constants of inner jaxprs, which are compiled in;
+- custom derivative rules, with their constants and with the rules of what they call;
 - callbacks, which are compared as objects, since they run anew in each call;
-- the settings under which it was made, such as the way that random bits are drawn.
+- the JAX settings during tracing, such as the way that random bits are drawn.
 
-An unknown primitive may hold any of these in its parameters, so it is shared only if they are
-plain data.
+An unknown primitive may hold any of these in its parameters, so it is shared only if they are plain
+data.
 """
 
 import hashlib
@@ -27,42 +32,48 @@ from dualflat.execution.marks import Mark, has_mark, source_of
 from dualflat.execution.primitives import Kind, Operation
 
 _MAX_ORDER = 5
-"""Rules that still lead to new ones at this order of derivative are never shared."""
+"""Custom rules are followed to this order of derivative. A jaxpr with more is never shared.
+
+Each further order would cost one more tracing of each rule.
+"""
 _PLAIN_DATA = bool, int, float, complex, str, Enum, np.dtype, np.generic, np.ndarray
 
-# JAX reuses the traces of compiled functions, so each is read once.
-_outlines: WeakKeyDictionary[Jaxpr, Hashable] = WeakKeyDictionary()
-_known_rules: WeakKeyDictionary[Jaxpr, Hashable] = WeakKeyDictionary()
+# JAX reuses the jaxpr of a jitted function, so with these caches it is read only once.
+_structures: WeakKeyDictionary[Jaxpr, Hashable] = WeakKeyDictionary()
+_rule_keys: WeakKeyDictionary[Jaxpr, Hashable] = WeakKeyDictionary()
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
-    """Equal for traces that, given equal constants, have equal values and derivatives."""
-    return _outline(jaxpr), _rules(jaxpr)
+    """Return a key that is equal only for jaxprs with the same values and the same derivatives.
+
+    The values of the jaxpr's top-level constants are not part of the key.
+    """
+    return _structure(jaxpr), _rules(jaxpr)
 
 
-def _outline(jaxpr: Jaxpr) -> Hashable:
-    """Everything but the derivative rules."""
-    if jaxpr in _outlines:
-        return _outlines[jaxpr]
+def _structure(jaxpr: Jaxpr) -> Hashable:
+    """Return a key for everything but the derivative rules, with variables named by position."""
+    if jaxpr in _structures:
+        return _structures[jaxpr]
     numbers: dict[Any, Hashable] = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     lines: list[Hashable] = [(len(jaxpr.constvars), *(var.aval for var in numbers))]
 
     def operands(atoms: list[Any]) -> Hashable:
         return tuple(
-            (atom.aval, _bits(atom.val)) if isinstance(atom, Literal) else numbers[atom]
+            (atom.aval, content_key(atom.val)) if isinstance(atom, Literal) else numbers[atom]
             for atom in atoms
         )
 
     for line, equation in enumerate(jaxpr.eqns):
-        stated = _stated(Operation(equation))
+        stated = _parameters(Operation(equation))
         lines.append((equation.primitive, equation.ctx, _freeze(stated), operands(equation.invars)))
         numbers.update({var: (line, i) for i, var in enumerate(equation.outvars)})
-    # A set remembers its hash.
-    return _outlines.setdefault(jaxpr, frozenset([(*lines, operands(jaxpr.outvars))]))
+    # A frozenset caches its hash, where a long tuple would compute it at each lookup.
+    return _structures.setdefault(jaxpr, frozenset([(*lines, operands(jaxpr.outvars))]))
 
 
-def _stated(operation: Operation) -> object:
-    """What identifies an operation's parameters, apart from any derivative rule among them."""
+def _parameters(operation: Operation) -> object:
+    """Return what identifies an operation's parameters, leaving out any derivative rule."""
     parameters = operation.equation.params
     if operation.is_a(Kind.UNKNOWN) and not all(map(_is_plain, parameters.values())):
         return object()
@@ -70,18 +81,22 @@ def _stated(operation: Operation) -> object:
 
 
 def _is_plain(value: object) -> bool:
+    """Return whether a parameter is plain data, which can hide no function and no state."""
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, _PLAIN_DATA)
 
 
 def _rules(jaxpr: Jaxpr, callers: tuple[Hashable, ...] = (), values: int = 0) -> Hashable:
-    """The derivative rules in a trace, which is itself part of the last of the rules `callers`.
+    """Return a key for all the custom derivative rules in a jaxpr.
 
-    Its first `values` outputs are the value that this rule returns beside the derivative.
+    Args:
+        jaxpr: A function, or the derivative that a rule has traced to.
+        callers: The keys of the derivatives that led here, with this jaxpr's own last.
+        values: For a derivative, how many of its first outputs are primal values.
     """
-    if not callers and jaxpr in _known_rules:
-        return _known_rules[jaxpr]
+    if not callers and jaxpr in _rule_keys:
+        return _rule_keys[jaxpr]
     rules: list[Hashable] = []
     for equation in jaxpr.eqns:
         is_value = any(a is b for a in equation.outvars for b in jaxpr.outvars[:values])
@@ -90,11 +105,14 @@ def _rules(jaxpr: Jaxpr, callers: tuple[Hashable, ...] = (), values: int = 0) ->
         else:
             inner = inner_traces(equation)
             rules.extend(_rules(body, callers, is_value * len(body.outvars)) for body in inner)
-    return tuple(rules) if callers else _known_rules.setdefault(jaxpr, tuple(rules))
+    return tuple(rules) if callers else _rule_keys.setdefault(jaxpr, tuple(rules))
 
 
 def _rule(call: Operation, callers: tuple[Hashable, ...], is_value: bool) -> Hashable:
-    """A rule is a new object in each trace, so it is known by the derivative that it traces to."""
+    """Return a key for one custom rule: that of the jaxpr which its derivative traces to.
+
+    The rule itself cannot serve, since it is a new Python object in each trace.
+    """
     if has_mark(call, Mark.SELF_CONTAINED):
         return source_of(call)
     if call.takes_zeros or len(callers) == _MAX_ORDER:
@@ -103,14 +121,15 @@ def _rule(call: Operation, callers: tuple[Hashable, ...], is_value: bool) -> Has
         derivative, (values, _) = _trace_derivative(call)
     except Exception:  # It is raised again if the derivative is ever needed.
         return object()
-    outline = _freeze(derivative)
-    if is_value and outline == callers[-1]:  # A rule gets its value by calling its own function.
+    structure = _freeze(derivative)
+    # A rule usually gets its primal value by calling the function again. The recursion ends there.
+    if is_value and structure == callers[-1]:
         return None
-    return outline, _rules(derivative.jaxpr, (*callers, outline), len(values))
+    return structure, _rules(derivative.jaxpr, (*callers, structure), len(values))
 
 
 def _trace_derivative(operation: Operation) -> tuple[ClosedJaxpr, Any]:
-    """The trace of the values and then their derivatives, with the shapes of both."""
+    """Trace a custom rule. Return the jaxpr of (values, derivatives), and their shapes."""
     equation = operation.equation
     avals, fixed = [atom.aval for atom in equation.invars], operation.constants
     varied = [i for i, a in enumerate(avals) if i >= fixed and jnp.issubdtype(a.dtype, jnp.inexact)]
@@ -130,26 +149,28 @@ def _trace_derivative(operation: Operation) -> tuple[ClosedJaxpr, Any]:
 
 
 def _has_rule(operation: Operation) -> bool:
+    """Return whether the operation calls a `custom_jvp` or a `custom_vjp` function."""
     return operation.is_a(Kind.FORWARD_RULE, Kind.REVERSE_RULE)
 
 
 def _freeze(value: object) -> Hashable:
+    """Return a hashable form of a parameter, with jaxprs and floats compared by their content."""
     if isinstance(value, ClosedJaxpr):
-        return _outline(value.jaxpr), *map(_bits, value.consts)
+        return _structure(value.jaxpr), *map(content_key, value.consts)
     if isinstance(value, Jaxpr):
-        return _outline(value)
+        return _structure(value)
     if isinstance(value, np.ndarray | np.generic | float | complex):  # 0.0 == -0.0, and nan != nan.
-        return _bits(value)
+        return content_key(value)
     if isinstance(value, tuple | list):
         return tuple(map(_freeze, value))
     return value
 
 
-def _bits(value: Any) -> Hashable:
-    """A constant's content now, as its array may be overwritten later."""
+def content_key(value: Any) -> Hashable:
+    """Return a key for an array's present content, bit for bit. A tracer equals nothing else."""
     if isinstance(value, jax.core.Tracer | jax.Ref):
         return object()
     if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
-        return value.dtype, _bits(jax.random.key_data(value))
+        return value.dtype, content_key(jax.random.key_data(value))
     array = np.asarray(value)
     return array.dtype, array.shape, hashlib.blake2b(array.tobytes()).digest()

@@ -1,4 +1,13 @@
-"""Refusing an index out of range, which JAX would clip, drop or count from the end in silence."""
+"""Does a user's function use an index out of range? If so, refuse it.
+
+NumPy raises `IndexError` for `effects[7]` if there are 5 effects. JAX silently reads the last one,
+and drops such a write. It also counts -1 from the end, although pandas uses -1 as the code of a
+missing category. Either would give a plausible but wrong fit, so every entry point that traces a
+user's function asks here first.
+
+The check has two stages. `lookups.py` tells from the jaxpr alone whether any index could be bad.
+Only then does `taint.py` run the function, to see whether a bad one reaches the result.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +22,27 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import DomainError
 from dualflat.staging.lookups import can_be_out_of_range, is_signed, unknown_primitives
-from dualflat.staging.taint import is_stray
+from dualflat.staging.taint import depends_on_bad_index
 from dualflat.staging.tracing import Staged
 
 
 def stage_checked(
     function: Callable[..., PyTree], *points: PyTree, name: str, holds_data: bool = False
 ) -> Staged:
-    """Stage a function that is refused, or NaN under `jit`, if it is at fault at these points."""
+    """Trace a function, and check its indices at the arguments `points`.
+
+    `name` is the subject of the error message. With `holds_data`, a negative entry of an array that
+    the function closes over counts as a bad index too.
+
+    Raises:
+        DomainError: If an index is out of range. Under `jit`, the function returns NaN instead.
+    """
     staged = Staged(function, *points)
     return guarded(staged, out_of_range(staged, points, holds_data=holds_data), name)
 
 
 def guarded(function: Staged, is_at_fault: Array | np.bool_, name: str) -> Staged:
+    """Return the function, or raise if it `is_at_fault`. If that flag is traced, it gives NaN."""
     if is_concrete(is_at_fault):
         if is_at_fault:
             raise index_error(function, name)
@@ -38,7 +55,7 @@ def guarded(function: Staged, is_at_fault: Array | np.bool_, name: str) -> Stage
 
 
 def index_error(function: Staged, name: str, place: str = "") -> DomainError:
-    """The error for a function that `out_of_range` has found at fault, perhaps in some row."""
+    """Return the error for an index out of range. `place` may name the row, as in "row 4"."""
     claim, advice = f"{name} uses an index that is out of range", ""
     if unknown := sorted(set(unknown_primitives(function.program.jaxpr))):
         claim += f", or one that cannot be checked within the JAX primitives {unknown}"
@@ -56,9 +73,10 @@ def index_error(function: Staged, name: str, place: str = "") -> DomainError:
 def out_of_range(
     function: Staged, point: PyTree, row: PyTree = None, holds_data: bool = False
 ) -> Array | np.bool_:
-    """Whether the result depends on a read or a write out of range.
+    """Return whether `function(point, row)` depends on a read or a write out of range.
 
-    Its arguments are data, and with `holds_data` so are the arrays that it closes over.
+    A negative integer in the arguments counts as out of range. With `holds_data`, so does one in an
+    array that the function closes over.
     """
     if not has_lookups(function):
         return np.False_
@@ -66,7 +84,7 @@ def out_of_range(
 
 
 def has_lookups(function: Staged) -> bool:
-    """Whether it can be at fault at all."""
+    """Return whether the function has any index that needs checking, judging by its jaxpr alone."""
     jaxpr: Any = function.program.jaxpr
     has_integers = any(is_signed(var.aval) for var in [*jaxpr.constvars, *jaxpr.invars])
     return can_be_out_of_range(jaxpr, has_integers)
@@ -75,4 +93,4 @@ def has_lookups(function: Staged) -> bool:
 @lazy_jit
 def _out_of_range(function: Staged, point: PyTree, row: PyTree, holds_data: bool) -> Array:
     leaves = jax.tree.leaves(point), jax.tree.leaves(row)
-    return is_stray(function.program.jaxpr, function.constants, *leaves, holds_data)
+    return depends_on_bad_index(function.program.jaxpr, function.constants, *leaves, holds_data)

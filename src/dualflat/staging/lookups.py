@@ -1,4 +1,10 @@
-"""Which reads and writes in a trace could be out of range, judged without running it."""
+"""Could any index in a jaxpr be out of range? A static analysis, which does not run it.
+
+A *lookup* is a read or a write at computed indices: a gather, a scatter or a dynamic slice.
+`indices.py` asks here first, so that most models never pay for the taint analysis. For example,
+`x @ w` has no lookup, and `w.take(g, mode="clip")` says what a bad `g` means. Neither needs
+checking, but `w[g]` does. In doubt, the answer is yes.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,33 +21,41 @@ from dualflat.execution.primitives import Kind, Operation
 
 
 def can_be_out_of_range(jaxpr: Jaxpr, has_integers: bool, checks_writes: bool = True) -> bool:
-    """Whether an index in it needs checking. Without `has_integers`, no input is a code."""
-    variables = {*jaxpr.constvars, *jaxpr.invars}
+    """Return whether the jaxpr has a lookup whose indices need checking.
+
+    Args:
+        jaxpr: The function.
+        has_integers: Whether any input or constant is a signed integer, and so may be a category
+            code.
+        checks_writes: Whether writes count too. Within the library's own functions they do not.
+    """
+    non_constant = {*jaxpr.constvars, *jaxpr.invars}
 
     def is_variable(atom: object) -> bool:
-        return not isinstance(atom, Literal) and atom in variables
+        return not isinstance(atom, Literal) and atom in non_constant
 
     for equation in jaxpr.eqns:
         operation = Operation(equation).at_face_value()
         if any(map(is_variable, equation.invars)):
-            variables.update(equation.outvars)
+            non_constant.update(equation.outvars)
         if operation.is_a(Kind.UNKNOWN) and has_integers and _takes_integers(operation):
             return True
         if operation.is_a(Kind.READ):
-            if clips(operation) or (has_integers and not has_stated_edges(operation)):
+            if clips_silently(operation) or (has_integers and not has_explicit_mode(operation)):
                 return True
         elif operation.is_a(Kind.WRITE):
             is_computed = any(map(is_variable, index_operands(operation, equation.invars)))
-            if checks_writes and is_computed and not has_stated_edges(operation):
+            if checks_writes and is_computed and not has_explicit_mode(operation):
                 return True
         elif equation.params and not has_mark(operation, Mark.OWN_INDICES):
-            inside = checks_writes and not has_mark(operation, Mark.OWN)
-            if any(can_be_out_of_range(a, has_integers, inside) for a in _bodies(operation)):
+            in_bodies = checks_writes and not has_mark(operation, Mark.OWN)
+            if any(can_be_out_of_range(a, has_integers, in_bodies) for a in _bodies(operation)):
                 return True
     return False
 
 
 def _bodies(operation: Operation) -> list[Jaxpr]:
+    """Return the inner jaxprs of an operation that may hold the user's lookups."""
     if operation.is_a(Kind.LINEAR_SOLVE):  # JAX's own solvers permute rows, always in range.
         return [opened(linear_operator(operation))[0]]
     if operation.is_a(Kind.UNKNOWN) and (expanded := expansion(operation.equation)):
@@ -50,10 +64,12 @@ def _bodies(operation: Operation) -> list[Jaxpr]:
 
 
 def _takes_integers(operation: Operation) -> bool:
+    """Return whether any operand is a signed integer."""
     return any(is_signed(atom.aval) for atom in operation.equation.invars)
 
 
 def unknown_primitives(jaxpr: Jaxpr) -> Iterator[str]:
+    """Yield the names of the primitives that the table does not describe, for a message."""
     for equation in jaxpr.eqns:
         if (operation := Operation(equation)).is_a(Kind.UNKNOWN):
             yield operation.name
@@ -62,13 +78,15 @@ def unknown_primitives(jaxpr: Jaxpr) -> Iterator[str]:
 
 
 def index_operands(write: Operation, operands: list[Any]) -> list[Any]:
+    """Return those operands of a scatter or a `dynamic_update_slice` that are its indices."""
     return operands[1:2] if write.is_a(Kind.SCATTER) else operands[2:]
 
 
-def clips(lookup: Operation) -> bool:
-    """Whether it moves an index into range unasked.
+def clips_silently(lookup: Operation) -> bool:
+    """Return whether a lookup moves a bad index into range without the user having asked for it.
 
-    Under `vmap`, a dynamic slice becomes a gather or a scatter that clips and drops no axis.
+    Plain indexing and dynamic slices do. Under `vmap`, a dynamic slice becomes a gather or a
+    scatter that has the mode "clip" and drops no axis.
     """
     if lookup.is_a(Kind.UNKNOWN) or not lookup.is_a(Kind.GATHER, Kind.SCATTER):
         return True
@@ -78,12 +96,12 @@ def clips(lookup: Operation) -> bool:
     return is_slice or lookup.mode == GatherScatterMode.PROMISE_IN_BOUNDS
 
 
-def has_stated_edges(lookup: Operation) -> bool:
-    """Whether the user said what lies beyond them.
+def has_explicit_mode(lookup: Operation) -> bool:
+    """Return whether the user said what an index out of range means, by a `mode` or a fill value.
 
-    By default `take` fills in an invalid value, and a write is dropped.
+    JAX's defaults do not count: `take` fills in NaN or the least integer, and a write is dropped.
     """
-    if clips(lookup):
+    if clips_silently(lookup):
         return False
     if lookup.mode == GatherScatterMode.CLIP:
         return True
@@ -94,4 +112,5 @@ def has_stated_edges(lookup: Operation) -> bool:
 
 
 def is_signed(array: Array) -> bool:
+    """Return whether an array or an abstract value holds signed integers."""
     return jnp.issubdtype(getattr(array, "dtype", bool), jnp.signedinteger)

@@ -1,7 +1,9 @@
-"""Python numbers that change from one trace to the next, such as the strength of a penalty.
+"""Which Python numbers in a function change from one call to the next? Make them inputs.
 
-A trace holds a number as part of its program, which lets the compiler simplify around it. One that
-has been seen to change is made an input instead, so that a sweep shares one program.
+A jaxpr holds a Python number as a literal, which lets the compiler simplify around it. But a sweep
+over `lambda w: strength * jnp.sum(w**2)` would then compile a program for each `strength`. So
+`Staged` remembers the literals of each function. One that has been seen to change is lifted into
+the jaxpr's constants, and from then on the sweep shares one program.
 """
 
 from collections.abc import Hashable
@@ -19,12 +21,16 @@ from dualflat.execution.values import from_numpy
 
 @lru_cache(CACHE_SIZE)
 def _history(_primitives: Hashable) -> dict[Hashable, float | None]:
-    """The value at each place, or `None` once it has changed. A mix-up would cost only speed."""
+    """Return the record of literals for all jaxprs with this sequence of primitives.
+
+    It maps (equation, operand) to the value seen there, or to `None` once that has changed. If two
+    functions share a record by chance, that costs only speed.
+    """
     return {}
 
 
 def with_changing_numbers_lifted(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The same trace, with those numbers among its constants."""
+    """Return the jaxpr with each float literal that has ever changed turned into a constant."""
     equations: list[Equation] = closed.jaxpr.eqns
     history = _history(tuple(equation.primitive for equation in equations))
     lifted: dict[Equation, dict[int, Any]] = {}

@@ -1,4 +1,10 @@
-"""Finding the poles of a function from its trace. No sample of its values can rule one out."""
+"""Does a function have a pole between two points? Its jaxpr shows what it divides by.
+
+A user's convex potential, such as `1 / x**2` for x > 0, can be finite again beyond the edge of its
+domain. A step from x = 1 to x = −1 then looks valid, and no sample of values can rule that out. So
+`minimize` asks here before it takes a step. The jaxpr is interpreted at both ends, and the signs of
+all divisors are compared: here, x has changed its sign.
+"""
 
 from typing import Any, NamedTuple
 
@@ -12,16 +18,17 @@ from dualflat.execution.primitives import Equation, Kind, Operation
 from dualflat.staging.tracing import Staged
 
 _BISECTIONS = 26
-"""So many bisections locate a time between the least float and 1 to five digits."""
+"""This many bisections of log t locate a t between the least float and 1 to five digits."""
 _STANDOFFS = np.array([1e-3, 2e-3, 4e-3])
-"""Where slopes are compared before a divisor's zero, as shares of the way there."""
+"""Slopes are compared at these distances before a divisor's zero, as shares of the way there."""
 
 
 def crosses_pole(function: Staged, start: Array, end: Array) -> Array:
-    """Whether a convex scalar function has a pole on the segment from `start` to `end`.
+    """Return whether a convex scalar function has a pole on the segment from `start` to `end`.
 
     A divisor changes its sign at a pole. It also does at a removable singularity, such as that of
-    sinh(x) / x, but there the curvature does not grow on the way in.
+    sinh(x) / x. To tell them apart, the zero is found by bisection: only at a pole does the
+    curvature grow on the way towards it.
     """
     start, end = jax.lax.stop_gradient((start, end))
     function = jax.lax.stop_gradient(function)
@@ -33,16 +40,16 @@ def crosses_pole(function: Staged, start: Array, end: Array) -> Array:
         pairs = zip(signs, _divisor_signs(function, point), strict=True)
         return jnp.stack([(a * b < 0).any() for a, b in pairs]).any()
 
-    def halve(_: int, logs: Array) -> Array:
-        middle = logs.mean()
+    def halve(_: int, log_bracket: Array) -> Array:
+        middle = log_bracket.mean()
         is_beyond = has_changed(start + jnp.exp(middle) * (end - start))
-        return jnp.where(jnp.arange(2) == is_beyond, middle, logs)
+        return jnp.where(jnp.arange(2) == is_beyond, middle, log_bracket)
 
     def is_pole() -> Array:
-        logs = jnp.array([np.log(np.finfo(start.dtype).tiny), 0], start.dtype)
-        way = jnp.exp(jax.lax.fori_loop(0, _BISECTIONS, halve, logs)[0]) * (end - start)
+        log_bracket = jnp.array([np.log(np.finfo(start.dtype).tiny), 0], start.dtype)
+        to_zero = jnp.exp(jax.lax.fori_loop(0, _BISECTIONS, halve, log_bracket)[0]) * (end - start)
         near, middle, far = jax.lax.map(
-            lambda share: jnp.vdot(jax.grad(function)(start + share * way), way),
+            lambda share: jnp.vdot(jax.grad(function)(start + share * to_zero), to_zero),
             (1 - _STANDOFFS).astype(start.dtype),
         )
         return ~(abs(near - middle) < abs(middle - far))
@@ -55,17 +62,18 @@ class _Dependent(NamedTuple):
 
     value: Any
     factors: tuple[Array, ...] = ()
-    """If it is a product, a power or an absolute value: the values at whose zeros it is 0."""
+    """If it is a product, a power or an absolute value, it is 0 wherever one of these is."""
 
 
 def _divisor_signs(function: Staged, point: Array) -> list[Array]:
-    """The signs of all that the function divides by. For 1 / s² and log |s|, that is s."""
+    """Return the signs of all that the function divides by. For 1 / s² and log |s|, that is s."""
     divisors: list[Any] = []
 
     def factors(operand: object) -> tuple[Array, ...]:
         return (operand.factors or (operand.value,)) if isinstance(operand, _Dependent) else ()
 
     def rule(equation: Equation, operands: list[Any]) -> list[Any] | None:
+        """Apply an equation, record its divisors, and pass on the factors of its result."""
         if not any(isinstance(a, _Dependent) for a in operands):
             return None
         operation, first = Operation(equation), operands[0]

@@ -1,8 +1,12 @@
-"""A model of one row, split into linear predictors and a response function of those.
+"""Through which linear predictors does a model depend on its parameters?
 
-The predictors are the last values of the trace that are still affine in the parameters, such as
-`x @ b + u[g]`. Most models have one or two, however many parameters a row reads. All derivatives
-are then taken in those few numbers, and the chain rule to the parameters is sparse linear algebra.
+A generalised linear model such as `Poisson(exp(x @ b + u[g]))` reads many parameters, but only
+through one number, the linear predictor `x @ b + u[g]`. This file finds such numbers by abstract
+interpretation of the model's jaxpr: they are the last values that are still affine in the
+parameters. It then splits the model there, into an affine part and a response function.
+
+Sparse fits and fits with random effects ask for this split. They take all derivatives in the one or
+two predictors of a row, and the chain rule to the parameters is sparse linear algebra.
 """
 
 from collections.abc import Callable
@@ -27,20 +31,25 @@ With more, their Jacobian would cost more than it saves, so the parameters thems
 
 
 class Predictors(NamedTuple):
-    linear: Staged | None
-    """The map from the parameters and a row to the predictors, or `None` if they are the same."""
-    response: Staged
-    """The map from the predictors' linear parts and (a row, `is_live`, offsets) to the model's
-    result.
+    """A model of one row, split into an affine map and a response function.
 
-    Each of the three is a tuple of arrays of the `shapes`, so that autodiff can skip whole ones.
-    `is_live` is 0 where a predictor reads no parameter, so that no derivative is taken there.
+    Attributes:
+        linear: The map from (parameters, row) to the vector of all predictors. It is `None` if the
+            parameters themselves serve as the predictors.
+        response: The map from (linear parts, (row, `is_live`, offsets)) to the model's result. Each
+            predictor is its linear part × `is_live` + its offset. `is_live` is 0 where a predictor
+            reads no parameter, so that no derivative is taken there.
+        shapes: The shapes of the predictors. Linear parts, `is_live` and offsets are tuples of such
+            arrays, so that autodiff can skip whole ones.
     """
+
+    linear: Staged | None
+    response: Staged
     shapes: tuple[tuple[int, ...], ...]
 
 
 class _OfParameters:
-    """A value of the trace that depends on the parameters."""
+    """A value of the jaxpr that depends on the parameters, and whether it is affine in them."""
 
     def __init__(self, value: Any, is_affine: bool):
         self.value, self.is_affine = value, is_affine
@@ -48,15 +57,18 @@ class _OfParameters:
 
 @cached_by_value
 def find_predictors(model: Staged, values: tuple[Any, Any], row: PyTree) -> Predictors:
-    """For a model of two vectors of parameters and a row, with these shapes."""
+    """Split `model((shared, looked_up), row)` at its linear predictors.
+
+    `values` holds the shapes of those two vectors of parameters, and `row` the shapes of a row.
+    """
     count, size = len(values[0]), len(values[0]) + len(values[1])
     shapes: list[tuple[int, ...]] = []
 
     def linear(point: Array, row: PyTree) -> Array:
-        found: list[Array] = []
-        _split(model, jnp.split(point, [count]), row, found.append)
-        shapes.extend(a.shape for a in found)
-        return jnp.concatenate([np.zeros(0), *map(jnp.ravel, found)])
+        predictors: list[Array] = []
+        _run_part(model, jnp.split(point, [count]), row, predictors.append)
+        shapes.extend(a.shape for a in predictors)
+        return jnp.concatenate([np.zeros(0), *map(jnp.ravel, predictors)])
 
     staged = Staged(linear, jax.ShapeDtypeStruct((size,), float), row)
     is_shorter = 0 < len(staged.output_shapes) <= min(size, _MAX_PREDICTORS)
@@ -68,51 +80,55 @@ def find_predictors(model: Staged, values: tuple[Any, Any], row: PyTree) -> Pred
         if not is_shorter:
             return model(point, given[0])
         parts = (
-            own * is_live + offset for own, is_live, offset in zip(point, *given[1:], strict=True)
+            part * is_live + offset for part, is_live, offset in zip(point, *given[1:], strict=True)
         )
-        return _split(model, [None, None], given[0], lambda _: next(parts))
+        return _run_part(model, [None, None], given[0], lambda _: next(parts))
 
     blocks = tuple(jax.ShapeDtypeStruct(shape, float) for shape in shapes)
     traced = Staged(response, blocks, (row, blocks, blocks))
     return Predictors(staged if is_shorter else None, traced, tuple(shapes))
 
 
-def _split(model: Staged, values: list[Any], row: PyTree, meet: Callable[[Any], Any]) -> PyTree:
-    """Run the affine part of the trace, or the rest if the `values` are `None`.
+def _run_part(
+    model: Staged, values: list[Any], row: PyTree, at_predictor: Callable[[Any], Any]
+) -> PyTree:
+    """Run one of the two parts of the model, and call `at_predictor` once for each predictor.
 
-    `meet` is called once for each predictor. The first part gives it the value, and the rest takes
-    the value from it.
+    Given the parameters as `values`, run the affine part, and pass each predictor to that function.
+    If they are `None`, run the response function, take each predictor from it, and return the
+    result.
     """
-    is_second, met = values[0] is None, dict[_OfParameters, Any]()
+    is_response, predictors = values[0] is None, dict[_OfParameters, Any]()
 
     def read(operand: Any) -> Any:
         if not isinstance(operand, _OfParameters):
             return operand
-        if operand.is_affine and operand not in met:
-            met[operand] = meet(operand.value)
-        return met.get(operand, operand.value)
+        if operand.is_affine and operand not in predictors:
+            predictors[operand] = at_predictor(operand.value)
+        return predictors.get(operand, operand.value)
 
     def rule(equation: Equation, operands: list[Any]) -> list[Any] | None:
+        """Mark an equation's results as affine or not, and compute them if in this part."""
         varying = [a for a in operands if isinstance(a, _OfParameters)]
         if not varying:
             return None
         flags = [isinstance(a, _OfParameters) for a in operands]
         is_affine = all(a.is_affine for a in varying) and _is_affine(equation, flags)
         inputs = [
-            a.value if is_affine and own else read(a)
-            for a, own in zip(operands, flags, strict=True)
+            a.value if is_affine and varies else read(a)
+            for a, varies in zip(operands, flags, strict=True)
         ]
-        is_run = is_affine != is_second
+        is_run = is_affine != is_response
         results = apply_equation(equation, inputs) if is_run else [None] * len(equation.outvars)
         return [_OfParameters(a, is_affine) for a in results]
 
     inputs = [*(_OfParameters(a, True) for a in values), *jax.tree.leaves(row)]
     outputs = [*map(read, interpret(model.program.jaxpr, model.constants, inputs, rule))]
-    return jax.tree.unflatten(model.program.output_structure, outputs) if is_second else None
+    return jax.tree.unflatten(model.program.output_structure, outputs) if is_response else None
 
 
 def _is_affine(equation: Equation, varies: list[bool]) -> bool:
-    """Whether the operation is affine in the operands that vary, and keeps their digits."""
+    """Return whether an equation is affine in the operands that vary, and stays in float64."""
     operation = Operation(equation)
     if any(var.aval.dtype != np.float64 for var in equation.outvars):
         return False

@@ -1,6 +1,10 @@
-"""Reusing the traces that are derived from a model, when that model is fitted again."""
+"""Has this very model been analysed before? A cache for the jaxprs derived from a model.
 
-import hashlib
+`slots.py` and `predictors.py` derive new jaxprs from a user's model, which can take longer than a
+small fit. A bootstrap or a profile fits the same model many times, so their results are cached. The
+key is the model's value: its jaxpr, and the entries of the arrays that it closes over.
+"""
+
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache, wraps
@@ -9,20 +13,24 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from dualflat.staging.fingerprint import content_key
+
 T = TypeVar("T")
 
 _MODELS = 4
-"""How many results of each function are kept. Each holds the arrays that its model closes over."""
+"""Each function keeps this many results. Each holds the arrays that its model closes over."""
 
 
 @dataclass(frozen=True)
 class _Arguments:
+    """The arguments of a call, which are hashed and compared only by their `contents`."""
+
     values: tuple[Any, ...] = field(compare=False)
     contents: Hashable
 
 
 def cached_by_value(function: Callable[..., T]) -> Callable[..., T]:
-    """`lru_cache` for a function of concrete pytrees, such as a `Staged` model and some shapes.
+    """Add an `lru_cache` to a function of concrete pytrees, such as a `Staged` model and shapes.
 
     Arrays are compared by their entries, so a model whose constants have changed is a new one.
     """
@@ -37,8 +45,5 @@ def cached_by_value(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _contents(leaf: Any) -> Hashable:
-    if not isinstance(leaf, jax.Array | np.ndarray):
-        return leaf
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    entries = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-    return jax.typeof(leaf), hashlib.blake2b(entries.tobytes()).digest()
+    is_array = isinstance(leaf, jax.Array | np.ndarray)
+    return (jax.typeof(leaf), content_key(leaf)) if is_array else leaf

@@ -1,8 +1,12 @@
-"""A whole Jacobian in one backward pass, when each output comes from its own row of data.
+"""Does each output of a function come from one row of data? Then one pass gives the Jacobian.
 
-Plain autodiff needs a pass for each output, and each runs through all the data. But while the rows
-stay apart, one pass can carry them side by side. So this runs the transposed computation, tracks
-which axis holds the rows, and keeps that axis wherever the computation would sum over it.
+`least_squares` asks this of residuals such as `a * exp(-k * t) - y`, for a vector t. Plain reverse
+mode needs a pass for each residual, and each runs through all the data. Yet a single backward pass
+already holds every row of the Jacobian side by side, until its last step sums over t.
+
+So this file interprets the jaxpr of the backward pass. It tracks which axis of each cotangent holds
+the rows, and keeps that axis wherever the pass would sum over it. Where an operation mixes the
+rows, they are expanded into separate cotangents. If those grow too large, it gives up.
 """
 
 import math
@@ -19,10 +23,11 @@ from dualflat.execution.primitives import Equation, Kind, Operation
 
 
 class _Block(NamedTuple):
-    """The cotangents of one array for several outputs.
+    """The cotangents of one array for several outputs, stored compactly.
 
-    Output `rows[k, j]` has `stack[k]` with all but slice j along `axis` set to zero. With no axis,
-    output `rows[k, 0]` has all of `stack[k]`.
+    The cotangent for output `rows[k, j]` is `stack[k]` with all but slice j along `axis` set to
+    zero. If `axis` is `None` the block is *expanded*: that for output `rows[k, 0]` is all of
+    `stack[k]`.
     """
 
     stack: Array
@@ -31,32 +36,38 @@ class _Block(NamedTuple):
 
     @property
     def layout(self) -> tuple[Any, ...]:
+        """Return a key that is equal for blocks whose stacks can be added entry by entry."""
         return self.axis, self.rows.shape, self.rows.tobytes()
 
 
 class _Sum(NamedTuple):
+    """A value of the backward pass that depends on the outputs' cotangents: a sum of blocks."""
+
     blocks: list[_Block]
 
 
 class _TooLargeError(Exception):
+    """Raised when the expanded cotangents would cost more than plain autodiff."""
+
     pass
 
 
 def rowwise_jacobian(function: Callable[[Array], Array], x: Array) -> Array | None:
-    """The Jacobian of a map between vectors, or `None` if its rows mix too early."""
+    """Return the Jacobian of a map between vectors, or `None` if its rows mix too early."""
     y, pull = jax.vjp(function, x)
     backward = jax.make_jaxpr(pull)(y)
     if any(map(has_references, backward.jaxpr.eqns)):
         return None
     seed = _Block(jnp.ones_like(y)[None], 0, np.arange(y.size)[None])
-    limit = 2 * y.size * x.size  # Past this, the plain ways are as good.
+    limit = 2 * y.size * x.size  # With larger arrays, plain autodiff is as good.
 
     def rule(equation: Equation, inputs: list[Any]) -> list[Any] | None:
-        return _propagate(equation, inputs, limit) if _are_any_linear(inputs) else None
+        has_cotangent = any(isinstance(value, _Sum) for value in inputs)
+        return _propagate(equation, inputs, limit) if has_cotangent else None
 
     try:
         (result,) = interpret(backward.jaxpr, backward.consts, [_Sum([seed])], rule)
-        blocks = [_spread(b, limit) for b in result.blocks] if isinstance(result, _Sum) else []
+        blocks = [_expanded(b, limit) for b in result.blocks] if isinstance(result, _Sum) else []
     except _TooLargeError:
         return None
     rows = np.concatenate([np.zeros(0, int), *(block.rows[:, 0] for block in blocks)])
@@ -66,17 +77,17 @@ def rowwise_jacobian(function: Callable[[Array], Array], x: Array) -> Array | No
     return jax.ops.segment_sum(stack, rows, y.size)
 
 
-def _check(entries: int, limit: int) -> None:
+def _check_entries(entries: int, limit: int) -> None:
     if entries > limit:
         raise _TooLargeError
 
 
-def _are_any_linear(inputs: list[object]) -> bool:
-    return any(isinstance(value, _Sum) for value in inputs)
-
-
 def _propagate(equation: Equation, inputs: list[Any], limit: int) -> list[_Sum]:
-    """The equation is linear, so it can take each layout apart, with zeros for the others."""
+    """Apply an equation to sums of blocks.
+
+    A backward pass is linear, so each layout of block goes through alone, with zeros for the
+    others.
+    """
     groups: dict[Hashable, dict[int, _Block]] = {}
     for position, value in enumerate(inputs):
         for block in value.blocks if isinstance(value, _Sum) else []:
@@ -98,36 +109,42 @@ def _propagate(equation: Equation, inputs: list[Any], limit: int) -> list[_Sum]:
 def _apply(
     equation: Equation, rest: list[Any], group: dict[int, _Block], limit: int
 ) -> list[_Block]:
+    """Apply an equation to blocks of one layout, and return a block for each result.
+
+    `group` has the blocks by their position among the operands, and `rest` the other operands. The
+    rows stay along an axis if they can. Otherwise they are expanded.
+    """
     operation, ((position, block), *_) = Operation(equation), group.items()
     shapes = [var.aval.shape for var in equation.outvars]
 
-    def mapped(function: Callable[..., Any], *, is_spread: bool) -> Any:
-        _check(is_spread * block.rows.size * max(map(math.prod, shapes), default=0), limit)
+    def mapped(function: Callable[..., Any], *, is_expanded: bool) -> Any:
+        if is_expanded:
+            _check_entries(block.rows.size * max(map(math.prod, shapes), default=0), limit)
 
         def one(parts: dict[int, Array]) -> Any:
             return function(*(parts.get(i, value) for i, value in enumerate(rest)))
 
         return jax.vmap(one)({i: each.stack for i, each in group.items()})
 
-    is_spread = block.axis is None
+    is_expanded = block.axis is None
     kept = [(None, block.rows)] * len(shapes)
-    places = kept if is_spread else _follow(operation, position, block)
-    if places is not None:
-        stacks = mapped(lambda *values: apply_equation(equation, values), is_spread=is_spread)
-        return [_Block(stack, *place) for stack, place in zip(stacks, places, strict=True)]
+    layouts = kept if is_expanded else _track_rows(operation, position, block)
+    if layouts is not None:
+        stacks = mapped(lambda *values: apply_equation(equation, values), is_expanded=is_expanded)
+        return [_Block(stack, *place) for stack, place in zip(stacks, layouts, strict=True)]
     if (unsummed := _without_the_sum(operation, position, block.axis)) is not None:
-        stack = mapped(unsummed, is_spread=True).reshape(block.rows.size, *shapes[0])
+        stack = mapped(unsummed, is_expanded=True).reshape(block.rows.size, *shapes[0])
         stack = stack.astype(equation.outvars[0].aval.dtype)
         return [_Block(stack, None, block.rows.reshape(-1, 1))]
     if operation.is_a(Kind.RESHAPE) and block.stack.ndim == 2 and shapes[0][1:]:
         return [_unflatten(block, shapes[0], limit)]
-    return _apply(equation, rest, {i: _spread(each, limit) for i, each in group.items()}, limit)
+    return _apply(equation, rest, {i: _expanded(each, limit) for i, each in group.items()}, limit)
 
 
-def _follow(
+def _track_rows(
     operation: Operation, position: int, block: _Block
 ) -> list[tuple[int, np.ndarray]] | None:
-    """The axis and the rows of each result, if the equation keeps the rows apart."""
+    """Return the axis and the rows of each result, or `None` if the equation mixes the rows."""
     equation, axis, rows = operation.equation, block.axis, block.rows
     before, after = block.stack.shape[1:], equation.outvars[0].aval.shape
     assert axis is not None
@@ -139,33 +156,33 @@ def _follow(
         parts = np.split(rows, np.cumsum(operation.sizes)[:-1], axis=1)
         return [(axis, part if operation.axis == axis else rows) for part in parts]
 
-    new = None
+    new_axis = None
     if operation.is_a(Kind.LINEAR, Kind.CONCATENATE):
-        new = axis
+        new_axis = axis
     elif operation.is_a(Kind.PAD):
-        new = None if any(operation.padding[axis]) else axis
+        new_axis = None if any(operation.padding[axis]) else axis
     elif operation.is_a(Kind.BROADCAST):
-        new = operation.axes[axis]
+        new_axis = operation.axes[axis]
     elif operation.is_a(Kind.TRANSPOSE):
-        new = operation.order.index(axis)
+        new_axis = operation.order.index(axis)
     elif operation.is_a(Kind.SUM) and axis not in operation.axes:
-        new = axis - sum(other < axis for other in operation.axes)
+        new_axis = axis - sum(other < axis for other in operation.axes)
     elif operation.keeps_order:
         outer = math.prod(before[:axis])
         same_length = [i for i, n in enumerate(after) if n == before[axis]]
-        new = next((i for i in same_length if math.prod(after[:i]) == outer), None)
+        new_axis = next((i for i in same_length if math.prod(after[:i]) == outer), None)
     elif operation.is_a(Kind.DOT):
         summed, batch = operation.axes
         order = [(position, i) for i in batch[position]]
         for side, atom in enumerate(equation.invars):
             paired = (*summed[side], *batch[side])
             order += [(side, i) for i in range(atom.aval.ndim) if i not in paired]
-        new = order.index((position, axis)) if (position, axis) in order else None
-    return [(new, rows)] if new is not None and after[new] == before[axis] else None
+        new_axis = order.index((position, axis)) if (position, axis) in order else None
+    return [(new_axis, rows)] if new_axis is not None and after[new_axis] == before[axis] else None
 
 
 def _without_the_sum(operation: Operation, position: int, axis: Any) -> Callable[..., Array] | None:
-    """The equation with `axis` kept as the first, if it sums over it."""
+    """If an equation sums over `axis`, return its function with that axis kept as the first."""
     if operation.is_a(Kind.SUM):
         others = [other + (other < axis) for other in operation.axes if other != axis]
         return lambda x: jnp.moveaxis(x, axis, 0).sum(others)
@@ -183,24 +200,27 @@ def _without_the_sum(operation: Operation, position: int, axis: Any) -> Callable
 
 
 def _unflatten(block: _Block, shape: tuple[int, ...], limit: int) -> _Block:
-    """Several outputs for each row of data. The longest axis is taken to be the data's."""
+    """Reshape a flat block that has several outputs for each row of data.
+
+    The longest axis of `shape` is taken to be the data's, and the other axes are expanded.
+    """
     axis, count = int(np.argmax(shape)), len(block.stack)
     values = jnp.moveaxis(block.stack.reshape(count, *shape), axis + 1, -1)
     rows = np.moveaxis(block.rows.reshape(count, *shape), axis + 1, -1).reshape(-1, shape[axis])
     others = values.shape[1:-1]
-    _check(values.size * math.prod(others), limit)
+    _check_entries(values.size * math.prod(others), limit)
     each = jnp.eye(math.prod(others), dtype=values.dtype).reshape(-1, *others, 1)
     stack = (values[:, None] * each).reshape(-1, *values.shape[1:])
     return _Block(jnp.moveaxis(stack, -1, axis + 1), axis, rows)
 
 
-def _spread(block: _Block, limit: int) -> _Block:
-    """The same cotangents, each in an array of its own."""
+def _expanded(block: _Block, limit: int) -> _Block:
+    """Expand a block, so that each output's cotangent is an array of its own."""
     if block.axis is None:
         return block
     shape, length = block.stack.shape[1:], block.rows.shape[1]
-    _check(block.stack.size * length, limit)
-    owns = np.arange(length)[:, None] == jnp.arange(length)
-    owns = owns.reshape(length, *(n if i == block.axis else 1 for i, n in enumerate(shape)))
-    stack = jnp.where(owns, block.stack[:, None], 0).reshape(block.rows.size, *shape)
+    _check_entries(block.stack.size * length, limit)
+    along_axis = [n if i == block.axis else 1 for i, n in enumerate(shape)]
+    is_diagonal = (np.arange(length)[:, None] == jnp.arange(length)).reshape(length, *along_axis)
+    stack = jnp.where(is_diagonal, block.stack[:, None], 0).reshape(block.rows.size, *shape)
     return _Block(stack, None, block.rows.reshape(-1, 1))

@@ -1,4 +1,14 @@
-"""Two readings of a trace that keep its values, and mend derivatives which floating point loses."""
+"""Where does floating point lose a function's derivatives? Two interpreters that restore them.
+
+Both evaluate a user's jaxpr to the same values as JAX does, and change only its derivatives.
+
+- `with_fixed_limits` serves `fit`. For a dose of 0, `(dose / scale) ** power` is 0 whatever the
+  parameters are, but autodiff computes 0 × ∞ = NaN for its derivative. This interpreter tracks the
+  entries that a 0 or an ∞ in the data has fixed, and gives them the derivative 0.
+- `unsaturated` serves the test of convergence. The slope of `exp(w)` underflows to 0 at w = −800,
+  so w seems to have no effect. This interpreter gives it a slope of 1, which tells a parameter on a
+  plateau from one that the model does not use.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
@@ -19,35 +29,38 @@ from dualflat.staging.tracing import Staged
 
 
 def with_fixed_limits(function: Staged, leaves: int = 1) -> Staged:
-    """Data of 0 or ∞ can fix a value whatever the first argument is, as in (0 / scale) ** power.
+    """Return the function with a derivative of 0 wherever data of 0 or ∞ fix a value.
 
-    Autodiff takes its derivative for 0 × ∞, which is NaN. In this reading it is 0. That argument
-    has so many `leaves`.
+    Its first argument holds the parameters, and has this many `leaves`.
     """
     is_singular = _is_singular(function.program.jaxpr)
-    return _reread(function, _fixing_limits(leaves)) if is_singular else function
+    return _with_interpreter(function, _fixing_limits(leaves)) if is_singular else function
 
 
 def unsaturated(tree: PyTree) -> PyTree:
-    """Return the tree with its functions' saturated slopes replaced.
+    """Return the tree with a slope of 1 for each `exp`, `tanh` or the like whose slope is 0.
 
-    A slope is 1 wherever that of an `exp` or its kin has underflowed to 0.
-
-    A parameter that has a derivative only in this reading lies on a plateau.
+    This changes every `Staged` function in the tree. A parameter that has a derivative only after
+    this change lies on a plateau.
     """
 
     def is_staged(node: object) -> bool:
         return isinstance(node, Staged)
 
-    reread = lambda node: _reread(node, _restore_slopes) if is_staged(node) else node  # noqa: E731
-    return jax.tree.map(reread, tree, is_leaf=is_staged)
+    def restored(node: Any) -> Any:
+        return _with_interpreter(node, _restore_slopes) if is_staged(node) else node
+
+    return jax.tree.map(restored, tree, is_leaf=is_staged)
 
 
-def _reread(function: Staged, evaluate: Callable[..., list[Any]]) -> Staged:
+def _with_interpreter(function: Staged, evaluate: Callable[..., list[Any]]) -> Staged:
+    """Return the function with another interpreter for its jaxpr."""
     return eqx.tree_at(lambda f: f.evaluate, function, jax.tree_util.Partial(evaluate))
 
 
 def _restore_slopes(jaxpr: Jaxpr, constants: Sequence[Array], *inputs: Array) -> list[Array]:
+    """Evaluate a jaxpr, with a slope of 1 for each saturating function whose slope is 0."""
+
     def rule(equation: Equation, operands: list[Array]) -> list[Array] | None:
         if not Operation(equation).is_a(Kind.SATURATING):
             return None
@@ -66,27 +79,30 @@ class _Varying(NamedTuple):
 
     value: Any
     is_fixed: Any = False
-    """Which entries do not depend on them after all."""
+    """Which entries a 0 or an ∞ in the data has fixed. It is `False` if none can be."""
 
 
-def _is_foreign(call: Operation) -> bool:
+def _is_users(call: Operation) -> bool:
+    """Return whether a called function is not one of the library's."""
     return not has_mark(call, Mark.OWN)
 
 
 def _is_singular(jaxpr: Jaxpr) -> bool:
-    """Whether it may have a slope that is infinite. Our own functions look after theirs."""
+    """Return whether the user's code in a jaxpr may have an infinite slope, as `log` has at 0."""
     return any(
         a.is_a(Kind.SINGULAR, Kind.UNKNOWN)
-        or (a.is_a(Kind.TRANSPARENT) and _is_foreign(a) and _is_singular(opened(a.body)[0]))
+        or (a.is_a(Kind.TRANSPARENT) and _is_users(a) and _is_singular(opened(a.body)[0]))
         for a in map(Operation, jaxpr.eqns)
     )
 
 
 @cache  # Kernels are told apart by the identity of this function.
 def _fixing_limits(leaves: int) -> Callable[..., list[Any]]:
+    """Return the interpreter of `with_fixed_limits`, for this many leaves of parameters."""
+
     def evaluate(jaxpr: Jaxpr, constants: Sequence[Array], *inputs: Array) -> list[Array]:
         marked = [*map(_Varying, inputs[:leaves]), *inputs[leaves:]]
-        return list(map(_value, interpret(jaxpr, constants, marked, _track, _is_foreign)))
+        return list(map(_value, interpret(jaxpr, constants, marked, _track, _is_users)))
 
     return evaluate
 
@@ -96,13 +112,18 @@ def _value(operand: Any) -> Any:
 
 
 def _track(equation: Equation, operands: list[Any]) -> list[Any] | None:
+    """Apply an equation, mark the entries of its result that are fixed, and stop their gradients.
+
+    An entry is fixed if all its operands are, or if one fixed operand decides it, as in 0 × x,
+    ∞ + x or 0 ** x.
+    """
     if not any(isinstance(a, _Varying) for a in operands):
         return None
     operation, values = Operation(equation), list(map(_value, operands))
     fixed = [a.is_fixed if isinstance(a, _Varying) else True for a in operands]
     if operation.is_a(Kind.RESHAPING, Kind.SUM) and fixed[0] is not False:
-        (value,), (loose,) = (apply_equation(equation, [a]) for a in (values[0], 1 - fixed[0]))
-        return [_Varying(value, loose == 0)]
+        (value,), (free_count,) = (apply_equation(equation, [a]) for a in (values[0], 1 - fixed[0]))
+        return [_Varying(value, free_count == 0)]
     is_followed = operation.is_a(Kind.SINGULAR, Kind.SATURATING, Kind.ARITHMETIC)
     if not is_followed or all(f is False for f in fixed):
         return list(map(_Varying, apply_equation(equation, values)))
@@ -115,11 +136,11 @@ def _track(equation: Equation, operands: list[Any]) -> list[Any] | None:
             is_fixed |= flags & (jnp.isinf(value) | ((value == 0) & zero_decides))
     is_fixed = jnp.broadcast_to(is_fixed, equation.outvars[0].aval.shape)
 
-    def held(x: Any) -> Any:
+    def stopped(x: Any) -> Any:
         return jnp.where(is_fixed, jax.lax.stop_gradient(x), x)
 
-    # Forward mode drops its NaN after the operation, and reverse mode before it.
+    # Both sides are needed: forward mode makes its NaN in the result, reverse mode in the operands.
     (result,) = apply_equation(
-        equation, [held(a.value) if isinstance(a, _Varying) else a for a in operands]
+        equation, [stopped(a.value) if isinstance(a, _Varying) else a for a in operands]
     )
-    return [_Varying(held(result), is_fixed)]
+    return [_Varying(stopped(result), is_fixed)]

@@ -1,7 +1,15 @@
-"""Dynamic taint analysis of indices: a trace is run with flags beside each entry of each array.
+"""Does the result of a jaxpr depend on an index out of range? A dynamic taint analysis.
 
-A read or a write out of range is a fault only if its flag reaches the result. So one that is
-masked, or that lies in a branch not taken, is none.
+`indices.py` asks this about a user's model, for each row of the data. The jaxpr is run on the real
+values, with a byte of flags beside each entry of each array. A read or a write out of range sets a
+flag, and each primitive passes flags on to the entries that it computes from them.
+
+It is a fault only if that flag reaches the result. For `w` of length 3 and `g = 5`, the model
+`w[g]` is refused. But `where(g < 3, w[g], 0)` and `(g < 3) * w[g]` are accepted, since the bad read
+is masked, and so is one in a branch that is not taken.
+
+A negative index needs more care. `w[-1]` is meant, but a -1 in the data is usually the code of a
+missing category. So further flags track where each negative number came from.
 """
 
 from collections.abc import Hashable, Sequence
@@ -31,48 +39,60 @@ from dualflat.execution.equations import (
 from dualflat.execution.primitives import Equation, Kind, Operation
 from dualflat.staging.lookups import (
     can_be_out_of_range,
-    clips,
-    has_stated_edges,
+    clips_silently,
+    has_explicit_mode,
     index_operands,
     is_signed,
 )
 
-# The flags are bits. The graver ones are higher, so that a maximum keeps them.
-_VARIES = 1  # It depends on the parameters, so as a factor it masks nothing even where it is 0.
-_GIVEN = 2  # A number of the user's, or arithmetic on one, as opposed to a count or a choice.
-_NEGATIVE = 4  # A negative float or constant. It may be an offset, so arithmetic clears this flag.
-_CODE = 8  # A negative integer in a row, or an integer that is computed from it.
-_STRAY = 16  # It was read or written out of range, or is computed from an entry that was.
+# The flags are bits. The more serious ones are higher, so that a maximum keeps them.
+_FROM_PARAMETERS = 1
+"""The entry depends on the parameters. As a factor it masks nothing, even where it is now 0."""
+_FROM_INPUT = 2
+"""The entry is an input or arithmetic on one, as opposed to a count or a choice made by JAX."""
+_NEGATIVE = 4
+"""The entry is a negative float or constant. It may be an offset, so arithmetic clears the flag."""
+_NEGATIVE_CODE = 8
+"""The entry is a negative integer of the inputs, or an integer that is computed from one."""
+_OUT_OF_RANGE = 16
+"""The entry was read or written out of range, or is computed from one that was."""
 
-_LASTING = _VARIES | _STRAY
-"""The flags that every operation passes on."""
-_BAD_INDEX = _NEGATIVE | _CODE | _STRAY
+_INHERITED = _FROM_PARAMETERS | _OUT_OF_RANGE
+"""Every operation passes these flags on."""
+_BAD_INDEX = _NEGATIVE | _NEGATIVE_CODE | _OUT_OF_RANGE
+"""An index with any of these flags is at fault, even if JAX finds it in range."""
 
 
 class _Tainted(NamedTuple):
+    """An array, and an `int8` array of the same shape with the flags of its entries."""
+
     value: Array
     flags: Array
     addend: Any = None
-    """For a sum, its first term."""
+    """If the array is a sum, this is its first term. It identifies JAX's `i + n` for i < 0."""
 
 
-def is_stray(
+def depends_on_bad_index(
     jaxpr: Jaxpr, constants: list[Any], point: list[Any], row: list[Any], holds_data: bool
 ) -> Array:
-    """Whether a result of the trace depends on an index out of range.
+    """Return whether any output of the jaxpr depends on an index out of range.
 
-    Its inputs are the parameters `point` and the data `row`. With `holds_data`, its constants are
-    data too.
+    The jaxpr's inputs are the leaves of the parameters, `point`, and then those of the data, `row`.
+    With `holds_data`, a negative entry of its constants is a bad index too.
     """
-    inputs = [_given(a, _CODE, _VARIES) for a in point] + [_given(a, _CODE) for a in row]
-    return _union(_Analysis(holds_data).run(jaxpr, constants, inputs)) >= _STRAY
+    inputs = [_input(a, _NEGATIVE_CODE, _FROM_PARAMETERS) for a in point]
+    inputs += [_input(a, _NEGATIVE_CODE) for a in row]
+    return _union(_Analysis(holds_data).run(jaxpr, constants, inputs)) >= _OUT_OF_RANGE
 
 
 class _Analysis:
+    """An interpreter of jaxprs over `_Tainted` values. It handles control flow and calls."""
+
     def __init__(self, holds_data: bool) -> None:
         self.holds_data = holds_data
 
     def run(self, jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[_Tainted]:
+        """Evaluate a jaxpr, and return its outputs with their flags."""
         stored: dict[Any, Array] = {}  # For each mutable array, all the flags that it may hold.
 
         def rule(equation: Equation, operands: list[Any]) -> list[_Tainted]:
@@ -81,18 +101,20 @@ class _Analysis:
                 return self._unknown(operation, operands, stored)
             return self._known(operation, operands)
 
-        own = [*map(self._constant, constants)]
-        return [*map(_lifted, interpret(jaxpr, own, inputs, rule, enters=lambda _: False))]
+        flagged_constants = [*map(self._constant, constants)]
+        outputs = interpret(jaxpr, flagged_constants, inputs, rule, enters=lambda _: False)
+        return [*map(_lifted, outputs)]
 
     def _call(self, trace: Any, inputs: Sequence[_Tainted]) -> list[_Tainted]:
         return self.run(*opened(trace), inputs)
 
     def _constant(self, value: ArrayLike) -> _Tainted:
-        """An array of one entry is no column of data: `take(p, array([-1]))` means `p[-1:]`."""
+        """Flag a constant. One of a single entry is not data: `take(p, array([-1]))` is meant."""
         value = value if isinstance(value, jax.Ref) else jnp.asarray(value)
-        return _given(value, _NEGATIVE if self.holds_data and value.size > 1 else 0)
+        return _input(value, _NEGATIVE if self.holds_data and value.size > 1 else 0)
 
     def _known(self, operation: Operation, operands: list[_Tainted]) -> list[_Tainted]:
+        """Apply an operation that the table of primitives describes in full."""
         if operation.is_a(Kind.CALL):
             return self._call(*callee(operation, operands))
         if operation.is_a(Kind.COND):
@@ -109,7 +131,10 @@ class _Analysis:
     def _unknown(
         self, operation: Operation, operands: list[_Tainted], stored: dict[Hashable, Array]
     ) -> list[_Tainted]:
-        """Any entry may reach any result, and any integer may be used as an index."""
+        """Apply an unknown operation, and assume the worst of it.
+
+        Any entry may reach any result, and any integer may be used as an index.
+        """
         equation, apparent = operation.equation, operation.at_face_value()
         if expanded := expansion(equation):
             return self._call(expanded, operands)
@@ -117,63 +142,66 @@ class _Analysis:
         references = [*filter(is_reference, [*equation.invars, *equation.outvars])]
         worst = reduce(or_, [stored.get(var, 0) for var in references], _union(operands))
         integers = _union([a for a in operands if is_signed(a.value)])
-        worst |= _stray_where(integers & _BAD_INDEX > 0)
+        worst |= _fault_where(integers & _BAD_INDEX > 0)
 
-        seen: list[Any] = [0] * len(values)
+        usual_flags: list[Any] = [0] * len(values)
         if not references and apparent.kinds != {Kind.UNKNOWN}:
-            seen = [a.flags for a in self._known(apparent, operands)]
+            usual_flags = [a.flags for a in self._known(apparent, operands)]
         elif any(can_be_out_of_range(body, True) for body in inner_traces(equation)):
-            worst |= _STRAY
+            worst |= _OUT_OF_RANGE
         stored.update(dict.fromkeys(references, worst))
         return [
-            _tainted(value, _by_sign(worst, value) | worst & _GIVEN | flags)
-            for value, flags in zip(values, seen, strict=True)
+            _tainted(value, _by_sign(worst, value) | worst & _FROM_INPUT | flags)
+            for value, flags in zip(values, usual_flags, strict=True)
         ]
 
     def _cond(self, cond: Operation, operands: list[_Tainted]) -> list[_Tainted]:
+        """Run the branch that is taken. Its results also depend on the index that chose it."""
         index, *inputs = operands
-        branches = [lambda body=body: _bare(self._call(body, inputs)) for body in cond.branches]
+        branches = [lambda b=b: _without_addends(self._call(b, inputs)) for b in cond.branches]
         return _chosen_by(index.flags, jax.lax.switch(index.value, branches))
 
     def _scan(self, scan: Operation, operands: list[_Tainted]) -> list[_Tainted]:
+        """Run a scan, with the flags as part of its carry and of its stacked results."""
         *_, shared, carried = scan_parts(scan)
 
         def step(carry: list[_Tainted], slices: list[_Tainted]) -> tuple[Any, Any]:
-            results = _bare(self._call(scan.body, [*operands[:shared], *carry, *slices]))
+            results = _without_addends(self._call(scan.body, [*operands[:shared], *carry, *slices]))
             return results[:carried], results[carried:]
 
-        rest = _bare(operands[shared:])
+        rest = _without_addends(operands[shared:])
         carry, stacked = jax.lax.scan(
             step, rest[:carried], rest[carried:], scan.length, scan.is_reversed
         )
         return [*carry, *stacked]
 
     def _while(self, loop: Operation, operands: list[_Tainted]) -> list[_Tainted]:
+        """Run a `while` loop. Its results also depend on whatever its condition depends on."""
         first, last = loop.condition_constants, loop.condition_constants + loop.body_constants
 
         def tested(carry: list[_Tainted]) -> tuple[Array, list[_Tainted]]:
-            (goes_on,) = self._call(loop.condition, [*operands[:first], *carry])
-            return goes_on.value, _chosen_by(_union([goes_on]), carry)
+            (is_running,) = self._call(loop.condition, [*operands[:first], *carry])
+            return is_running.value, _chosen_by(_union([is_running]), carry)
 
         def step(state: tuple[Array, list[_Tainted]]) -> tuple[Array, list[_Tainted]]:
-            goes_on, carry = state
+            is_running, carry = state
 
             def keep(new: Array, old: Array) -> Array:
-                """Under `vmap` each member has a test, and those that have ended stand still."""
-                return jnp.where(goes_on.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+                """Keep the old state for the members of a `vmap` batch that have finished."""
+                return jnp.where(is_running.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
-            new = _bare(self._call(loop.body, [*operands[first:last], *carry]))
-            return tested(jax.tree.map(keep, new, carry) if goes_on.ndim else new)
+            new = _without_addends(self._call(loop.body, [*operands[first:last], *carry]))
+            return tested(jax.tree.map(keep, new, carry) if is_running.ndim else new)
 
         return jax.lax.while_loop(lambda state: state[0].any(), step, tested(operands[last:]))[1]
 
 
 def _propagate(operation: Operation, operands: list[_Tainted], values: list[Any]) -> list[Any]:
-    """The flags of an operation's results, which are `values`."""
+    """Return the flags of an operation's results. `values` are the results themselves."""
     flags = [a.flags for a in operands]
     if operation.is_a(Kind.IDENTITY):
         return flags
-    if operation.is_a(Kind.MOVING):
+    if operation.is_a(Kind.MOVING):  # A reshape or a slice moves the flags as it does the values.
         return apply_equation(operation.equation, flags)
     if operation.is_a(Kind.SORT):
         return _sorted(operation, operands)
@@ -192,80 +220,88 @@ def _propagate(operation: Operation, operands: list[_Tainted], values: list[Any]
 
 
 def _elementwise(operation: Operation, operands: list[_Tainted], result: Array) -> Array:
+    """Return the flags of an elementwise result. `where`, `&`, `|` and `*` can mask a fault."""
     flags = [a.flags for a in operands]
     if operation.is_a(Kind.SELECT):
         is_wrap = operands[-1].addend is operands[1]  # JAX indexes with where(i < 0, i + n, i).
         chosen = flags[1] if is_wrap else jax.lax.select_n(operands[0].value, *flags[1:])
-        return chosen | flags[0] & _LASTING
+        return chosen | flags[0] & _INHERITED
     if operation.is_a(Kind.CONVERT):
         return flags[0]
     union = reduce(or_, flags)
     if result.dtype == bool and operation.is_a(Kind.AND, Kind.OR):
-        decides = [(a.flags < _STRAY) & (a.value == operation.is_a(Kind.OR)) for a in operands]
-        return jnp.where(reduce(or_, decides), union & _VARIES, union)
+        deciding_value = operation.is_a(Kind.OR)  # True | x and False & x do not depend on x.
+        decides = [(a.flags < _OUT_OF_RANGE) & (a.value == deciding_value) for a in operands]
+        return jnp.where(reduce(or_, decides), union & _FROM_PARAMETERS, union)
     is_arithmetic = is_signed(result) and not operation.is_a(Kind.HEEDING_SIGNS)
-    kept = union & (_LASTING | _GIVEN * (result.dtype != bool) | _CODE * is_arithmetic)
+    passed_on = _INHERITED | _FROM_INPUT * (result.dtype != bool) | _NEGATIVE_CODE * is_arithmetic
+    kept = union & passed_on
     if operation.is_a(Kind.MULTIPLY):
-        return kept * (_passes(operands[0]) & _passes(operands[1]))
+        return kept * (_is_not_mask(operands[0]) & _is_not_mask(operands[1]))
     return kept
 
 
-def _passes(factor: _Tainted) -> Array:
-    """Where it lets the other factor through, as a 0 from the data does not."""
-    return (factor.flags & ~_GIVEN > 0) | (factor.value != 0)
+def _is_not_mask(factor: _Tainted) -> Array:
+    """Return where a factor lets the other factor's flags through. A 0 from the data does not."""
+    return (factor.flags & ~_FROM_INPUT > 0) | (factor.value != 0)
 
 
 def _product(a: _Tainted, b: _Tainted, axes: Any, is_integer: bool) -> Array:
+    """Return the flags of a `dot_general`. As in any product, a 0 from the data masks a term."""
+
     def carried(flag: int) -> Array:
-        pairs = [(a.flags & flag > 0, _passes(b)), (_passes(a), b.flags & flag > 0)]
+        pairs = [(a.flags & flag > 0, _is_not_mask(b)), (_is_not_mask(a), b.flags & flag > 0)]
         counts = [jax.lax.dot_general(1.0 * left, 1.0 * right, axes) for left, right in pairs]
         return np.int8(flag) * (counts[0] + counts[1] > 0)
 
-    return carried(_STRAY) | (carried(_CODE) if is_integer else 0) | _union([a, b]) & ~_BAD_INDEX
+    maskable = carried(_OUT_OF_RANGE) | (carried(_NEGATIVE_CODE) if is_integer else 0)
+    return maskable | _union([a, b]) & ~_BAD_INDEX
 
 
 def _sorted(sort: Operation, operands: list[_Tainted]) -> list[Array]:
-    """Flags move with their entries. A stray key may have put any of them in the wrong place."""
+    """Sort the flags with their entries. A tainted key taints the whole axis that it orders."""
     keys = operands[: sort.keys]
     arrays = [a.value for a in keys] + [a.flags for a in operands]
     moved = jax.lax.sort(arrays, sort.axis, num_keys=len(keys))[len(keys) :]
-    of_keys = _spread(reduce(or_, [a.flags for a in keys]), [sort.axis]) & _LASTING
+    of_keys = _union_along(reduce(or_, [a.flags for a in keys]), [sort.axis]) & _INHERITED
     return [flags | of_keys for flags in moved]
 
 
 def _read(read: Operation, table: _Tainted, *indices: _Tainted) -> Array:
+    """Return the flags of a gather or a dynamic slice: the table's, plus those of bad indices."""
     places, of_indices = [index.value for index in indices], _union(indices)
     if not read.is_a(Kind.GATHER):
         is_bad = _sticks_out(table, read.sizes, places) | (of_indices & _BAD_INDEX > 0)
         (flags,) = apply_equation(read.equation, [table.flags, *places])
-        return flags | _stray_where(is_bad) | of_indices & _VARIES
+        return flags | _fault_where(is_bad) | of_indices & _FROM_PARAMETERS
 
     def gather(places: Array, outside: int) -> Array:
         filling = read.changed(mode=GatherScatterMode.FILL_OR_DROP, fill=outside)
         return apply_equation(filling, [table.flags, places])[0]
 
     # To learn which entries a bad index reads, only those indices are sent out of range.
-    is_bad = indices[0].flags & (_STRAY if has_stated_edges(read) else _BAD_INDEX) > 0
+    is_bad = indices[0].flags & (_OUT_OF_RANGE if has_explicit_mode(read) else _BAD_INDEX) > 0
     by_bad = gather(jnp.where(is_bad, np.iinfo(places[0].dtype).max, 0), -1) < 0
-    # By default `take` fills in NaN, which speaks for itself, or else the least integer.
-    fills_nan = not clips(read) and jnp.issubdtype(table.value.dtype, jnp.inexact)
-    outside = 0 if fills_nan or has_stated_edges(read) else _STRAY
-    return gather(places[0], outside) | _stray_where(by_bad) | of_indices & _VARIES
+    # By default `take` fills floats with NaN, which needs no flag, but integers with the least one.
+    fills_nan = not clips_silently(read) and jnp.issubdtype(table.value.dtype, jnp.inexact)
+    outside = 0 if fills_nan or has_explicit_mode(read) else _OUT_OF_RANGE
+    return gather(places[0], outside) | _fault_where(by_bad) | of_indices & _FROM_PARAMETERS
 
 
 def _write(write: Operation, operands: list[_Tainted]) -> Array:
-    """A write is at fault if the user's number is out of range, and not a count or a choice.
+    """Return the flags of an array after a scatter or a `dynamic_update_slice`.
 
-    `jnp.nonzero`, `jnp.repeat` and `where(is_kept, index, length)` drop entries on purpose.
+    A write out of range is at fault only if its index comes from the inputs. `jnp.nonzero`,
+    `jnp.repeat` and `where(is_kept, index, length)` drop entries on purpose.
     """
     table, indices = operands[0], index_operands(write, operands)
     places, of_indices = [index.value for index in indices], _union(indices)
     if not write.is_a(Kind.SCATTER):
         update = operands[1]
-        is_outside = _sticks_out(table, update.flags.shape, places) & (of_indices & _GIVEN > 0)
+        is_outside = _sticks_out(table, update.flags.shape, places) & (of_indices & _FROM_INPUT > 0)
         (flags,) = apply_equation(write.equation, [table.flags, update.flags, *places])
         is_bad = is_outside | (of_indices & _BAD_INDEX > 0)
-        return flags | _stray_where(is_bad) | of_indices & _VARIES
+        return flags | _fault_where(is_bad) | of_indices & _FROM_PARAMETERS
 
     update, axes = operands[2], write.axes
     blank = jnp.zeros_like(table.flags)
@@ -274,76 +310,87 @@ def _write(write: Operation, operands: list[_Tainted]) -> Array:
     else:
         flags = table.flags | jax.lax.scatter_max(blank, places[0], update.flags, axes)
     is_bad = _bad_updates(write, table, indices[0], update)
-    clipped = jax.lax.scatter_max(blank, places[0], _stray_where(is_bad), axes, mode="clip")
-    # It may have been meant for any place along the axes that it indexes.
-    return flags | _spread(clipped, axes.scatter_dims_to_operand_dims) | of_indices & _VARIES
+    clipped = jax.lax.scatter_max(blank, places[0], _fault_where(is_bad), axes, mode="clip")
+    # A bad update may have been meant for any position along the axes that are indexed.
+    faults = _union_along(clipped, axes.scatter_dims_to_operand_dims)
+    return flags | faults | of_indices & _FROM_PARAMETERS
 
 
 def _bad_updates(scatter: Operation, table: _Tainted, index: _Tainted, update: _Tainted) -> Array:
-    """Which entries of a scatter's update go astray. Adding a 0 from the data is harmless."""
+    """Return which entries of a scatter's update have a bad index. Adding a 0 is harmless."""
     axes, shape = scatter.axes, update.flags.shape
-    if has_stated_edges(scatter):
-        is_bad = index.flags >= _STRAY
+    if has_explicit_mode(scatter):
+        is_bad = index.flags >= _OUT_OF_RANGE
     else:
         dropped = (*axes.inserted_window_dims, *axes.operand_batching_dims)
         spanned = [axis for axis in range(table.flags.ndim) if axis not in dropped]
         window = {a: shape[b] for a, b in zip(spanned, axes.update_window_dims, strict=True)}
-        room = [table.flags.shape[a] - window.get(a, 1) for a in axes.scatter_dims_to_operand_dims]
-        is_outside = (index.value < 0) | (index.value > np.array(room, int))
-        is_bad = (index.flags & _BAD_INDEX > 0) | is_outside & (index.flags & _GIVEN > 0)
+        indexed = axes.scatter_dims_to_operand_dims
+        last_starts = [table.flags.shape[a] - window.get(a, 1) for a in indexed]
+        is_outside = (index.value < 0) | (index.value > np.array(last_starts, int))
+        is_bad = (index.flags & _BAD_INDEX > 0) | is_outside & (index.flags & _FROM_INPUT > 0)
     each = jnp.broadcast_to(jnp.expand_dims(is_bad.any(-1), axes.update_window_dims), shape)
-    return each & _passes(update) if scatter.is_a(Kind.ACCUMULATE) else each
+    return each & _is_not_mask(update) if scatter.is_a(Kind.ACCUMULATE) else each
 
 
 def _sticks_out(table: _Tainted, sizes: Sequence[int], starts: list[Array]) -> Array:
-    room = np.subtract(table.flags.shape, sizes)
-    return ((jnp.array(starts) < 0) | (jnp.array(starts) > room)).any()
+    """Return whether the window of these sizes and starts reaches outside the table."""
+    last_starts = np.subtract(table.flags.shape, sizes)
+    return ((jnp.array(starts) < 0) | (jnp.array(starts) > last_starts)).any()
 
 
-def _given(value: Array, if_negative: int, more: int = 0) -> _Tainted:
-    """An input or a constant. A negative float is at most `_NEGATIVE`."""
+def _input(value: Array, if_negative: int, more: int = 0) -> _Tainted:
+    """Flag an input or a constant with `_FROM_INPUT` and `more`.
+
+    A negative integer also gets the flag `if_negative`. Unless that is 0, a negative float gets
+    `_NEGATIVE`.
+    """
     if not jnp.issubdtype(value.dtype, jnp.number):
         return _tainted(value, more)
     if if_negative and (is_signed(value) or jnp.issubdtype(value.dtype, jnp.floating)):
         negatives = np.int8(if_negative if is_signed(value) else _NEGATIVE) * (value < 0)
-        return _tainted(value, negatives | (more | _GIVEN))
-    return _tainted(value, more | _GIVEN)
+        return _tainted(value, negatives | (more | _FROM_INPUT))
+    return _tainted(value, more | _FROM_INPUT)
 
 
 def _by_sign(flags: Array, value: Array) -> Array:
-    """The flags that last, and those of a negative number where the value is one."""
+    """Return the `_INHERITED` flags, plus those of a bad index wherever the value is negative."""
     is_real = is_signed(value) or jnp.issubdtype(getattr(value, "dtype", bool), jnp.floating)
     if not is_real or isinstance(jax.typeof(value), jax.ref.AbstractRef):
-        return flags & _LASTING
-    return flags & jnp.where(value < 0, np.int8(~_GIVEN), np.int8(_LASTING))
+        return flags & _INHERITED
+    return flags & jnp.where(value < 0, np.int8(~_FROM_INPUT), np.int8(_INHERITED))
 
 
 def _tainted(value: Any, flags: Any) -> _Tainted:
+    """Pair a value with flags, which are broadcast to its shape."""
     return _Tainted(value, jnp.broadcast_to(flags, getattr(value, "shape", ())).astype(np.int8))
 
 
 def _lifted(operand: Any) -> _Tainted:
-    """A literal has no flags."""
+    """Return an operand as `_Tainted`. A literal gets no flags."""
     return operand if isinstance(operand, _Tainted) else _tainted(operand, np.int8(0))
 
 
-def _bare(arrays: Sequence[_Tainted]) -> list[_Tainted]:
+def _without_addends(arrays: Sequence[_Tainted]) -> list[_Tainted]:
+    """Drop each `addend`, so that a loop's carry or a branch's result has a fixed structure."""
     return [_Tainted(a.value, a.flags) for a in arrays]
 
 
 def _chosen_by(flags: Array, results: list[_Tainted]) -> list[_Tainted]:
-    return [_Tainted(a.value, a.flags | flags & _LASTING) for a in results]
+    """Add a condition's `_INHERITED` flags to the results that the condition has chosen."""
+    return [_Tainted(a.value, a.flags | flags & _INHERITED) for a in results]
 
 
-def _stray_where(condition: Array) -> Array:
-    return np.int8(_STRAY) * condition
+def _fault_where(condition: Array) -> Array:
+    return np.int8(_OUT_OF_RANGE) * condition
 
 
-def _spread(flags: Array, axes: Sequence[int]) -> Array:
-    """The union of the flags along some axes, which keep the length 1."""
+def _union_along(flags: Array, axes: Sequence[int]) -> Array:
+    """Return the union of the flags along some axes, which are kept with length 1."""
     return jnp.expand_dims(jax.lax.reduce_or(flags, sorted(axes)), axes)
 
 
 def _union(arrays: Sequence[_Tainted]) -> Any:
+    """Return the union of the flags of all the entries of these arrays."""
     unions = [jax.lax.reduce_or(a.flags, range(a.flags.ndim)) for a in arrays]
     return reduce(or_, unions) if unions else np.int8(0)

@@ -1,9 +1,16 @@
-"""Staging users' functions, and reading their traces."""
+"""`Staged`: a user's function, traced to a jaxpr that can be compared, analysed and compiled.
+
+Every entry point stages the functions that it is given. For `lambda w: x @ w`, the result holds a
+jaxpr with one `dot_general`, and the array `x` as a separate constant. The rest of this file
+compiles methods that call such functions, and answers two simple questions of dataflow: which
+outputs depend on an input, and which inputs are multiplied together.
+"""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, wraps
+from itertools import product
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -26,13 +33,16 @@ T = TypeVar("T")
 
 
 def full_precision() -> AbstractContextManager:
-    """Accelerators round the factors of a product, which a factorisation would then magnify."""
+    """Return a context in which matrix products keep all their digits.
+
+    Accelerators round the factors of a product by default, which a factorisation would magnify.
+    """
     return jax.default_matmul_precision("highest")
 
 
 @dataclass(frozen=True)
 class _Program:
-    """A trace that equals every other trace of the same computation."""
+    """A jaxpr that compares equal to every other jaxpr of the same computation."""
 
     jaxpr: Jaxpr = field(compare=False)
     identity: object
@@ -41,12 +51,12 @@ class _Program:
 
 @lru_cache(maxsize=1024)
 def _identity(_fingerprint: Hashable) -> object:
-    """One object for all equal programs, so that each call of `jit` compares them quickly."""
+    """Return one object for all equal fingerprints, so that `jit` can compare them quickly."""
     return object()
 
 
 class Staged(eqx.Module):
-    """A user's function, split into its computation and the arrays that it closes over.
+    """A user's function, split into its jaxpr and the arrays that it closes over.
 
     `jit` recognises a function by identity. It compiles each new lambda again, and it keeps using
     the old data after a variable that the function reads has changed. Passed to `jit` as an
@@ -56,10 +66,10 @@ class Staged(eqx.Module):
     program: _Program = eqx.field(static=True)
     constants: list[Any]
     evaluate: Callable[..., list[Any]]
-    """How the trace is run, given its constants and its inputs."""
+    """The interpreter, called with (jaxpr, constants, *inputs). An analysis may replace it."""
 
     def __init__(self, function: Callable[..., PyTree], *examples: PyTree, precise: bool = True):
-        """Unless `precise` is false, its products ask for full precision."""
+        """Trace `function(*examples)`. If `precise`, its matrix products ask for full precision."""
         # The new lambda gets past JAX's cache of traces.
         trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
         try:
@@ -83,29 +93,31 @@ class Staged(eqx.Module):
 
     @property
     def output_shapes(self) -> PyTree:
+        """Return the result's pytree, with a shape and dtype in place of each array."""
         outputs: Any = self.program.jaxpr.outvars
         shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in outputs]
         return jax.tree.unflatten(self.program.output_structure, shapes)
 
     @property
     def footprint(self) -> int:
-        """The size of the largest array that it computes."""
+        """Return the number of entries in the largest array that the function computes."""
         equations: Any = self.program.jaxpr.eqns
         return max([1] + [var.aval.size for equation in equations for var in equation.outvars])
 
     def depends_on_first(self, leaves: int) -> bool:
-        """Whether any chain of operations leads to its result from so many of its first inputs."""
+        """Return whether any output is computed from the first `leaves` inputs."""
         return any(_outputs_reached(self.program.jaxpr, leaves))
 
 
 def _with_all_arrays_outside(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """The trace with the user's `jit`s inlined if they hold NumPy arrays, which must be copied."""
+    """Inline the user's `jit`s that close over NumPy arrays, so that those can be copied."""
     if not any(map(_holds_arrays, map(Operation, closed.jaxpr.eqns))):
         return closed
     return retraced(closed, lambda _: {}, enters=_holds_arrays)
 
 
 def _holds_arrays(call: Operation) -> bool:
+    """Return whether a call of the user's, or one within it, closes over a NumPy array."""
     if not call.is_a(Kind.TRANSPARENT) or has_mark(call, Mark.OWN):
         return False
     body, constants = opened(call.body)
@@ -115,7 +127,7 @@ def _holds_arrays(call: Operation) -> bool:
 
 
 def _without_mesh(example: Any) -> Any:
-    """A trace that knows of no mesh can run on each device of any."""
+    """Return an array's shape and dtype without its sharding, so the jaxpr can run on any mesh."""
     if not isinstance(example, jax.Array):
         return example
     return jax.ShapeDtypeStruct(
@@ -130,7 +142,11 @@ def compiled(owner: Any, method: str, *args: Any, **options: Any) -> Any:
 
 
 def kernel(method: Callable[..., T], compiler: Any = lazy_jit) -> Callable[..., T]:
-    """Compile a function of a module that has a `dtype`. Given NumPy arrays, it returns them."""
+    """Compile a method of a module that has a `dtype`, for a solver to call in its loop.
+
+    Float arguments are cast to that dtype, and products keep full precision. If no argument is a
+    JAX array, the results are NumPy arrays, so that the solver's own arithmetic needs no compiling.
+    """
 
     @wraps(method)
     def precisely(*args: object, **static: Hashable) -> T:
@@ -150,12 +166,13 @@ def kernel(method: Callable[..., T], compiler: Any = lazy_jit) -> Callable[..., 
 
 
 def outputs_that_vary(function: Callable[[jax.Array], PyTree], x: jax.Array) -> list[bool]:
-    """For each leaf of `function(x)`, whether any chain of operations leads to it from `x`."""
+    """Return, for each leaf of `function(x)`, whether it is computed from `x`."""
     jaxpr = jax.make_jaxpr(function)(x).jaxpr
     return _outputs_reached(jaxpr, len(jaxpr.invars))
 
 
 def _outputs_reached(jaxpr: Jaxpr, inputs: int) -> list[bool]:
+    """Return, for each output, whether a chain of equations leads to it from the first inputs."""
     reached: set[Any] = set(jaxpr.invars[:inputs])
 
     def is_reached(atom: Any) -> bool:
@@ -168,10 +185,15 @@ def _outputs_reached(jaxpr: Jaxpr, inputs: int) -> list[bool]:
 
 
 def paired_inputs(function: Callable[..., PyTree], *args: PyTree) -> set[tuple[int, int]]:
-    """The pairs of leaves of `args` that are multiplied with their entries still in order."""
+    """Return the pairs (i, j) of leaves of `args` that are multiplied entry by entry.
+
+    For `x @ w`, entry k of `w` meets entry k of `x`, so it can take the name of that column. A leaf
+    is followed only while its entries stay in order.
+    """
     pairs: set[tuple[int, int]] = set()
 
     def follow(jaxpr: Jaxpr, inputs: list[set[int]]) -> list[set[int]]:
+        """Return the leaves that each output comes from in order, and record their products."""
         sources = dict(zip(jaxpr.invars, inputs, strict=True))
 
         def origins(atoms: list[Any]) -> list[set[int]]:
@@ -180,14 +202,14 @@ def paired_inputs(function: Callable[..., PyTree], *args: PyTree) -> set[tuple[i
             ]
 
         for equation in jaxpr.eqns:
-            operation, found = Operation(equation), origins(equation.invars)
+            operation, operands = Operation(equation), origins(equation.invars)
             if operation.is_a(Kind.DOT, Kind.MULTIPLY):
-                pairs.update(pair for a in found[0] for b in found[1] for pair in [(a, b), (b, a)])
+                pairs.update(product(*operands), product(*operands[::-1]))
             if operation.is_a(Kind.TRANSPARENT):
-                results = follow(opened(operation.body)[0], found)
+                results = follow(opened(operation.body)[0], operands)
                 sources.update(zip(equation.outvars, results, strict=True))
             elif not operation.is_a(Kind.REORDERING, Kind.UNKNOWN):
-                sources.update(dict.fromkeys(equation.outvars, set().union(*found)))
+                sources.update(dict.fromkeys(equation.outvars, set().union(*operands)))
         return origins(jaxpr.outvars)
 
     jaxpr = jax.make_jaxpr(function)(*args).jaxpr

@@ -1,7 +1,12 @@
-"""Whether a function means the same when its integer arguments are given in a wider dtype.
+"""Does a function mean the same if its integer arguments are given in a wider dtype?
 
-Wider numbers do not overflow. But an image's reader may divide by `iinfo(x.dtype).max`, or only
-if it gets `uint8`, or flip bits. So two traces are compared, for each expression of the user's.
+`stage_rows` would like to pass integer data as floats, since `age**2` overflows in `int8`. But a
+model of images may divide by `iinfo(x.dtype).max`, or rescale only if it gets `uint8`, or flip
+bits. Widening would silently change such a model.
+
+So the function is traced with both dtypes, and the two jaxprs are compared, source expression by
+source expression. They must have the same expressions and the same literals, and no operation whose
+result depends on the dtype may have had its dtype changed.
 """
 
 from collections import defaultdict
@@ -18,33 +23,35 @@ from dualflat.execution.primitives import MODULAR_FUNCTIONS, Equation, Kind, Ope
 
 
 def means_the_same(narrow: Jaxpr, wide: Jaxpr) -> bool:
+    """Return whether two jaxprs of one function, for narrow and wide dtypes, have one meaning."""
     before, after = _expressions(narrow), _expressions(wide)
     if before.keys() != after.keys():
         return False
-    if any(_opaque_inputs(before[place]) != _opaque_inputs(after[place]) for place in before):
+    if any(_opaque_inputs(before[key]) != _opaque_inputs(after[key]) for key in before):
         return False
-    # Where one expression gives other operations, as `2**x` does, JAX has kept its meaning.
+    # An expression such as `2**x` traces to other primitives for floats. That is JAX's choice, and
+    # keeps the meaning, so only expressions with the same primitives are compared.
     pairs = [
         pair
-        for place, operations in before.items()
-        if [*map(_name, operations)] == [*map(_name, after[place])]
-        for pair in zip(operations, after[place], strict=True)
+        for location, operations in before.items()
+        if [*map(_name, operations)] == [*map(_name, after[location])]
+        for pair in zip(operations, after[location], strict=True)
     ]
     widened = [a for a, b in pairs if _integer_dtypes(a) != _integer_dtypes(b)]
-    floated = [a for a, b in pairs if _integer_dtypes(a) and not _integer_dtypes(b)]
-    # A remainder needs all the digits, unless a product needs the range.
-    needs_digits = any(_name(a) in MODULAR_FUNCTIONS for a in floated)
+    made_float = [a for a, b in pairs if _integer_dtypes(a) and not _integer_dtypes(b)]
+    # `x % 100` needs an integer's exact digits, but a product needs a float's range even more.
+    needs_digits = any(_name(a) in MODULAR_FUNCTIONS for a in made_float)
     is_changed = (
         any(a.is_a(Kind.READING_BITS) for a in widened)
-        or any(a.is_a(Kind.TRUNCATING) for a in floated)
-        or (needs_digits and not any(a.is_a(Kind.PRODUCT) for a in floated))
+        or any(a.is_a(Kind.TRUNCATING) for a in made_float)
+        or (needs_digits and not any(a.is_a(Kind.PRODUCT) for a in made_float))
     )
     return not is_changed and all(_has_same_numbers(a.equation, b.equation) for a, b in pairs)
 
 
 def _expressions(jaxpr: Jaxpr) -> dict[str, list[Operation]]:
-    """The operations that the user wrote, by their place in the source."""
-    found = defaultdict(list)
+    """Group the operations that the user wrote by their source location. Skip the library's."""
+    by_location = defaultdict(list)
 
     def walk(body: Jaxpr) -> None:
         for equation in body.eqns:
@@ -52,39 +59,41 @@ def _expressions(jaxpr: Jaxpr) -> dict[str, list[Operation]]:
             if is_own_code(equation) or has_mark(operation, Mark.OWN):
                 continue
             if not _is_promotion(operation):
-                found[summarize(equation.source_info)].append(operation)
+                by_location[summarize(equation.source_info)].append(operation)
             for inner in () if is_part_of_jax(operation) else inner_traces(equation):
                 walk(inner)
 
     walk(jaxpr)
-    return found
+    return by_location
 
 
 def _is_promotion(operation: Operation) -> bool:
-    """JAX's own casts are never to less than 32 bits of integer."""
+    """Return whether a cast may be JAX's type promotion, which never goes below 32-bit integers."""
     if not operation.is_a(Kind.CONVERT):
         return False
     return not (jnp.issubdtype(operation.dtype, jnp.integer) and operation.dtype.itemsize < 4)
 
 
 def _opaque_inputs(operations: list[Operation]) -> list[list[np.dtype]]:
-    """The integers that go into unknown primitives, which may mean anything by their dtype."""
+    """Return the integer dtypes that go into unknown primitives, whose meaning may hang on them."""
     unknown = [a for a in operations if a.is_a(Kind.UNKNOWN) and not inner_traces(a.equation)]
     return [*filter(None, map(_integer_dtypes, unknown))]
 
 
 def _name(operation: Operation) -> str:
+    """Return the name of the primitive, or for a `jit` that of the function that it calls."""
     return operation.label if operation.is_a(Kind.JIT) else operation.name
 
 
 def _integer_dtypes(operation: Operation) -> list[np.dtype]:
+    """Return the dtypes of those operands that are integers, and not literals."""
     arrays = [atom.aval for atom in operation.equation.invars if not isinstance(atom, Literal)]
     dtypes: list[Any] = [getattr(a, "dtype", bool) for a in arrays]
     return [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.integer)]
 
 
 def _has_same_numbers(first: Equation, second: Equation) -> bool:
-    """But for the rounding of a literal to the narrower dtype."""
+    """Return whether two equations have the same scalar literals, up to the coarsest rounding."""
     return all(
         np.isclose(complex(a.val), complex(b.val), jnp.finfo(jnp.bfloat16).eps, 0, equal_nan=True)
         for a, b in zip(first.invars, second.invars, strict=False)

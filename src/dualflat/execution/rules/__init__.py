@@ -1,7 +1,9 @@
-"""JAX's primitives on NumPy, with XLA's results in every corner.
+"""NumPy implementations of JAX's primitives, which match XLA's results in corner cases too.
 
-A rule takes an equation and returns the function of its operands, or `None` if it has none for
-these options. The function is made once and called often, so it should have little left to decide.
+`RULES` maps a primitive's name to its *rule*. A rule takes an equation of a jaxpr, and returns a
+function from NumPy operands to the result, or `None` to leave these parameters to XLA. The
+interpreter makes that function once and calls it often, so the rule does all the work that does not
+depend on the operands' values.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Reading and writing windows of an array, at positions that are computed."""
+"""NumPy rules for the primitives that index: dynamic slices, gather and scatter.
+
+A function that takes an `equation` is a rule: it returns the function of NumPy operands that runs
+that equation, or `None` to leave it to XLA. In XLA's terms, each index gives the start of a
+*window* of the operand. An index out of range is clipped, or its window is dropped or filled, as
+the equation's `mode` says.
+"""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -15,7 +21,7 @@ Function = Callable[..., Any]
 def _window(
     shape: Sequence[int], sizes: Sequence[int], starts: Sequence[np.ndarray]
 ) -> tuple[slice, ...]:
-    """A window that would stick out of the array is moved inside."""
+    """Return the slices of a window. As in XLA, one that would stick out is moved inside."""
     moved = [min(max(int(i), 0), n - size) for i, n, size in zip(starts, shape, sizes, strict=True)]
     return tuple(slice(start, start + size) for start, size in zip(moved, sizes, strict=True))
 
@@ -26,6 +32,7 @@ def _dynamic_slice(equation: Equation) -> Function:
 
 
 def _dynamic_update(x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+    """Return a copy of x with `update` written at `starts`."""
     result = np.array(x)
     result[_window(x.shape, update.shape, starts)] = update
     return result
@@ -39,20 +46,25 @@ def _locator(
     indexed: Sequence[int],
     batch_pairs: dict[int, int],
 ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """Return the function from a gather's or a scatter's indices to flat positions.
+    """Return a function from a gather's or scatter's indices to positions in the flat operand.
 
-    That function also tells whether they were in range.
+    That function also returns whether each window was in range before it was clipped.
 
-    The windows, together, have the given `shape`. Its `window_axes` run along the operand's axes
-    that are neither `dropped` nor batched, and its other axes along the indices. `batch_pairs`
-    maps axes of the operand to those of the indices.
+    Args:
+        equation: The gather or scatter.
+        shape: The shape of all the windows together: a gather's result, or a scatter's updates.
+        window_axes: The axes of `shape` that run within a window. The others run over the indices.
+        dropped: The operand's axes along which a window has length 1 and no axis.
+        indexed: The operand's axis for each component of an index.
+        batch_pairs: For each batch axis of the operand, the matching axis of the indices.
     """
     operand = equation.invars[0].aval.shape
     strides = np.array([prod(operand[axis + 1 :]) for axis in range(len(operand))], int)
     spanned = [a for a in range(len(operand)) if a not in dropped and a not in batch_pairs]
     index_axes = [axis for axis in range(len(shape)) if axis not in window_axes]
     along = dict(zip(spanned, window_axes, strict=True))
-    room = np.array([operand[a] - (shape[along[a]] if a in along else 1) for a in indexed], int)
+    lengths = [shape[along[a]] if a in along else 1 for a in indexed]
+    last_starts = np.array([operand[a] - n for a, n in zip(indexed, lengths, strict=True)], int)
     along |= {a: index_axes[b] for a, b in batch_pairs.items()}
     aligned = [1 if axis in window_axes else n for axis, n in enumerate(shape)]
     grid = np.indices(shape, sparse=True)
@@ -60,7 +72,7 @@ def _locator(
     steps = strides[list(indexed)]
 
     def locate(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.minimum(np.maximum(indices.astype(int), 0), room)
+        starts = np.minimum(np.maximum(indices.astype(int), 0), last_starts)
         is_inside = (starts == indices).all(-1).reshape(aligned)
         return (starts @ steps).reshape(aligned) + offsets, is_inside
 
@@ -68,6 +80,7 @@ def _locator(
 
 
 def _gather(equation: Equation) -> Function | None:
+    """Return a gather, which is one `take` from the flat operand."""
     axes, result = equation.params["dimension_numbers"], equation.outvars[0].aval
     if not equation.invars[0].aval.size:
         return None
@@ -79,15 +92,17 @@ def _gather(equation: Equation) -> Function | None:
     def gather(x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         positions, is_inside = locate(indices)
         # NumPy 2.4's `unravel_index` is wrong past 8,192 positions if their last axis has length 1.
-        found = x.take(positions) if x.flags.c_contiguous else x.flat[positions]
+        windows = x.take(positions) if x.flags.c_contiguous else x.flat[positions]
         if fills and not is_inside.all():
-            return np.where(is_inside, found, x.dtype.type(equation.params["fill_value"]))
-        return found
+            return np.where(is_inside, windows, x.dtype.type(equation.params["fill_value"]))
+        return windows
 
     return gather
 
 
 def _scatter(write: Function) -> Callable[[Equation], Function | None]:
+    """Make the rule for a scatter that applies its updates by `write(flat, positions, updates)`."""
+
     def rule(equation: Equation) -> Function | None:
         axes, shape = equation.params["dimension_numbers"], equation.invars[2].aval.shape
         if equation.primitive.name == "scatter" and equation.params["update_jaxpr"] is not None:

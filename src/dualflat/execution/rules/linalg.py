@@ -1,4 +1,9 @@
-"""Products and factorisations. Where NumPy would raise an error, XLA gives NaN."""
+"""NumPy rules for matrix products and factorisations.
+
+A function that takes an `equation` is a rule: it returns the function of NumPy operands that runs
+that equation, or `None` to leave it to XLA. Where NumPy would raise `LinAlgError`, these functions
+return NaN, as XLA does.
+"""
 
 from collections.abc import Callable
 from math import prod
@@ -12,10 +17,11 @@ from dualflat.execution.primitives import Equation
 Function = Callable[..., Any]
 
 _UPPER = np.triu(np.ones((32, 32), bool))
+"""This masks the upper triangle of the largest matrix that is solved without recursion."""
 
 
 def _dot(equation: Equation) -> Function | None:
-    """Any contraction is a stack of matrix products, once its axes are in order."""
+    """Return `dot_general` as a batched matrix product, after transposing and reshaping."""
     if not isinstance(equation.params["precision"], tuple | None):  # An algorithm that rounds.
         return None
     (summed_x, summed_y), (batch_x, batch_y) = equation.params["dimension_numbers"]
@@ -38,7 +44,7 @@ def _dot(equation: Equation) -> Function | None:
 
 
 def _or_nan(equation: Equation, factorise: Function) -> Function:
-    """A factorisation of a stack of matrices, with NaN for each one on which it fails."""
+    """Wrap a factorisation of a stack of matrices, to give NaN for each on which it fails."""
 
     def one_by_one(stack: np.ndarray) -> list[np.ndarray]:
         results = [np.full(var.aval.shape, np.nan, var.aval.dtype) for var in equation.outvars]
@@ -57,11 +63,13 @@ def _or_nan(equation: Equation, factorise: Function) -> Function:
 
 
 def _cholesky(equation: Equation) -> Function:
+    """Return Cholesky's factorisation, which reads only the lower triangle."""
     factorise = _or_nan(equation, lambda a: [np.linalg.cholesky(a)])
     return lambda a: factorise(np.tril(a))[0]
 
 
 def _eigh(equation: Equation) -> Function | None:
+    """Return the symmetric eigendecomposition, in JAX's order: vectors, and then values."""
     if any(equation.params[name] is not None for name in ("subset_by_index", "algorithm")):
         return None
     half: Literal["L", "U"] = "L" if equation.params["lower"] else "U"
@@ -71,6 +79,8 @@ def _eigh(equation: Equation) -> Function | None:
 
 
 def _svd(equation: Equation) -> Function | None:
+    """Return the singular value decomposition, in JAX's order: values, U and Vᵀ."""
+
     def factorise(a: np.ndarray) -> list[np.ndarray]:
         if not equation.params["compute_uv"]:
             return [np.linalg.svdvals(a)]
@@ -82,6 +92,7 @@ def _svd(equation: Equation) -> Function | None:
 
 
 def _qr(equation: Equation) -> Function | None:
+    """Return the QR factorisation. Pivoting is left to XLA."""
     mode: Literal["complete", "reduced"] = (
         "complete" if equation.params["full_matrices"] else "reduced"
     )
@@ -89,6 +100,8 @@ def _qr(equation: Equation) -> Function | None:
 
 
 def _lu(equation: Equation) -> Function | None:
+    """Return the LU factorisation: the packed factors, the row swaps, and their permutation."""
+
     def lu(stack: np.ndarray) -> list[np.ndarray]:
         getrf: Any = scipy.linalg.get_lapack_funcs("getrf", [stack])
         factors, pivots, orders = (np.empty(v.aval.shape, v.aval.dtype) for v in equation.outvars)
@@ -104,20 +117,17 @@ def _lu(equation: Equation) -> Function | None:
 
 
 def solve_triangle(a: Any, b: Any, lower: bool) -> Any:
-    """`inv(a) @ b` for stacks of matrices, of which only one triangle is read.
+    """Return `inv(a) @ b` for stacks of triangular matrices. The other triangle is not read.
 
-    By halves, so that nearly all of the work is in matrix products.
+    A large system is split in halves, so that nearly all of the work is in matrix products.
     """
     size = a.shape[-1]
     if size <= 1:
         return b / a
-    if (
-        size <= len(_UPPER)
-        and b.size < 4096
-        and np.isfinite(a).all()
-        and a.diagonal(0, -2, -1).all()
-    ):
-        # In an upper triangle, elimination finds no row to swap and nothing to subtract.
+    is_small = size <= len(_UPPER) and b.size < 4096
+    if is_small and np.isfinite(a).all() and a.diagonal(0, -2, -1).all():
+        # NumPy has no triangular solver. But on an upper triangle, its general one swaps no rows
+        # and so does plain back substitution. Reversing both axes makes a lower triangle upper.
         order = slice(None, None, -1 if lower else 1)
         upper = a[..., order, order] * _UPPER[:size, :size]
         return np.linalg.solve(upper, b[..., order, :])[..., order, :]
@@ -129,6 +139,7 @@ def solve_triangle(a: Any, b: Any, lower: bool) -> Any:
 
 
 def _triangular_solve(equation: Equation) -> Function:
+    """Return a triangular solve. One from the right is transposed into one from the left."""
     options = equation.params
     on_left, transposes = options["left_side"], options["transpose_a"] == options["left_side"]
 

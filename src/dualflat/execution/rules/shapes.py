@@ -1,4 +1,9 @@
-"""Rearranging, reducing and sorting along axes."""
+"""NumPy rules for the primitives that rearrange, reduce and sort along axes.
+
+A function that takes an `equation` is a rule: it reads that equation's parameters once, and returns
+the function of NumPy operands that runs it, or `None` to leave it to XLA. Each rule is named after
+its primitive in `jax.lax`.
+"""
 
 from collections.abc import Callable
 from operator import itemgetter
@@ -21,13 +26,14 @@ def _reshape(equation: Equation) -> Function:
 
 
 def _broadcast(equation: Equation) -> Function:
+    """Return `broadcast_in_dim`, as a view if the result is large and as a copy if it is small."""
     given = equation.invars[0].aval
     shape, dtype = shape_and_dtype(equation.outvars[0].aval)
     lengths = dict(zip(equation.params["broadcast_dimensions"], given.shape, strict=True))
     aligned = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
     if aligned == shape:
         return lambda x: x.reshape(shape)
-    if equation.outvars[0].aval.size > 2048:  # A view takes as long to make as this many entries.
+    if equation.outvars[0].aval.size > 2048:  # Making a view costs as much as copying this many.
         return lambda x: np.broadcast_to(x.reshape(aligned), shape)
 
     def filled(x: np.ndarray) -> np.ndarray:
@@ -57,25 +63,29 @@ def _split(equation: Equation) -> Function:
 
 
 def _pad(equation: Equation) -> Function:
-    """Each axis has a border before and after it, which may be negative, and gaps within."""
-    padded, places, kept = [], [], []
+    """Return XLA's padding: borders before and after each axis, and gaps between its entries.
+
+    A negative border cuts entries off, so the array is padded first and then cropped.
+    """
+    padded, filled, cropped = [], [], []
     for length, (low, high, gap) in zip(
         equation.invars[0].aval.shape, equation.params["padding_config"], strict=True
     ):
         start, span = max(low, 0), max(length * (gap + 1) - gap, 0)
         padded.append(start + span + max(high, 0))
-        places.append(slice(start, start + span, gap + 1))
-        kept.append(slice(start - low, start + span + high))
+        filled.append(slice(start, start + span, gap + 1))
+        cropped.append(slice(start - low, start + span + high))
 
     def pad(x: np.ndarray, value: np.ndarray) -> np.ndarray:
         result = np.full(padded, value)
-        result[tuple(places)] = x
-        return result[tuple(kept)]
+        result[tuple(filled)] = x
+        return result[tuple(cropped)]
 
     return pad
 
 
 def _iota(equation: Equation) -> Function:
+    """Return the function that counts 0, 1, 2, ... along one axis."""
     shape, dtype = shape_and_dtype(equation.outvars[0].aval)
     axis = equation.params["dimension"]
     aligned = [-1] + [1] * (len(shape) - axis - 1)
@@ -83,7 +93,7 @@ def _iota(equation: Equation) -> Function:
 
 
 def _accumulator(dtype: np.dtype) -> np.dtype:
-    """NumPy adds along most axes one entry at a time, which would lose digits of a float32."""
+    """Return float64 for any float, since NumPy's plain running sum loses digits in float32."""
     return np.dtype(float) if dtype.kind == "f" else dtype
 
 
@@ -96,7 +106,7 @@ def _sum(equation: Equation) -> Function:
 
 
 def _reduction(ufunc: np.ufunc, empty: float | None = None) -> Callable[[Equation], Any]:
-    """`empty` is the result for no floats, where the ufunc has no identity of its own."""
+    """Make the rule for a reduction. `empty` is its result for no floats, if `ufunc` has none."""
 
     def rule(equation: Equation) -> Function | None:
         axes, given = tuple(equation.params["axes"]), equation.invars[0].aval
@@ -108,6 +118,8 @@ def _reduction(ufunc: np.ufunc, empty: float | None = None) -> Callable[[Equatio
 
 
 def _cumulative(ufunc: np.ufunc) -> Callable[[Equation], Function]:
+    """Make the rule for a running sum, product, maximum or the like."""
+
     def rule(equation: Equation) -> Function:
         axis, dtype = equation.params["axis"], equation.outvars[0].aval.dtype
         order = (*[slice(None)] * axis, slice(None, None, -1 if equation.params["reverse"] else 1))
@@ -117,10 +129,12 @@ def _cumulative(ufunc: np.ufunc) -> Callable[[Equation], Function]:
 
 
 def _position(find: Function) -> Callable[[Equation], Function]:
+    """Make the rule for `argmax` or `argmin`."""
     return lambda e: lambda x: find(x, *e.params["axes"]).astype(e.params["index_dtype"])
 
 
 def _sort(equation: Equation) -> Function:
+    """Return a stable sort of several arrays, by the first `num_keys` of them."""
     axis, keys = equation.params["dimension"], equation.params["num_keys"]
 
     def sort(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -131,6 +145,7 @@ def _sort(equation: Equation) -> Function:
 
 
 def _top_k(equation: Equation) -> Function:
+    """Return the k largest entries and their indices. Of equal entries, the earlier comes first."""
     axis, count = equation.params["axis"], equation.params["k"]
 
     def top(x: np.ndarray) -> list[np.ndarray]:
@@ -141,7 +156,7 @@ def _top_k(equation: Equation) -> Function:
 
 
 def _platform(equation: Equation) -> Function:
-    """Which branch of `lax.platform_dependent` is for the CPU."""
+    """Return the function that picks the CPU's branch of `lax.platform_dependent`."""
     fits = [names is None or "cpu" in names for names in equation.params["platforms"]]
     return lambda: np.int32(fits.index(True))
 
