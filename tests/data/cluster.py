@@ -1,6 +1,7 @@
 """The work that test_devices.py compares, as a script for one process or for each of two."""
 
 import contextlib
+import gc
 import pickle
 import re
 import sys
@@ -23,6 +24,21 @@ def poisson(w, x):
     return dfl.Poisson(jnp.exp(x @ w))
 
 
+def train_in_float32(mesh):
+    """The arguments of the next step. They start on the mesh, so one compilation serves all."""
+    rng, whole = np.random.default_rng(0), jax.NamedSharding(mesh, jax.P())
+    shapes = {"hidden": (4, 16), "output": (16, 2)}
+    params = {name: rng.normal(0, 0.5, shape).astype("f4") for name, shape in shapes.items()}
+    start = params, jax.device_get(distributed.optimizer.init(params))
+    params, state = jax.tree.map(lambda a: jax.make_array_from_process_local_data(whole, a), start)
+    for _ in range(STEPS):
+        x = rng.normal(size=(4 * 37 - 3, 4)).astype("f4")
+        (x, y), weights = dfl.shard((own_rows(x), own_rows(x[:, 0] * x[:, 1] > 0)), mesh)
+        params, state, loss = distributed.step(params, state, x, y, weights)
+        loss.block_until_ready()
+    return params, state, x, y, weights
+
+
 def work(mesh, checkpoint=None):
     rng, key = np.random.default_rng(5), jax.random.key(5)
     x = rng.normal(size=(203, 4))
@@ -42,24 +58,21 @@ def work(mesh, checkpoint=None):
         weights=weights,
         batch_size=16,
     )
-    *_, (_, _, narrow) = train(mesh, STEPS)
+
     found = {
         "training": params,
         "fit": (fit.params, fit.stderr, fit.log_likelihood, fit.observations),
         "fisher": metric.mv(params),
         "mixture": (mixture.params, mixture.bic),
         "posterior": (posterior.params, posterior.elbo),
-        "float32": narrow,
+        "float32": train_in_float32(mesh)[0],
     }
     return {name: np.asarray(ravel_pytree(jax.device_get(a))[0]) for name, a in found.items()}
 
 
 def traffic(mesh):
     """The shapes that a training step sends between devices, and the message for a bad row."""
-    *_, (_, _, params) = train(mesh, 1)
-    x = np.ones((4 * 37, 4), np.float32)
-    (x, y), weights = dfl.shard((x, x[:, 0] > 0), mesh)
-    program = distributed.step.lower(params, distributed.optimizer.init(params), x, y, weights)
+    program = distributed.step.lower(*train_in_float32(mesh))
     collectives = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\("
     sent = " ".join(re.findall(collectives, program.compile().as_text()))
     x = np.where(np.arange(203)[:, None] == 170, np.nan, np.ones((203, 4)))
@@ -72,6 +85,8 @@ def traffic(mesh):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # These two make tracing quicker.
+    gc.disable()
     task, folder = sys.argv[1], Path(sys.argv[2])
     if task != "alone":
         distributed.join(sys.argv[3], 2, int(sys.argv[4]))

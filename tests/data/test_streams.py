@@ -63,12 +63,14 @@ def test_a_long_stream_is_thinned_at_first_and_shows_progress(monkeypatch, capsy
     assert " rows" in capsys.readouterr().err
 
 
-def test_a_streamed_failure_is_explained():
+def test_a_streamed_failure_is_explained(monkeypatch):
+    monkeypatch.setattr(dataset, "_BLOCK_ENTRIES", 400)  # Two blocks.
+
     def logistic(w, x):
         return dfl.Bernoulli(logits=x @ w)
 
     with pytest.raises(dfl.NoOptimumError, match=r"Complete separation.* 301 of 301 rows"):
-        dfl.fit(logistic, np.zeros(3), batches=batches(X, X[:, 0] > 0))
+        dfl.fit(logistic, np.zeros(1), batches=batches(np.sign(X[:, :1]), X[:, 0] > 0))
 
 
 def spoiled(array, value):

@@ -4,10 +4,10 @@ import mpmath as mp
 import numpy as np
 import pytest
 import scipy.linalg
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.pullback import christoffel, fisher_root
 from dualflat.metrics import MatrixFreeMetric
 from dualflat.solve import path
@@ -56,17 +56,46 @@ TIED = {  # Orthonormal rows or columns make all the values of a spectrum equal.
     "kronecker": (lambda a: dfl.KroneckerMetric(a[:2, :2] + a[:2, :2].T, a @ a.T), np.eye(3)),
     "singular kronecker": (lambda a: dfl.KroneckerMetric(np.eye(2), a @ a.T), np.ones((3, 1))),
 }
+TIED_MATRICES = {
+    "tall root": lambda a: a.T @ a,
+    "wide root": lambda a: a.T @ a,
+    "low rank": lambda a: a.T @ a + np.diag(1 + a[0] * a[1]),
+    "kronecker": lambda a: np.kron(a[:2, :2] + a[:2, :2].T, a @ a.T),
+    "singular kronecker": lambda a: np.kron(np.eye(2), a @ a.T),
+}
+
+
+def shortest_solution(matrix, v):
+    scale = np.sqrt(np.diag(matrix))
+    return np.linalg.pinv(matrix / scale / scale[:, None], 1e-10) @ (v / scale) / scale
 
 
 @pytest.mark.jax_version
 @pytest.mark.parametrize("form", TIED)
 def test_a_solve_has_derivatives_where_its_spectrum_ties(form):
     build, entries = TIED[form]
-    v = np.arange(6.0) ** 2 / 10
-    plain = jax.jit(lambda a, v: build(a).solve(v))
-    damped = jax.jit(lambda a, v, damping: build(a).solve(v, damping=damping))
-    check_grads(plain, (entries, v), order=1, eps=1e-6)
-    check_grads(damped, (entries, v, 0.3), order=1, modes=["rev"], eps=1e-6)
+    v, (da, dv, weights) = np.arange(6.0) ** 2 / 10, normals(entries.shape, 6, 6)
+
+    @jax.jit
+    def derivatives(damping, d_damping):
+        def along(t):
+            return build(entries + t * da).solve(v + t * dv, damping=damping + t * d_damping)
+
+        value, push = jax.linearize(along, 0.0)
+        return value, push(1.0), jax.linear_transpose(push, 0.0)(weights)[0]
+
+    for damping, d_damping in [(0.0, 0.0), (0.3, 1.0)]:
+        behind, here, ahead = (
+            shortest_solution(
+                TIED_MATRICES[form](entries + t * da) + (damping + t * d_damping) * np.eye(6),
+                v + t * dv,
+            )
+            for t in (-1e-6, 0, 1e-6)
+        )
+        value, forward, reverse = derivatives(damping, d_damping)
+        assert_allclose(value, here, atol=1e-12)
+        assert_allclose(forward, (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-7)
+        assert_allclose(reverse, weights @ (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.jax_version
@@ -75,11 +104,14 @@ def test_second_derivatives_where_the_spectrum_ties(form, damping):
     build, entries = TIED[form]
     v = np.arange(6.0) ** 2 / 10
 
-    slope = jax.jit(jax.grad(lambda a: v @ build(a).solve(v, damping=damping)))
+    @lazy_jit
+    def derivatives(a):
+        gradient, pull = jax.vjp(jax.grad(lambda a: v @ build(a).solve(v, damping=damping)), a)
+        return gradient, pull(step)[0]
+
     step = np.cos(np.arange(entries.size)).reshape(entries.shape)
-    bend = jax.jit(jax.grad(lambda a: jnp.vdot(slope(a), step)))(entries)
-    ahead, behind = (slope(entries + h * step) for h in (1e-5, -1e-5))
-    assert_allclose(bend, (ahead - behind) / 2e-5, rtol=1e-6, atol=1e-7)
+    ahead, behind = (np.asarray(derivatives(entries + h * step)[0]) for h in (1e-5, -1e-5))
+    assert_allclose(derivatives(entries)[1], (ahead - behind) / 2e-5, rtol=1e-6, atol=1e-7)
 
 
 def test_log_dets_have_derivatives_where_the_spectrum_ties():
@@ -148,12 +180,12 @@ def test_a_matrix_free_solve_has_the_derivatives_of_its_equation():
     def solve(v):
         return matrix_free(jnp.diag(jnp.array([1.0, 4.0]))).solve(v)
 
-    for derivative in (jax.jacfwd, jax.jacrev):
-        assert_allclose(derivative(solve)(jnp.array([1.0, 0.0])), np.diag([1, 0.25]))
+    both = lazy_jit(lambda v: (jax.jacfwd(solve)(v), jax.jacrev(solve)(v)))
+    assert_allclose(both(np.array([1.0, 0.0])), [np.diag([1, 0.25])] * 2)
 
 
 def fisher(chart, point):
-    return dfl.RootMetric(fisher_root(chart, jnp.array(point)))
+    return dfl.RootMetric(np.asarray(lazy_jit(fisher_root)(chart, np.array(point))))
 
 
 def test_the_metric_is_a_sum_over_rows():
@@ -172,7 +204,7 @@ def test_the_metric_is_a_sum_over_rows():
 
 def test_the_metric_is_not_a_squared_gradient():
     metric = fisher(lambda m: dfl.Normal(m[0], 1), [0.0])
-    gradient = jax.grad(lambda m: -dfl.Normal(m, 1).log_prob([3, 5]).mean())(jnp.zeros(1))
+    gradient = lazy_jit(jax.grad(lambda m: -dfl.Normal(m, 1).log_prob([3, 5]).mean()))(np.zeros(1))
     assert_allclose(metric.dense(), 1)
     assert_allclose(-metric.solve(gradient), 4)
     assert_allclose(dfl.fit(lambda m, _: dfl.Normal(m, 1), 0.0, None, [-3, 11]).covariance, 1 / 2)
@@ -181,7 +213,7 @@ def test_the_metric_is_not_a_squared_gradient():
 def test_singular_and_slightly_indefinite_metrics():
     softmax = fisher(lambda logits: dfl.Categorical(logits=logits), [0.0, 0.0])
     for metric in (softmax, dfl.DenseMetric(softmax.dense())):
-        assert_allclose(metric.solve(jnp.array([0.5, -0.5])), [1, -1])
+        assert_allclose(metric.solve(np.array([0.5, -0.5])), [1, -1])
     assert_allclose(fisher(lambda t: dfl.Bernoulli(logits=t), [40.0]).dense(), np.exp(-40), 1e-14)
     indefinite = dfl.DenseMetric(jnp.diag(jnp.array([1, -1e-17])))
     assert_allclose(indefinite.solve(jnp.ones(2)), [1, 0])
@@ -201,7 +233,7 @@ def test_rows_of_zeros_leave_a_float32_solve_accurate(unit, rng):
 
 
 def test_both_spaces_give_the_same_step():
-    jacobian = jnp.array([[1.0, 2.0, 2.0]])
+    jacobian = np.array([[1.0, 2.0, 2.0]])
     for metric in (dfl.RootMetric(jacobian), dfl.DenseMetric(jacobian.T @ jacobian)):
         assert_allclose(metric.solve(5 * jacobian[0], damping=1), [0.5, 1, 1])
 
@@ -220,12 +252,15 @@ def test_the_path_follows_the_mixture_geodesic_to_second_order():
 
     point, direction = jnp.array([0.7, 0.4]), jnp.array([1.0, -0.6])
 
+    @lazy_jit
     def miss(size, move):
         v = size * direction
         lowered = jax.grad(lambda w: christoffel(chart, point, v, w))(v)
-        step = move(v, -fisher(chart, point).solve(lowered))
+        step = move(v, -dfl.RootMetric(fisher_root(chart, point)).solve(lowered))
         return jnp.linalg.norm(moments(point + step) - sum(jax.jvp(moments, (point,), (v,))))
 
     moves = {2: lambda v, _: v, 3: lambda v, a: path.geodesic(v, a, jnp.ones(2))[0]}
     for order, move in moves.items():
-        assert_allclose(np.log10(miss(1e-2, move) / miss(1e-3, move)), order, atol=0.05)
+        assert_allclose(
+            np.log10(float(miss(1e-2, move)) / float(miss(1e-3, move))), order, atol=0.05
+        )

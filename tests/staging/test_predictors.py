@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.sparse import estimator
 
 LEVELS = 300
@@ -27,7 +28,7 @@ def test_a_sparse_fit_is_the_dense_one(rng, monkeypatch, name):
     rows = {"x": rng.normal(size=(size, 20)), "dose": rng.integers(3, size=size)}
     rows |= {"g": np.arange(size) % LEVELS, "h": rng.integers(LEVELS, size=size)}
     start = rng.uniform(0.3, 0.6, 20), rng.normal(size=LEVELS)
-    y = rng.normal(jax.vmap(MEANS[name], (None, None, 0))(*jax.device_put(start), rows), 0.1)
+    y = rng.normal(lazy_jit(jax.vmap(MEANS[name], (None, None, 0)))(*start, rows), 0.1)
     weights = rng.integers(1, 3, size) * (np.arange(size) != 7)
     model = lambda p, r: dfl.Normal(MEANS[name](*p, r), 0.1)  # noqa: E731
     fit = partial(dfl.fit, model, start, log_prior=lambda p: -jnp.sum(jnp.hstack(p) ** 2))
