@@ -14,6 +14,7 @@ dde.config.set_random_seed(0)
 
 
 def heat(x, u):
+    """Return the residual of the PDE. The columns of `x` are position and time."""
     return dde.grad.jacobian(u, x, j=1) - 0.4 * dde.grad.hessian(u, x, i=0, j=0)
 
 
@@ -32,7 +33,7 @@ model = dde.Model(data, dde.nn.FNN([2, 16, 16, 1], "tanh", "Glorot normal"))
 
 
 def closure():
-    """DeepXDE's losses, with a loss function that hands back each residual as it is."""
+    """Return the residuals of the PDE and its conditions, by giving DeepXDE an identity loss."""
     x = torch.as_tensor(data.train_x).requires_grad_()
     residuals = data.losses(None, model.net(x), lambda _, residual: residual, x, model)
     dde.grad.clear()
@@ -41,9 +42,10 @@ def closure():
 
 optimizer = dualflat.torch.GaussNewton(model.net.parameters())
 for _ in range(60):
-    data.resample_train_points(bc_points=False)  # DeepXDE caches the values of its conditions.
+    # The boundary points must stay, since DeepXDE caches the values of the conditions at them.
+    data.resample_train_points(bc_points=False)
     optimizer.step(closure)
 
 points = domain.random_points(5000)
-found = model.net(torch.as_tensor(points)).detach().numpy()
-print(f"Relative error: {dde.metrics.l2_relative_error(exact(points), found):.1e}")
+predicted = model.net(torch.as_tensor(points)).detach().numpy()
+print(f"Relative error: {dde.metrics.l2_relative_error(exact(points), predicted):.1e}")

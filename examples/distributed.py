@@ -1,4 +1,4 @@
-"""Train a network on every device of one process or of several, and resume from a checkpoint.
+"""Data-parallel training on the devices of one process or of several, with checkpoints.
 
 python examples/distributed.py
 python examples/distributed.py --coordinator HOST:PORT --processes 2 --rank 0  # and --rank 1
@@ -35,12 +35,12 @@ def step(params, state, x, y, weights):
 
 
 def own_rows(array):
-    """Here every process makes all rows. In real use, each reads only its own."""
+    """Return this process's share of a batch. In real use, each would load only that share."""
     return np.array_split(array, jax.process_count())[jax.process_index()]
 
 
 def train(mesh, steps, checkpoint=None, dtype=np.float32):
-    """Yield each step's number, loss and new parameters."""
+    """Yield each step's number, loss and new parameters. Resume from `checkpoint` if it exists."""
     rng = np.random.default_rng(0)
     shapes = {"hidden": (4, 16), "output": (16, 2)}
     params = {name: rng.normal(0, 0.5, shape).astype(dtype) for name, shape in shapes.items()}
@@ -50,6 +50,7 @@ def train(mesh, steps, checkpoint=None, dtype=np.float32):
     params, state, done = run
     for i in range(done, steps):
         x = np.random.default_rng(i).normal(size=(101, 4)).astype(dtype)
+        # `shard` pads the rows to a multiple of the devices, and gives the padding the weight 0.
         (x, y), weights = dfl.shard((own_rows(x), own_rows(x[:, 0] * x[:, 1] > 0)), mesh)
         params, state, loss = step(params, state, x, y, weights)
         if checkpoint and jax.process_index() == 0 and i % 5 == 4:
@@ -61,6 +62,7 @@ def train(mesh, steps, checkpoint=None, dtype=np.float32):
 
 
 def join(coordinator, processes, rank):
+    """Connect this process to the others, through the coordinator at HOST:PORT."""
     jax.distributed.initialize(
         coordinator,
         processes,

@@ -1,4 +1,7 @@
-"""Engel's law: food spending grows more slowly than income. Fitted from a start of all zeros."""
+"""A gamma regression of food spending on income, fitted from a start of all zeros.
+
+An elasticity below 1 is Engel's law: spending on food grows more slowly than income.
+"""
 
 from pathlib import Path
 

@@ -1,6 +1,8 @@
-"""A language model learns Python's own manual, in Hugging Face's Trainer.
+"""Train a language model on Python's manual, with `WhitenedGradient` in Hugging Face's Trainer.
 
 python examples/hugging_face.py scratch|full|lora [steps]
+
+"scratch" trains a tiny Llama on bytes. "full" and "lora" download distilgpt2 and fine-tune it.
 """
 
 import sys
@@ -17,7 +19,7 @@ NAME = "distilbert/distilgpt2"
 
 
 def load(kind):
-    """A model, and the text as its tokens."""
+    """Return the model, and the tokens of the text."""
     text = " ".join(" ".join(dict.fromkeys(topics.values())).split())
     if kind == "scratch":
         sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4}
@@ -32,7 +34,7 @@ def load(kind):
 
 
 def train(kind, steps):
-    """The held-out loss before and after."""
+    """Train for so many steps, and return the held-out loss before and after."""
     model, tokens = load(kind)
     rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, 32, 32)]
     optimizer = WhitenedGradient(model.parameters(), total_steps=steps)

@@ -23,6 +23,8 @@ def loss(params, x, y):
 
 
 def train(optimizer):
+    """Return the held-out loss after 60 minibatches. Adam ignores the argument `inputs`."""
+
     @jax.jit
     def step(params, state, x, y):
         updates, state = optimizer.update(jax.grad(loss)(params, x, y), state, params, inputs=x)

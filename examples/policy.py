@@ -1,6 +1,8 @@
-"""TRPO on Gymnasium: `python examples/policy.py CartPole-v1 --updates 40`, or `Pendulum-v1`.
+"""Trust region policy optimisation (TRPO) on a Gymnasium environment.
 
-dualflat makes the update. The rollouts, the baseline and the advantages are all here.
+python examples/policy.py CartPole-v1 --updates 40  # or Pendulum-v1
+
+`dfl.trpo_step` updates the policy. This script supplies the rollouts and the advantages.
 """
 
 import argparse
@@ -13,11 +15,12 @@ import numpy as np
 
 import dualflat as dfl
 
-DISCOUNT, TRACE = 0.99, 0.95
+DISCOUNT, GAE_LAMBDA = 0.99, 0.95
 OPTIONS = {"max_kl": 0.02, "damping": 0.1, "max_products": 20}
 
 
 def policy(params, x):
+    """Return the distribution of the action for one observation."""
     *hidden, (weight, bias) = params["layers"]
     for w, b in hidden:
         x = jnp.tanh(x @ w + b)
@@ -41,19 +44,24 @@ def act(params, observations, seed):
 
 
 def rollout(envs, params, rng):
-    """One episode in each environment, as arrays (time, episode, ...) of a fixed length."""
+    """Play one episode in each environment.
+
+    Return the observations, actions, rewards, and whether the episode was still running. Each has
+    the axes (time, episode, ...), and is padded with zeros to the environment's time limit.
+    """
     observations, _ = envs.reset(seed=int(rng.integers(2**31)))
     alive, rows = np.ones(envs.num_envs, bool), []
     while alive.any():
         actions = np.asarray(act(params, observations, rng.integers(2**31)))
-        following, rewards, ended, timed_out, _ = envs.step(actions)
+        next_observations, rewards, ended, timed_out, _ = envs.step(actions)
         rows.append((observations, actions, rewards * alive, alive))
-        observations, alive = following, alive & ~ended & ~timed_out
+        observations, alive = next_observations, alive & ~ended & ~timed_out
     rows += [tuple(map(np.zeros_like, rows[0]))] * (envs.spec.max_episode_steps - len(rows))
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 
 def discounted_sums(values, factor):
+    """Return for each time t the sum over k of factorᵏ × values[t + k]."""
     sums = values.copy()
     for t in reversed(range(len(sums) - 1)):
         sums[t] += factor * sums[t + 1]
@@ -61,7 +69,7 @@ def discounted_sums(values, factor):
 
 
 def baseline(observations, returns, alive):
-    """A ridge regression of the returns on random features of the observation and the time."""
+    """Estimate the value function by ridge regression on random Fourier features."""
     time = np.linspace(0, 1, len(alive))[:, None] * alive
     x = np.dstack([observations, time])[alive]
     x = (x - x.mean(0)) / x.std(0)
@@ -74,10 +82,10 @@ def baseline(observations, returns, alive):
 
 
 def estimate_advantages(observations, rewards, alive):
-    """Generalised advantage estimation (GAE)."""
+    """Return centred advantages, by generalised advantage estimation (GAE)."""
     values = baseline(observations, discounted_sums(rewards, DISCOUNT), alive)
-    following = np.vstack([values[1:], np.zeros_like(values[:1])])
-    advantages = discounted_sums(rewards + DISCOUNT * following - values, DISCOUNT * TRACE)
+    next_values = np.vstack([values[1:], np.zeros_like(values[:1])])
+    advantages = discounted_sums(rewards + DISCOUNT * next_values - values, DISCOUNT * GAE_LAMBDA)
     return advantages - advantages[alive].mean()
 
 

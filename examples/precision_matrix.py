@@ -1,4 +1,4 @@
-"""A precision matrix with a ridge penalty, which stays positive definite at every step.
+"""Estimate a precision matrix with a ridge penalty, keeping it positive definite at every step.
 
 The data are 13 measurements of 178 wines (Forina and others, UCI), from scikit-learn.
 """
@@ -17,13 +17,15 @@ correlation, identity = np.corrcoef(wine.data.T), np.eye(13)
 
 
 def loss(precision):
-    misfit = jnp.sum(correlation * precision) - jnp.linalg.slogdet(precision)[1]
-    return misfit + 0.05 * jnp.sum((precision * (1 - identity)) ** 2)
+    """Return the mean Gaussian deviance, plus a penalty on the off-diagonal entries."""
+    deviance = jnp.sum(correlation * precision) - jnp.linalg.slogdet(precision)[1]
+    return deviance + 0.05 * jnp.sum((precision * (1 - identity)) ** 2)
 
 
 result = dfl.minimize(loss, identity, geometry=dfl.potentials.LogDet())
 print(result.summary())
 
+# Print the strongest partial correlations.
 scale = np.sqrt(np.diag(result.params))
 partial = np.tril(-result.params / scale / scale[:, None], -1)
 for i, j in np.argwhere(np.abs(partial) > 0.3):

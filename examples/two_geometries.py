@@ -1,6 +1,7 @@
-"""One loss under two geometries: a normal law moved onto Engel's incomes by a transport loss.
+"""Minimise one loss by natural gradient in two geometries: Fisher's and Wasserstein's.
 
-Fisher's metric counts distance in standard deviations, and Wasserstein's in francs, as this loss
+The loss is the squared Wasserstein distance from a normal distribution to Engel's incomes. Fisher's
+metric measures steps in standard deviations. Wasserstein's measures them in francs, as this loss
 does. They take different routes to the same minimum.
 """
 
@@ -17,21 +18,21 @@ jax.config.update("jax_enable_x64", True)
 
 table = np.genfromtxt(Path(__file__).parent / "data" / "engel.csv", delimiter=",", names=True)
 incomes = np.sort(table["income"])
-standard = ndtri((np.arange(len(incomes)) + 0.5) / len(incomes))
+standard_quantiles = ndtri((np.arange(len(incomes)) + 0.5) / len(incomes))
 
 
-def law(t):
+def normal(t):
     return dfl.Normal(t[0], t[1])
 
 
 def loss(t):
-    return jnp.mean((t[0] + t[1] * standard - incomes) ** 2)
+    return jnp.mean((t[0] + t[1] * standard_quantiles - incomes) ** 2)
 
 
 geometries = {
-    "Fisher": dfl.Geometry.from_model(law),
+    "Fisher": dfl.Geometry.from_model(normal),
     "Wasserstein": dfl.Geometry.from_divergence(
-        lambda a, b: dfl.divergences.wasserstein_squared(law(a), law(b))
+        lambda a, b: dfl.divergences.wasserstein_squared(normal(a), normal(b))
     ),
 }
 for name, geometry in geometries.items():

@@ -43,7 +43,7 @@ def draw_network(case, inputs, outputs, width):
 
 
 def draw_points(case, name, place, dimension):
-    """A source of the points `place(u)`, for u uniform in the unit cube."""
+    """Choose a source of the points `place(u)`, for u uniform in the unit cube."""
     rows = np.asarray(place(case.rng.random((2000, dimension))))
     sources = {
         "JAX draw": lambda key, count: place(jax.random.uniform(key, (count, dimension))),
@@ -142,9 +142,9 @@ MODELS = {  # The residual given u and its two derivatives, the solution, and th
 
 
 def inverse_problem(case):
-    """The estimate of some coefficients by `fit_equations`, by the closed form, and the truth."""
+    """Return our estimate, the closed form's estimate and standard errors, and the true values."""
     rng, name = case.rng, case.pick("model", list(MODELS))
-    (law, solution, truth), count = MODELS[name], case.pick("measurements", [12, 60, 400])
+    (equation, solution, truth), count = MODELS[name], case.pick("measurements", [12, 60, 400])
     noise, unit = (
         case.pick("noise", [1e-3, 0.01, 0.05]),
         case.pick("unit", [1, 1e-4, 1e4], [3, 1, 1]),
@@ -158,7 +158,7 @@ def inverse_problem(case):
 
     def residual(p, x):
         t, slope = x[0], jax.grad(u, 1)
-        return law(p["k"] / unit, u(p, t), slope(p, t), jax.grad(slope, 1)(p, t))
+        return equation(p["k"] / unit, u(p, t), slope(p, t), jax.grad(slope, 1)(p, t))
 
     def initial(p, t):
         return [u(p, t) - 1, jax.grad(u, 1)(p, t)][: 1 + (name == "oscillator")]
@@ -166,7 +166,7 @@ def inverse_problem(case):
     start = draw_network(case, 1, 1, 14)
     start["k"] = unit * np.multiply(truth, rng.uniform(0.6, 1.5, len(truth)))
     result = dfl.fit_equations(
-        {"law": (residual, draw_points(case, "law", lambda u: u, 1)), "start": (initial, [0])},
+        {"ode": (residual, draw_points(case, "ode", lambda u: u, 1)), "start": (initial, [0])},
         start,
         key=jax.random.key(rng.integers(99)),
         data=(lambda p, row: weight * (u(p, row["t"]) - row["y"]), {"t": times, "y": y}),
