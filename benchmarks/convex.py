@@ -16,7 +16,7 @@ from benchmarks.timing import seconds, table
 SIMPLEX = dfl.potentials.SimplexEntropy()
 
 
-def design(rng, count=1500, size=20):
+def design(rng, count=3000, size=25):
     """The D-optimal weights of candidate experiments."""
     x = rng.normal(size=(count, size)) * rng.lognormal(0, 0.2, (count, 1))
 
@@ -29,7 +29,7 @@ def design(rng, count=1500, size=20):
     return lambda w: -jnp.linalg.slogdet(x.T * w @ x)[1], np.ones(count) / count, SIMPLEX, peer
 
 
-def capacity(rng, inputs=800, outputs=600):
+def capacity(rng, inputs=1500, outputs=1000):
     """The input distribution that carries most through a discrete memoryless channel."""
     channel = rng.dirichlet(np.full(outputs, 0.3), inputs)
     noise = scipy.special.entr(channel).sum(1)
@@ -68,6 +68,14 @@ def tomography(rng, qubits=5, shots=200):
     return loss, np.eye(size, dtype=complex) / size, dfl.potentials.VonNeumann(True), peer
 
 
+PROBLEMS = {
+    design: ("SCS", "CLARABEL"),
+    capacity: ("SCS", "CLARABEL"),
+    tomography: ("CLARABEL", "SCS"),
+}
+"""Each problem, with cvxpy's solvers in the order of their speed on it."""
+
+
 def _feasible(point):
     """A peer's answer with its slightly negative weights or eigenvalues put to 0."""
     if point.ndim == 1:
@@ -81,9 +89,9 @@ def _timed(function):
     return seconds(lambda: found.append(function())), found[0]
 
 
-def _with_cvxpy(peer, solver):
+def _with_cvxpy(peer, solver, time_limit):
     problem, variable = peer()
-    limit = {"time_limit" if solver == "CLARABEL" else "time_limit_secs": 70}
+    limit = {"time_limit" if solver == "CLARABEL" else "time_limit_secs": time_limit}
     try:
         with warnings.catch_warnings(action="ignore"):
             problem.solve(solver, **limit)
@@ -94,15 +102,18 @@ def _with_cvxpy(peer, solver):
 
 def convex(seed):
     def rows():
-        for draw in design, capacity, tomography:
+        for draw, solvers in PROBLEMS.items():
             loss, start, geometry, peer = draw(np.random.default_rng(seed))
             jax.clear_caches()
             ours = partial(dfl.minimize, loss, start, geometry=geometry, progress=False)
             first, result = _timed(ours)
             yield [draw.__name__, "dualflat", f"{first:.2f}", f"gap {result.gap:.1g}"]
-            for solver in "CLARABEL", "SCS":
-                taken, point = _timed(partial(_with_cvxpy, peer, solver))
+            time_limit = 45
+            for solver in solvers:
+                taken, point = _timed(partial(_with_cvxpy, peer, solver, time_limit))
                 excess = np.nan if point is None else loss(_feasible(point)) - result.loss
+                if excess < 1e-5:  # The next solver matters only if it is quicker than this one.
+                    time_limit = min(time_limit, taken)
                 yield [draw.__name__, solver, f"{taken:.2f}", f"{excess:.1g}"]
 
     table("First calls, at defaults", ["", "", "s", "loss above ours"], rows())
@@ -116,7 +127,7 @@ def by_hand(seed):
         "orthant": (dfl.potentials.OrthantEntropy(), dfl.Potential(entropy)),
         "box": (dfl.potentials.FermiDirac(), dfl.Potential(lambda x: entropy(x) + entropy(1 - x))),
     }
-    for (name, geometries), size in product(pairs.items(), (5, 100, 2000)):
+    for (name, geometries), size in product(pairs.items(), (5, 100, 1000)):
         matrix, target = rng.normal(size=(2 * size, size)) / size**0.5, rng.normal(size=2 * size)
 
         def loss(x, matrix=matrix, target=target):

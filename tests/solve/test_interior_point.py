@@ -58,6 +58,19 @@ def test_a_stationary_maximum_is_left():
     assert_allclose(abs(result.params), 1, atol=1e-11)
 
 
+def test_a_saddle_in_one_of_many_coordinates_is_left():
+    box = dfl.Potential(lambda x: entropy(1 - x) + entropy(1 + x))
+    result = dfl.minimize(
+        lambda x: jnp.sum((x[1:] - 2) ** 2) - x[0] ** 2, np.zeros(501), geometry=box
+    )
+    assert_allclose(abs(result.params), 1, atol=1e-9)
+
+
+def test_an_inflection_is_passed():
+    box = dfl.Potential(lambda x: entropy(1 - x) + entropy(1 + x))
+    assert_allclose(dfl.minimize(lambda x: jnp.sum(x**3), [0.1], geometry=box).params, -1)
+
+
 def test_a_kink_is_not_called_a_minimum():
     with pytest.raises(dfl.ConvergenceError, match="kink"):
         dfl.minimize(lambda x: jnp.sum(abs(x - 0.3) + x / 3), [2.0], geometry=ORTHANT)
@@ -136,6 +149,7 @@ def test_a_loss_with_only_a_reverse_rule():
         pytest.param(5068, id="a rim by the edge"),
         pytest.param(6031, id="a power tail along a slanted valley"),
         pytest.param(6142, id="a Hessian whose rounding looks concave"),
+        pytest.param(930204, id="a barrier so steep that a probe's rounding swamps it"),
     ],
 )
 def test_generated_problems_that_mislead_a_method(seed):

@@ -108,6 +108,23 @@ def test_the_nearest_matrix(potential, project):
     assert np.isfinite(result.gap) == potential.is_constrained
 
 
+def test_a_singular_density_matrix_is_reached_superlinearly(rng):
+    """Newton's steps must count the curvature of the edge, or the gap stalls near 1e-9."""
+    axes = np.linalg.qr(rng.normal(size=(8, 8)))[0]
+    best = axes[:, :3] * [0.7, 0.29, 0.01] @ axes[:, :3].T
+    multipliers = axes[:, 3:] * np.geomspace(1e-3, 0.1, 5) @ axes[:, 3:].T
+    weights = rng.uniform(0.1, 1, (8, 8))
+    result = dfl.minimize(
+        lambda x: jnp.sum(multipliers * x + weights * (x - best) ** 2),
+        np.eye(8) / 8,
+        geometry=potentials.VonNeumann(unit_trace=True),
+        tolerance=1e-12,
+        max_steps=25,
+    )
+    assert result.method == "mirror descent with VonNeumann"
+    assert_allclose(result.params, best, atol=1e-10)
+
+
 def test_a_potential_for_each_leaf():
     def loss(p):
         apart = jnp.sum((p["w"] - jnp.array([1, 0.5, -1])) ** 2) + (p["rate"] - p["free"]) ** 2
@@ -157,8 +174,8 @@ def test_a_saturated_dual_point_is_brought_back_however_noisy_the_loss(rng):
     space = MirrorSpace([potentials.FermiDirac(0.0, 1.0)], [jnp.full(30, 0.5)])
     noisy = jax.tree_util.Partial(lambda w: jnp.sum(((w + 100) - 100 - w) ** 2))
     problem = Problem(noisy, space, None, None, True, np.dtype(float))
-    here = problem.expand(jnp.r_[-1e69, rng.normal(size=29)])[1]
-    resolved = problem.resolved(here._replace(noise=0 * here.noise))
+    here = problem.evaluate(jnp.r_[-1e69, rng.normal(size=29)])[1]
+    resolved = problem.recomputed(here._replace(noise=0 * here.noise))
     assert_allclose(resolved, scipy.special.logit(here.position), atol=1e-12)
 
 

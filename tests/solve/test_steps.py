@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import linalg
 from scipy.special import expit, rel_entr
 
 import dualflat as dfl
@@ -120,6 +121,40 @@ def test_the_dual_point_remembers_a_weight_that_underflowed():
     np.testing.assert_allclose(seen, [[0, 1], [0, 1], [0.25, 0.75]], atol=1e-4)
     assert state.skipped == 1
     assert weights.dtype == jnp.float32
+
+
+QUBIT = np.array([[0.6, 0.1 - 0.2j], [0.1 + 0.2j, 0.4]])
+OBSERVABLE = np.array([[1, 0.5 + 1j], [0.5 - 1j, -0.3]])
+
+
+def expected_value(state):
+    return jnp.trace(OBSERVABLE @ state).real
+
+
+@pytest.mark.parametrize(
+    ("potential", "mirror_map", "inverse"),
+    [
+        (potentials.VonNeumann(), linalg.logm, linalg.expm),
+        (
+            potentials.VonNeumann(True),
+            linalg.logm,
+            lambda y: linalg.expm(y) / linalg.expm(y).trace(),
+        ),
+        (potentials.LogDet(), lambda x: -linalg.inv(x), lambda y: -linalg.inv(y)),
+    ],
+)
+def test_a_mirror_step_on_a_complex_hermitian_matrix(potential, mirror_map, inverse):
+    new, _ = stepped(dfl.mirror_descent(potential, 0.3), QUBIT, jax.grad(expected_value)(QUBIT))
+    np.testing.assert_allclose(new, inverse(mirror_map(QUBIT) - 0.3 * OBSERVABLE), atol=1e-13)
+
+
+def test_a_complex_state_comes_back_from_being_pure_to_rounding():
+    optimizer, matrix = dfl.mirror_descent(potentials.VonNeumann(True), 0.3), jnp.asarray(QUBIT)
+    state, gradient = optimizer.init(matrix), jax.grad(expected_value)(QUBIT)
+    for size in [30, 30, 30, -90]:
+        updates, state = optimizer.update(size * gradient, state, matrix)
+        matrix = optax.apply_updates(matrix, updates)
+    np.testing.assert_allclose(matrix, QUBIT, atol=1e-10)
 
 
 def test_a_dual_step_that_would_leave_the_domain_is_shortened():

@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 
 from dualflat.data.parameters import Parameters, read_parameters
 from dualflat.fitting.explain import explain_minimum
-from dualflat.fitting.hermitian import as_symmetric
 from dualflat.fitting.model import stage_scalar
 from dualflat.fitting.result import Minimum
 from dualflat.geometry.faults import raise_for_point
@@ -32,6 +31,7 @@ from dualflat.solve.methods.interior_point.derivatives import with_derivatives
 from dualflat.solve.methods.newton_cg.problem import Problem
 from dualflat.solve.results import deliver, has_failed, shared_fields, stacked_path
 from dualflat.solve.spaces.base import Space
+from dualflat.solve.spaces.hermitian import RealForms
 from dualflat.solve.spaces.mirror import MirrorSpace, assign_potentials
 from dualflat.solve.spaces.natural import NaturalSpace, Path
 from dualflat.solve.spaces.primal import JointPotential, joint_potential
@@ -92,8 +92,9 @@ def minimize(
     dtype = solver_dtype(dtype)
     check_positive(tolerance, "tolerance")
     check_positive(max_divergence, "max_divergence")
-    start, restored = as_symmetric(start, geometry)
-    parameters = read_parameters(start, dtype, "start")
+    forms = RealForms(start, geometry)
+    restored = forms.restore
+    parameters = read_parameters(forms.embed(start, "start"), dtype, "start")
     staged = stage_scalar(lambda params: loss(restored(params)), parameters, "`loss`")
     space, point = _choose_space(geometry, parameters, path, alpha, matrix_free)
     problem = Problem(staged, space, tolerance, max_divergence, second_order, dtype)

@@ -1,7 +1,7 @@
 """Potentials on positive definite matrices, real symmetric or complex Hermitian, in closed form."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -30,6 +30,33 @@ _UNIT_TRACE = Domain(
     lambda x: POSITIVE_SEMIDEFINITE.contains(x) & (abs(diagonal(x).sum(-1) - 1) <= slack(x)),
     ndim=2,
 )
+
+
+class Eigenframe(NamedTuple):
+    """The eigendecomposition of X = exp Y, in which the derivative of exp acts entry by entry."""
+
+    axes: Array
+    """The eigenvectors, as columns."""
+    logs: Array
+    """The logarithms of X's eigenvalues, in ascending order."""
+
+    @property
+    def means(self) -> Array:
+        """The logarithmic mean of each pair of eigenvalues, (xᵢ − xⱼ) / (log xᵢ − log xⱼ).
+
+        By the formula of Daleckii and Krein, the derivative of exp multiplies each entry by it.
+        """
+        a, b = self.logs[..., :, None], self.logs[..., None, :]
+        apart = jnp.abs(a - b)
+        return jnp.exp(jnp.maximum(a, b)) * jnp.where(apart > 0, -jnp.expm1(-apart) / apart, 1)
+
+    def express(self, matrix: Array) -> Array:
+        """Return a matrix in the basis of the eigenvectors."""
+        return matmul(self.axes.mT, matmul(matrix, self.axes))
+
+    def scale(self, factors: Array, matrix: Array) -> Array:
+        """Multiply a matrix by `factors`, entry by entry in the basis of the eigenvectors."""
+        return matmul(self.axes, matmul(factors * self.express(matrix), self.axes.mT))
 
 
 class LogDet(Potential):
@@ -108,19 +135,15 @@ class VonNeumann(Potential):
         return bregman(self._conjugate, x, y, ndim=2)
 
     def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
-        # In the eigenvectors' frame it scales each entry by a logarithmic mean of two eigenvalues.
+        frame = self._eigenframe(y)
+        x = matmul(frame.axes * jnp.exp(frame.logs)[..., None, :], frame.axes.mT)
+        means = frame.means
+        return lambda covector: frame.scale(means, self._tangential(x, covector))
+
+    def _eigenframe(self, y: Array) -> Eigenframe:
+        """Return the eigendecomposition of the matrix whose dual point is y."""
         logs, axes = jnp.linalg.eigh(y)
-        logs = jax.nn.log_softmax(logs) if self.unit_trace else logs
-        a, b = logs[..., :, None], logs[..., None, :]
-        apart = jnp.abs(a - b)
-        means = jnp.exp(jnp.maximum(a, b)) * jnp.where(apart > 0, -jnp.expm1(-apart) / apart, 1)
-        x = matmul(axes * jnp.exp(b), axes.mT)
-
-        def apply(covector: Array) -> Array:
-            turned = matmul(axes.mT, matmul(self._tangential(x, covector), axes))
-            return matmul(axes, matmul(means * turned, axes.mT))
-
-        return apply
+        return Eigenframe(axes, jax.nn.log_softmax(logs) if self.unit_trace else logs)
 
     def _tangential(self, x: Array, covector: Array) -> Array:
         across = self.unit_trace * self.pairing(x, covector)

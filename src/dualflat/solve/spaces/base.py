@@ -6,9 +6,10 @@ sees. A *heading* is a change of point. For mirror descent the point is the dual
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -18,6 +19,14 @@ from dualflat.numerics.linalg import finite_part, matmul, or_one
 
 Curve = Callable[[Array], Array]
 MAX_PRODUCTS = 1000
+
+
+class Damping(NamedTuple):
+    """What Newton's equations add to the loss's Hessian, and a preconditioner for the sum."""
+
+    multiply: Linear
+    """Maps a heading to a covector. In the plain case it is a multiple of the metric."""
+    precondition: Linear
 
 
 class Neighbourhood(ABC):
@@ -59,19 +68,24 @@ class Neighbourhood(ABC):
     def length(self, heading: Array) -> Array:
         return jnp.sqrt(jnp.abs(self.pair(self.lower(heading), heading)))
 
+    def damping(self, weight: Array, gradient: Array, hessian: Linear) -> Damping:
+        """Return `weight` times the metric. A subclass may adapt it to the loss's derivatives."""
+        return Damping(lambda heading: weight * self.lower(heading), self.precondition)
+
     def solve(
         self,
         covector: Array,
         *,
         hessian: Linear = jnp.zeros_like,
-        damping: ArrayLike = 1.0,
+        damping: Damping | None = None,
         tolerance: ArrayLike,
         max_steps: ArrayLike = MAX_PRODUCTS,
     ) -> Krylov:
-        """The heading with velocity (hessian + damping × metric)⁻¹ covector."""
+        """The heading with velocity (hessian + damping)⁻¹ covector."""
+        damp, precondition = damping or (self.lower, self.precondition)
 
         def operator(heading: Array) -> Array:
-            return self.tangential(hessian(self.velocity(heading))) + damping * self.lower(heading)
+            return self.tangential(hessian(self.velocity(heading))) + damp(heading)
 
         # A geometry that says nothing of the units leaves them to Jacobi's preconditioner, unless
         # there are so few that conjugate gradients keep all residuals orthogonal, and so end.
@@ -80,7 +94,7 @@ class Neighbourhood(ABC):
         return conjugate_gradient(
             operator,
             covector,
-            self.precondition if diagonal is None else lambda v: v / diagonal,
+            precondition if diagonal is None else lambda v: v / diagonal,
             weigh=self.velocity,
             tolerance=tolerance,
             max_steps=jnp.minimum(max_steps, 10 + 4 * covector.size),
@@ -101,6 +115,10 @@ class Space(eqx.Module):
     @abstractmethod
     def divergence(self, old: Array, new: Array) -> Array:
         """Between two points."""
+
+    def follow(self, point: Array, heading: Array) -> tuple[Array, Array]:
+        """Return the position of a point, and its velocity along a heading."""
+        return jax.jvp(self.position, (point,), (heading,))
 
     def point_at(self, position: Array) -> Array:
         return position

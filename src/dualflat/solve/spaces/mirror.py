@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import equinox as eqx
@@ -13,9 +14,13 @@ from jaxtyping import PyTree
 
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.domains import poison
-from dualflat.numerics.linalg import finite_part
-from dualflat.potentials import Euclidean, FermiDirac, Potential
-from dualflat.solve.spaces.base import Curve, Neighbourhood, Space
+from dualflat.numerics.krylov import Linear
+from dualflat.numerics.linalg import epsilon, finite_part, or_one
+from dualflat.numerics.matrices import diagonal
+from dualflat.potentials import Euclidean, FermiDirac, Potential, VonNeumann
+from dualflat.potentials.spectral import Eigenframe
+from dualflat.solve.spaces.base import Curve, Damping, Neighbourhood, Space
+from dualflat.solve.spaces.hermitian import is_potential
 
 
 def as_points(potential: Potential, leaf: Array) -> Array:
@@ -25,10 +30,6 @@ def as_points(potential: Potential, leaf: Array) -> Array:
 
 def assign_potentials(potentials: PyTree, params: PyTree, name: str) -> list[Potential]:
     """The potential of each leaf, prepared for it. A concrete leaf must lie in its domain."""
-
-    def is_potential(node: object) -> bool:
-        return isinstance(node, Potential)
-
     for given in jax.tree.leaves(potentials, is_leaf=is_potential):
         if not is_potential(given):
             raise TypeError(
@@ -94,6 +95,18 @@ class MirrorSpace(Space):
     def near(self, point: Array) -> Neighbourhood:
         return _Mirrored(self, point)
 
+    def follow(self, point: Array, heading: Array) -> tuple[Array, Array]:
+        if not self.has_rotations:
+            return super().follow(point, heading)
+        # The closed form compiles several times as fast as the derivative of a matrix exponential.
+        near = self.near(point)
+        return near.position, near.velocity(heading)
+
+    @property
+    def has_rotations(self) -> bool:
+        """Whether a mirror map is the matrix exponential, whose steps also turn eigenvectors."""
+        return any(isinstance(potential, VonNeumann) for potential in self.potentials)
+
     def divergence(self, old: Array, new: Array) -> Array:
         ends = self.position(new), self.position(old)
         return self.each(lambda potential, x, y: potential._divergence(x, y), *ends).sum()
@@ -143,6 +156,65 @@ class _Mirrored(Neighbourhood):
 
     def gap(self, gradient: Array) -> Array:
         return self.space.gap(self.position, gradient)
+
+    def damping(self, weight: Array, gradient: Array, hessian: Linear) -> Damping:
+        if not self.space.has_rotations:
+            return super().damping(weight, gradient, hessian)
+        space, velocity = self.space, self.velocity(gradient)
+        parts = map(space.split, (self.point, gradient, velocity, hessian(velocity)))
+        leaves = [
+            _leaf_damping(weight, *each) for each in zip(space.potentials, *parts, strict=True)
+        ]
+
+        def joined(functions: tuple[Linear, ...]) -> Linear:
+            return lambda v: self.tangential(
+                _join([apply(part) for apply, part in zip(functions, space.split(v), strict=True)])
+            )
+
+        return Damping(*map(joined, zip(*leaves, strict=True)))
+
+
+def _leaf_damping(
+    weight: Array, potential: Potential, y: Array, gradient: Array, velocity: Array, image: Array
+) -> Damping:
+    """Return the damping of one leaf, given the natural gradient and the Hessian's `image` of it.
+
+    The eigenvalues of a density matrix span many decades, and so does the inverse metric. The
+    preconditioner undoes that, by taking the loss's Hessian for a multiple of the identity. For
+    any other leaf it only matches the scale.
+    """
+    curvature = abs(jnp.vdot(velocity, image))
+    if not isinstance(potential, VonNeumann):
+        level = finite_part(curvature / or_one(abs(jnp.vdot(velocity, gradient))))
+        return Damping(lambda v: weight * v, lambda v: v / (level + weight))
+    frame = potential._eigenframe(y)
+    factors = weight + _edge_curvature(frame, gradient)
+    level = finite_part(curvature / or_one(jnp.vdot(velocity, velocity)))
+    inverses = 1 / (level * frame.means + factors)
+    return Damping(partial(frame.scale, factors), partial(frame.scale, inverses))
+
+
+def _edge_curvature(frame: Eigenframe, gradient: Array) -> Array:
+    """Return what the curved edge of the semidefinite cone adds to the damping of each entry.
+
+    An entry hᵢⱼ of a dual step turns two eigenvectors by the angle hᵢⱼ / |log xᵢ − log xⱼ|. That
+    moves weight onto the lesser one, and costs its multiplier, which is its diagonal entry of the
+    gradient. The loss's Hessian knows nothing of this cost, and without it Newton's method
+    converges only linearly to a singular matrix.
+
+    The same term keeps a step from taking an eigenvalue far below the rounding error of the
+    largest. That would gain nothing, and the growing dual matrix would lose the others' digits.
+    """
+    logs, order = frame.logs, np.arange(frame.logs.shape[-1])
+    multipliers = jnp.maximum(diagonal(frame.express(gradient)), 0)
+    room = jnp.maximum(logs - logs[..., -1:] - math.log(epsilon(logs)), 1)
+    is_row_lesser = order[:, None] < order
+
+    def of_lesser(values: Array) -> Array:
+        return jnp.where(is_row_lesser, values[..., :, None], values[..., None, :])
+
+    apart = abs(logs[..., :, None] - logs[..., None, :])
+    return of_lesser(multipliers) / jnp.maximum(apart, of_lesser(room))
 
 
 def _off_the_edge(potential: Potential, x: Array, inside: Array) -> Array:

@@ -7,6 +7,7 @@ a logarithm. So the barrier is trace(H(a)⁻¹ H(x)) for a recent point a. That 
 Vaidya's volumetric barrier log det H(x), so it is the same in all affine coordinates.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -52,7 +53,12 @@ class Barrier(NamedTuple):
         def curvature(probe: Array) -> Array:
             return matmul(probe, directional(potential._gradient, probe)(point))
 
-        spring = _SPRING * jnp.sum(((point - self.origin) / self.sizes) ** 2)
+        stretch = (point - self.origin) / self.sizes
+        if not self.frame.size:
+            # Conjugate gradients are blind to negative curvature along which the gradient is 0,
+            # so a lopsided spring pushes the point off any saddle that symmetry would keep it on.
+            stretch += generic(point.shape, point.dtype) / 10
+        spring = _SPRING * jnp.sum(stretch**2)
         return (jax.vmap(curvature)(self.probes).sum() + spring) / self.scale
 
     def fitted(self, potential: Potential, point: Array) -> "Barrier":
@@ -63,8 +69,13 @@ class Barrier(NamedTuple):
         mixing = (mixing / np.linalg.norm(mixing, axis=0)).astype(point.dtype)
         if self.frame.size:
             # A point of negative curvature is outside. The carried frame would magnify rounding.
-            is_concave = whitened(hessian, jnp.eye(size, dtype=point.dtype))[1].any()
-            frame = poison(whitened(hessian, self.frame)[0], ~is_concave)
+            identity = jnp.eye(size, dtype=point.dtype)
+            matrix = jax.lax.map(hessian, identity, batch_size=min(size, 50))
+            is_concave = whitened(partial(matmul, matrix), identity)[1].any()
+            # A probe along a slanted face also crosses it, by its own rounding error. The ridge
+            # keeps the probe so short that this error does not swamp the barrier.
+            ridge = epsilon(point) ** 1.5 * abs(matrix.diagonal())
+            frame = poison(whitened(lambda v: hessian(v) + ridge * v, self.frame)[0], ~is_concave)
             probes, widths = matmul(mixing, frame.T), jnp.linalg.norm(frame, axis=1)
         else:
             frame, widths = self.frame, or_one(estimate_diagonal(hessian, point)) ** -0.5

@@ -7,10 +7,11 @@ Each stage fits the barrier anew, and takes Newton steps until the point is cent
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from dualflat.numerics.control import first_that_holds, select, when
+from dualflat.numerics.control import first_that_holds, map_rows, select, when
 from dualflat.numerics.linalg import epsilon, huge, namespace
 from dualflat.numerics.tolerances import acceptance_tolerance, rounding_tolerance
 from dualflat.solve.certificate.verdict import Verdict, certify
@@ -24,6 +25,7 @@ from dualflat.solve.methods.interior_point.newton import (
     potential_of,
     refitted,
     space_of,
+    width,
 )
 from dualflat.solve.methods.newton_cg.method import FIRST_ORDER_STEPS
 from dualflat.solve.methods.newton_cg.problem import LastPoint, Problem
@@ -76,6 +78,8 @@ class Progress(NamedTuple):
     peak_gap: Array
     first: tuple[Array, Array]
     """The loss at the start, and its rounding error."""
+    last_centres: tuple[Subproblem, Subproblem]
+    """The subproblems of the last two centres, the older one first."""
     waypoint: Subproblem
     """The last centre that is still far from the edge. Derivatives set out from there."""
     direction: Array
@@ -91,7 +95,7 @@ class InteriorPoint(Method):
         zero, none, zeros = xp.zeros((), start.dtype), xp.int32(0), xp.zeros_like(start)
         infinity = zero + xp.inf
         frame = xp.eye(0 if space.is_matrix_free else start.size, dtype=start.dtype)
-        sub = Subproblem(start, Barrier.unfitted(start, frame), zero, frame)
+        sub = Subproblem(start, Barrier.unfitted(start, frame), zero, frame, zeros)
         return Progress(
             sub=sub,
             loss=infinity,
@@ -105,14 +109,14 @@ class InteriorPoint(Method):
             centre=Centre(start, infinity, infinity, zeros, infinity, none, none),
             peak_gap=zero,
             first=(infinity, zero),
+            last_centres=(sub, sub),
             waypoint=sub,
             direction=zeros,
         )
 
     def step(self, state: Progress, is_running: Array) -> Step:
         problem, sub = self.problem, state.sub
-        refit = partial(refitted, problem, sub.barrier, sub.point)
-        sub = sub._replace(barrier=when(state.stage_steps == 0, refit, sub.barrier))
+        sub = when(state.stage_steps == 0, partial(refitted, problem, sub), sub)
         moved = move(problem, sub, state.stiffness, state.first_order_left > 0, is_running)
         state = state._replace(sub=sub, gradient=moved.gradient, noise=moved.noise)
         is_first = sub.weight == 0
@@ -181,6 +185,7 @@ class InteriorPoint(Method):
             idle_stages=0 * state.idle_stages,
             centre=centre,
             peak_gap=xp.maximum(state.peak_gap, moved.gap),
+            last_centres=(state.last_centres[1], sub),
             waypoint=select(is_clear | (before.gap == np.inf), sub, state.waypoint),
         )
 
@@ -198,6 +203,11 @@ class InteriorPoint(Method):
         endless = Verdict(first_that_holds(cases, STOPPED), centre.stride)
         is_endless = (claim == STOPPED) & (endless.cause != STOPPED) & _is_final(state, 1e3)
         verdict = select(is_endless, endless, Verdict(claim, state.direction))
+        is_closed = (
+            (verdict.cause == STOPPED) & _is_final(state, 10) & (centre.point == point).all()
+        )
+        is_strict = when(is_closed, partial(self._is_strict_minimum, state), is_closed)
+        verdict = verdict._replace(cause=first_that_holds([(is_strict, Cause.NONE)], verdict.cause))
         cause, direction = when(verdict.cause == STOPPED, partial(self._examine, state), verdict)
         cause = first_that_holds(
             [((cause == Cause.NONE) & _is_swamped(state), Cause.ROUNDING)], cause
@@ -218,6 +228,18 @@ class InteriorPoint(Method):
         displacement = position(direction) - position(0 * direction)
         return LastPoint(position(point), displacement, state.gradient, np.inf + 0 * point.sum())
 
+    def _is_strict_minimum(self, state: Progress) -> Array:
+        """Return whether the last centres close in on one point, which needs no further search.
+
+        At a strict minimum, the region within the weight of the centre's value shrinks as the
+        square root of the weight. At an inflection it shrinks as the fourth root, and along a
+        plateau or a tail not at all.
+        """
+        older, newer = state.last_centres
+        widths = map_rows(partial(width, self.problem), jax.tree.map(_stacked, older, newer))
+        reduction = newer.weight / older.weight
+        return (reduction < 0.5) & (widths[1] < widths[0] * reduction**0.4)
+
     def _examine(self, state: Progress) -> Verdict:
         """The common certificate, for which a change smaller than a closed gap is rounding."""
         xp, centre, point = namespace(state.loss), state.centre, state.sub.point
@@ -225,7 +247,7 @@ class InteriorPoint(Method):
         has_settled = _has_moved_less(state, acceptance_tolerance(point))
         has_settled &= centre.gap <= rounding_tolerance(point) * state.peak_gap
         is_closed = is_near & (_is_final(state, 1e3) | has_settled)
-        found = survey(self.problem, point, xp.asarray(False))[0]
+        found = survey(self.problem, point)
         found = found._replace(
             noise=xp.maximum(found.noise, xp.where(is_closed, centre.gap, 0)),
             is_stationary=is_closed,
@@ -244,6 +266,10 @@ class InteriorPoint(Method):
             far + (point - rim) * length for length in (2, 1 / rounding_tolerance(point))
         )
         return meets_edge(self.problem, point, near) | meets_edge(self.problem, point, distant)
+
+
+def _stacked(*rows: Array) -> Array:
+    return namespace(*rows).stack(rows)
 
 
 def _restarted(state: Progress, moved: Move) -> Progress:

@@ -8,8 +8,8 @@ from jax import Array
 
 from dualflat.geometry.sources import PotentialSource
 from dualflat.numerics.domains import poison
-from dualflat.numerics.krylov import Linear, conjugate_gradient, estimate_diagonal
-from dualflat.numerics.linalg import epsilon, finite_part, huge, matmul, or_one
+from dualflat.numerics.krylov import Krylov, Linear, conjugate_gradient, estimate_diagonal
+from dualflat.numerics.linalg import epsilon, finite_part, generic, huge, matmul, or_one
 from dualflat.numerics.line_search import Probe, line_search
 from dualflat.numerics.tolerances import rounding_tolerance
 from dualflat.solve.methods.interior_point.barrier import Barrier, whitened
@@ -38,6 +38,8 @@ class Subproblem(NamedTuple):
     weight: Array
     frame: Array
     """Orthonormal columns for its Hessian at the last point. It is empty if matrix-free."""
+    loss_diagonal: Array
+    """If matrix-free, an estimate of the loss's Hessian's diagonal at the start of the stage."""
 
 
 class Move(NamedTuple):
@@ -78,8 +80,28 @@ def potential_of(problem: Problem) -> JointPotential:
 
 
 @kernel
-def refitted(problem: Problem, barrier: Barrier, point: Array) -> Barrier:
-    return barrier.fitted(potential_of(problem), point)
+def refitted(problem: Problem, sub: Subproblem) -> Subproblem:
+    sub = sub._replace(barrier=sub.barrier.fitted(potential_of(problem), sub.point))
+    if sub.frame.size:
+        return sub
+    return sub._replace(loss_diagonal=estimate_diagonal(expand(problem, sub).hessian, sub.point))
+
+
+@kernel
+def width(problem: Problem, sub: Subproblem) -> Array:
+    """Return how far a centre can move before the subproblem rises by about its weight.
+
+    The unit is the size of each coordinate, and the largest counts. Negative curvature gives NaN.
+    """
+    if sub.frame.size:
+        widths = jnp.linalg.norm(sub.frame, axis=1)
+    else:
+        operator, diagonal = _newton_matrix(expand(problem, sub), sub, sub.weight)
+        push = generic(diagonal.shape, diagonal.dtype) * jnp.sqrt(diagonal)
+        response = _solve(operator, diagonal, push)
+        is_solved = ~response.is_indefinite & (response.steps < MAX_PRODUCTS)
+        widths = poison(abs(response.solution), is_solved)
+    return jnp.sqrt(sub.weight) * (widths / sub.barrier.sizes).max()
 
 
 @kernel
@@ -117,27 +139,41 @@ def expand(problem: Problem, sub: Subproblem) -> Model:
     return Model(loss, gradient, barrier, residual, hessian, lambda v: bend(v)[1])
 
 
-def direction(model: Model, frame: Array, stiffness: Array) -> tuple[Array, Array, Array]:
+def direction(model: Model, sub: Subproblem, stiffness: Array) -> tuple[Array, Array, Array]:
     """Newton's step, the new frame, and a direction of negative curvature or 0.
 
     `stiffness` is the barrier's weight in the Hessian. Negative curvature counts as positive.
     """
+    operator, diagonal = _newton_matrix(model, sub, stiffness)
+    if sub.frame.size:
+        frame, concave = whitened(operator, sub.frame)
+        return -matmul(frame, matmul(model.residual, frame)), frame, concave
+    heading = _solve(operator, diagonal, -model.residual).solution
+    return heading + 0 * diagonal.sum(), sub.frame, jnp.zeros_like(diagonal)
+
+
+def _newton_matrix(model: Model, sub: Subproblem, stiffness: Array) -> tuple[Linear, Array]:
+    """Return the product with the subproblem's Hessian, and if matrix-free about its diagonal."""
 
     def operator(v: Array) -> Array:
         return model.hessian(v) + stiffness * model.barrier_hessian(v)
 
-    if frame.size:
-        frame, concave = whitened(operator, frame)
-        return -matmul(frame, matmul(model.residual, frame)), frame, concave
-    diagonal = or_one(estimate_diagonal(operator, model.residual))
-    found = conjugate_gradient(
+    if sub.frame.size:
+        return operator, sub.loss_diagonal
+    # The barrier's part changes with every step, but its products are the cheap ones.
+    barrier_diagonal = estimate_diagonal(model.barrier_hessian, sub.point)
+    return operator, or_one(sub.loss_diagonal + stiffness * barrier_diagonal)
+
+
+def _solve(operator: Linear, diagonal: Array, covector: Array) -> Krylov:
+    """Solve by conjugate gradients, with Jacobi's preconditioner."""
+    return conjugate_gradient(
         operator,
-        -model.residual,
+        covector,
         lambda residual: residual / diagonal,
         tolerance=rounding_tolerance(diagonal) ** 0.5,
         max_steps=MAX_PRODUCTS,
     )
-    return found.solution + 0 * diagonal.sum(), frame, jnp.zeros_like(diagonal)
 
 
 @kernel
@@ -151,7 +187,7 @@ def move(
     point, weight, potential = sub.point, sub.weight, potential_of(problem)
     model, space = expand(problem, sub), space_of(problem)
     stiffness = jnp.where(weight > 0, stiffness, matmul(abs(model.gradient), sub.barrier.sizes))
-    heading, frame, concave = direction(model, sub.frame, stiffness)
+    heading, frame, concave = direction(model, sub, stiffness)
     decrement = -matmul(model.residual, heading)
     ends = jax.lax.map(space.position, point + _CLEARANCE * jnp.stack([heading, -heading]))
     is_centred = (decrement <= weight * model.barrier / 4) & jnp.isfinite(ends).all()

@@ -1,4 +1,9 @@
-"""First-order steps in a geometry while they are quick, and then damped Newton-CG."""
+"""Mirror descent or natural gradient descent, finished by a damped Newton-CG method.
+
+The first steps are first-order, with momentum. Once those are slow, each step solves with the
+loss's Hessian plus a multiple of the metric, by conjugate gradients (an inexact Newton method, as
+in Dembo and Steihaug, 1983). That multiple falls after each full step, as in Levenberg-Marquardt.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,38 +15,56 @@ from dualflat.numerics.control import first_that_holds, select, when
 from dualflat.numerics.krylov import Linear
 from dualflat.numerics.linalg import epsilon, huge, namespace
 from dualflat.solve.certificate.rays import MARGIN
-from dualflat.solve.certificate.verdict import Verdict, certify
+from dualflat.solve.certificate.verdict import certify
 from dualflat.solve.driver import Method, Run, Step
-from dualflat.solve.methods.newton_cg.problem import DEFAULT_GAP, LastPoint, Plan, Problem, Reading
-from dualflat.solve.methods.newton_cg.survey import survey
+from dualflat.solve.methods.newton_cg.problem import (
+    DEFAULT_GAP,
+    Evaluation,
+    LastPoint,
+    Problem,
+    StepSettings,
+)
+from dualflat.solve.methods.newton_cg.survey import has_negative_curvature, survey
 from dualflat.solve.spaces.base import Neighbourhood
 from dualflat.solve.status import RUNNING, STOPPED, Cause
 from dualflat.staging.tracing import kernel
 
 FIRST_ORDER_STEPS = 6
-_MAX_IDLE_STEPS = 3
-_MAX_BLIND_STEPS = 20
+"""The first-order steps before Newton's may begin. They are cheap, and safer from far away."""
+_MAX_STALLED_STEPS = 3
+"""The Newton steps in a row that may neither lower the loss nor halve the gradient. More would
+only spend time on rounding errors. First-order steps, which zigzag, get 20 times as many."""
+_MAX_LEVEL_STEPS = 20
+"""The Newton steps in a row that may shrink the gradient without lowering the loss. They add digits
+to a minimum, but would go on for ever along an exponential tail."""
 
 
 class Descent(NamedTuple):
+    """The state of `NewtonCG`."""
+
     trial: Array
-    """Where the next step takes its reading."""
-    last: Reading
-    goal: Array
+    """The point at which the next step evaluates the loss."""
+    last: Evaluation
+    """The loss and its derivatives at the last point."""
+    target_gap: Array
     """The duality gap to stop at."""
     momentum: Array
+    """The last heading, times its damping."""
     damping: Array
-    """0 until a step sets it."""
+    """The multiple of the metric, which is the inverse of the step size. It is 0 at the start."""
     first_order_left: Array
+    """The number of steps until Newton's may begin."""
     is_second_order: Array
-    least_decrement: Array
-    peak_decrement: Array
-    blind: Array
-    """How many steps in a row gained no more than rounding."""
-    idle: Array
-    """How many of the last of those did not halve the decrement either."""
+    reference_norm: Array
+    """The gradient's norm at the last step that made progress."""
+    peak_norm: Array
+    """The gradient's largest norm so far."""
+    level_steps: Array
+    """The number of steps in a row that lowered the loss by no more than its rounding error."""
+    stalled_steps: Array
+    """The number of the last of those that did not halve the gradient's norm either."""
     direction: Array
-    """The certificate's."""
+    """The direction that the certificate found: a way down, or the evidence for a failure."""
 
     @property
     def loss(self) -> Array:
@@ -49,122 +72,150 @@ class Descent(NamedTuple):
 
 
 class NewtonCG(Method):
+    """The method of `minimize` for a `Geometry`, and for potentials that have a mirror map."""
+
     problem: Problem
 
     def init(self, start: Array) -> Descent:
         xp = namespace(start)
-        zero = xp.zeros((), start.dtype)
-        none = xp.int32(0)
-        zeros = xp.zeros_like(start)
-        infinity, left = zero + xp.inf, none + FIRST_ORDER_STEPS
-        blank = Reading(start, start, infinity, zeros, infinity, infinity, zero)
+        zero, zeros, count = xp.zeros((), start.dtype), xp.zeros_like(start), xp.int32(0)
+        infinity = zero + xp.inf
         return Descent(
-            start, blank, zero, zeros, zero, left, none > 0, infinity, zero, none, none, zeros
+            trial=start,
+            last=Evaluation(start, start, infinity, zeros, infinity, infinity, zero),
+            target_gap=zero,
+            momentum=zeros,
+            damping=zero,
+            first_order_left=count + FIRST_ORDER_STEPS,
+            is_second_order=count > 0,
+            reference_norm=infinity,
+            peak_norm=zero,
+            level_steps=count,
+            stalled_steps=count,
+            direction=zeros,
         )
 
     def step(self, state: Descent, is_running: Array) -> Step:
-        return _advance(self.problem, state, is_running)
+        return _step(self.problem, state, is_running)
 
     def certify(self, last: Step) -> Step:
+        """Accept a small duality gap at a convex point, and search around any other point."""
         (state, claim, _), problem = last, self.problem
-        point, zero = state.last.point, namespace(state.goal).zeros_like(state.goal)
-        if problem.space.is_mirrored:
-            point = problem.resolved(state.last)
-        is_rounding = (problem.tolerance is None) & (state.last.gap <= MARGIN * state.last.noise)
-        has_small_gap = (state.last.gap <= state.goal) | is_rounding
-        verdict = Verdict(claim, state.direction)
-        attains = partial(problem.attains, point) if problem.space.is_mirrored else None
-
-        def examine() -> Verdict:
-            found, is_concave = survey(problem, point, has_small_gap)
-            certified = verdict._replace(cause=0 * claim)
-            cause, direction = when(
-                ~has_small_gap | is_concave,
-                lambda: certify(problem, found, claim, attains),
-                certified,
-            )
-            # A gap that rounding keeps open is accepted, unless the user asked for a smaller one.
-            has_goal = (problem.tolerance is not None) & (state.last.gap < jnp.inf)
-            is_short = has_goal & ~found.is_exact
-            # The certificate sees only the dual point, which may be moderate while this overflows.
-            overflows = abs(state.last.position).max() > huge(point)
-            cases = [
-                (overflows & (cause == Cause.NONE), Cause.RUNAWAY),
-                (has_small_gap & (cause != RUNNING), Cause.NONE),
-                (is_short & (cause == Cause.NONE), Cause.ROUNDING),
-            ]
-            return Verdict(first_that_holds(cases, cause), direction)
-
-        cause, direction = when(
-            (claim == STOPPED) | (claim == Cause.NO_DERIVATIVE), examine, verdict
-        )
-        resumed = state._replace(trial=point + direction, damping=zero, peak_decrement=zero)
-        return Step(select(cause == RUNNING, resumed, state._replace(direction=direction)), cause)
+        has_stopped = (claim == STOPPED) | (claim == Cause.NO_DERIVATIVE)
+        is_proven = has_stopped & self._has_small_gap(state)
+        if problem.space.is_mirrored:  # No other space has a duality gap.
+            is_concave = partial(has_negative_curvature, problem, state.last.point)
+            is_proven = when(is_proven, lambda: ~is_concave(), is_proven)
+        ending = state, first_that_holds([(is_proven, Cause.NONE)], claim)
+        return Step(*when(has_stopped & ~is_proven, partial(self._search, state, claim), ending))
 
     def last_point(self, run: Run) -> LastPoint:
+        """Return where the run ended, in the coordinates that the loss takes."""
         last = run.state.last
         displacement = partial(self.problem.displacement, last.point, run.state.direction)
         direction = when(run.cause != Cause.NONE, displacement, 0 * last.position)
         return LastPoint(last.position, direction, last.gradient, last.gap)
 
+    def _has_small_gap(self, state: Descent) -> Array:
+        """Return whether the gap meets its target, or by default is as small as rounding allows."""
+        gap = state.last.gap
+        is_rounding = (self.problem.tolerance is None) & (gap <= MARGIN * state.last.noise)
+        return (gap <= state.target_gap) | is_rounding
+
+    def _search(self, state: Descent, claim: Array) -> tuple[Descent, Array]:
+        """Run the certificate's search along rays, and resume the descent if one leads down."""
+        problem, last = self.problem, state.last
+        point, attains = last.point, None
+        if problem.space.is_mirrored:
+            point = problem.recomputed(last)
+            attains = partial(problem.attains, point)
+        findings = survey(problem, point)
+        cause, direction = certify(problem, findings, claim, attains)
+        # A gap that rounding keeps open is accepted, unless the user asked for a smaller one.
+        misses_tolerance = (
+            (problem.tolerance is not None) & (last.gap < jnp.inf) & ~findings.is_exact
+        )
+        # The certificate sees only the dual point, which may be moderate while this overflows.
+        overflows = abs(last.position).max() > huge(point)
+        cases = [
+            (overflows & (cause == Cause.NONE), Cause.RUNAWAY),
+            (self._has_small_gap(state) & (cause != RUNNING), Cause.NONE),
+            (misses_tolerance & (cause == Cause.NONE), Cause.ROUNDING),
+        ]
+        cause, zero = first_that_holds(cases, cause), namespace(point).zeros_like(state.damping)
+        resumed = state._replace(trial=point + direction, damping=zero, peak_norm=zero)
+        return select(cause == RUNNING, resumed, state._replace(direction=direction)), cause
+
 
 @kernel
-def _advance(problem: Problem, state: Descent, is_running: Array) -> Step:
-    near, here, hessian = problem.expand(state.trial)
+def _step(problem: Problem, state: Descent, is_running: Array) -> Step:
+    """Evaluate the trial point, decide whether to stop there, and if not choose the next one."""
+    near, here, hessian = problem.evaluate(state.trial)
     new = _record(problem, state, here)
-    is_finite = jnp.isfinite(here.loss + here.decrement + here.gradient.sum())
-    patience = jnp.where(new.is_second_order, 1, 20)
-    # Steps that gain nothing end the descent, and so does a gradient that has all but vanished.
-    is_settled = (new.idle >= patience * _MAX_IDLE_STEPS) | (here.gap <= new.goal)
-    is_settled |= new.is_second_order & (new.blind >= _MAX_BLIND_STEPS)
-    is_settled |= here.decrement <= epsilon(here.loss) ** 3 * new.peak_decrement
-    is_settled |= jnp.maximum(-here.loss, jnp.abs(here.position).max()) > huge(here.loss)
+    is_finite = jnp.isfinite(here.loss + here.gradient_norm + here.gradient.sum())
     cases = [
         (~is_finite & (state.loss == jnp.inf), Cause.BAD_START),
         (~is_finite, Cause.NO_DERIVATIVE),
-        (is_settled, STOPPED),
+        (_should_stop(new), STOPPED),
     ]
     cause = first_that_holds(cases, RUNNING)
     moved = _move(problem, new, state.last, near, hessian, is_running & (cause == RUNNING))
     return Step(select(cause == RUNNING, moved, new), cause)
 
 
-def _record(problem: Problem, state: Descent, here: Reading) -> Descent:
-    has_gained = state.loss - here.loss > here.noise
-    has_progressed = has_gained | (here.decrement < state.least_decrement / 2)
-    is_slow = (state.first_order_left <= 0) & (here.decrement > state.last.decrement / 4)
+def _should_stop(state: Descent) -> Array:
+    """Return whether further steps are pointless. The certificate then says what was reached."""
+    here = state.last
+    has_stalled = (
+        state.stalled_steps >= jnp.where(state.is_second_order, 1, 20) * _MAX_STALLED_STEPS
+    )
+    is_level = state.is_second_order & (state.level_steps >= _MAX_LEVEL_STEPS)
+    has_no_gradient = here.gradient_norm <= epsilon(here.loss) ** 3 * state.peak_norm
+    overflows = jnp.maximum(-here.loss, jnp.abs(here.position).max()) > huge(here.loss)
+    return (here.gap <= state.target_gap) | has_stalled | is_level | has_no_gradient | overflows
+
+
+def _record(problem: Problem, state: Descent, here: Evaluation) -> Descent:
+    """Return the state with a new evaluation, and with its counts of progress updated."""
+    has_fallen = state.loss - here.loss > here.noise
+    has_progressed = has_fallen | (here.gradient_norm < state.reference_norm / 2)
+    is_slow = (state.first_order_left <= 0) & (here.gradient_norm > state.last.gradient_norm / 4)
+    # The default target is looser in float32, and tighter for a loss in small units.
     default = DEFAULT_GAP * (epsilon(here.gap) / 2.0**-52) ** 0.5 * jnp.minimum(here.gap / 100, 1)
-    goal = default if problem.tolerance is None else problem.tolerance
+    target = default if problem.tolerance is None else problem.tolerance
     return state._replace(
         last=here,
-        goal=jnp.where(state.loss == jnp.inf, goal, state.goal).astype(problem.dtype),
-        damping=jnp.where(state.damping > 0, state.damping, here.decrement),
+        target_gap=jnp.where(state.loss == jnp.inf, target, state.target_gap).astype(problem.dtype),
+        damping=jnp.where(state.damping > 0, state.damping, here.gradient_norm),
         first_order_left=state.first_order_left - 1,
-        is_second_order=problem.has_hessian & (state.is_second_order | is_slow | ~has_gained),
-        least_decrement=jnp.where(has_progressed, here.decrement, state.least_decrement),
-        peak_decrement=jnp.fmax(state.peak_decrement, here.decrement),
-        blind=jnp.where(has_gained, 0, state.blind + 1),
-        idle=jnp.where(has_progressed, 0, state.idle + 1),
+        is_second_order=problem.has_hessian & (state.is_second_order | is_slow | ~has_fallen),
+        reference_norm=jnp.where(has_progressed, here.gradient_norm, state.reference_norm),
+        peak_norm=jnp.fmax(state.peak_norm, here.gradient_norm),
+        level_steps=jnp.where(has_fallen, 0, state.level_steps + 1),
+        stalled_steps=jnp.where(has_progressed, 0, state.stalled_steps + 1),
     )
 
 
 def _move(
     problem: Problem,
     state: Descent,
-    before: Reading,
+    previous: Evaluation,
     near: Neighbourhood,
     hessian: Linear,
     is_wanted: Array,
 ) -> Descent:
+    """Choose the next trial point, and adapt the damping to the length of the step."""
     here, damping, is_second_order = state.last, state.damping, state.is_second_order
     # Dembo and Steihaug's forcing term, which makes the convergence superlinear.
-    tolerance = jnp.clip(jnp.sqrt(here.decrement / state.peak_decrement), 1e-3, 0.1)
-    plan = Plan(is_wanted, is_second_order, damping, tolerance, before, state.momentum)
-    heading, end = problem.move(near, here, hessian, plan)
+    tolerance = jnp.clip(jnp.sqrt(here.gradient_norm / state.peak_norm), 1e-3, 0.1)
+    settings = StepSettings(
+        is_wanted, is_second_order, damping, tolerance, previous, state.momentum
+    )
+    heading, end = problem.move(near, here, hessian, settings)
 
     has_moved = end.time > 0
-    easing = jnp.where(is_second_order & (end.time >= 0.9), 4, 1)
-    new_damping = jnp.where(has_moved, damping / end.time / easing, 10 * damping)
+    relaxation = jnp.where(is_second_order & (end.time >= 0.9), 4, 1)
+    new_damping = jnp.where(has_moved, damping / end.time / relaxation, 10 * damping)
     return state._replace(
         trial=problem.space.normalized(end.point),
         momentum=jnp.where(has_moved, heading * damping, 0),

@@ -23,28 +23,28 @@ from dualflat.staging.tracing import kernel
 DEFAULT_GAP = 1e-8
 
 
-class Reading(NamedTuple):
+class Evaluation(NamedTuple):
     """What is known at a point."""
 
     point: Array
     position: Array
     loss: Array
     gradient: Array
-    decrement: Array
+    gradient_norm: Array
     """The length of the natural gradient."""
     gap: Array
     noise: Array
     """The change in the loss that rounding can explain."""
 
 
-class Plan(NamedTuple):
+class StepSettings(NamedTuple):
     is_wanted: Array
     is_second_order: Array
     damping: Array
     """The inverse of the step size."""
     tolerance: Array
     """The tolerance of the linear solves."""
-    before: Reading
+    previous: Evaluation
     momentum: Array
     """The last heading, times its damping."""
 
@@ -74,7 +74,7 @@ class Problem(PlainModule):
 
     @kernel
     def slope(self, point: Array, heading: Array) -> Array:
-        x, velocity = jax.jvp(self.space.position, (point,), (heading,))
+        x, velocity = self.space.follow(point, heading)
         return matmul(jax.grad(self.function)(x), velocity)
 
     @kernel
@@ -96,7 +96,7 @@ class Problem(PlainModule):
         return abs(matmul(gradient, after - x)) < abs(matmul(gradient, x - before))
 
     @kernel
-    def resolved(self, here: Reading) -> Array:
+    def recomputed(self, here: Evaluation) -> Array:
         """The dual point computed anew from the position, unless that leads somewhere else.
 
         Near the edge of the domain the position saturates, and its dual point can go on to any
@@ -122,22 +122,22 @@ class Problem(PlainModule):
         gradient, pull, loss = jax.vjp(lambda x: differentiate(x)[::-1], x, has_aux=True)
         return loss, gradient, lambda v: pull(v)[0]
 
-    def expand(self, point: Array) -> tuple[Neighbourhood, Reading, Linear]:
+    def evaluate(self, point: Array) -> tuple[Neighbourhood, Evaluation, Linear]:
         """The space and the loss near a point. The last result multiplies by the Hessian."""
         near = self.space.near(point)
         x = near.position
         loss, gradient, hessian = self.derivatives(x)
         noise = 8 * epsilon(x) * (jnp.abs(loss) + jnp.abs(gradient * x).sum())
         gradient = near.tangential(gradient)
-        decrement = jnp.sqrt(jnp.abs(near.pair(gradient, near.precondition(gradient))))
-        here = Reading(point, x, loss, gradient, decrement, near.gap(gradient), noise)
+        gradient_norm = jnp.sqrt(jnp.abs(near.pair(gradient, near.precondition(gradient))))
+        here = Evaluation(point, x, loss, gradient, gradient_norm, near.gap(gradient), noise)
         return near, here, hessian
 
     def move(
-        self, near: Neighbourhood, here: Reading, hessian: Linear, plan: Plan
+        self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Probe]:
         """The heading, and where the search along its path ended."""
-        heading, bend = self._direction(near, here, hessian, plan)
+        heading, bend = self._direction(near, here, hessian, settings)
         first_order = near.curve(heading)
 
         def second_order(time: Array) -> Array:
@@ -145,13 +145,11 @@ class Problem(PlainModule):
             return here.point + time * (heading + jnp.minimum(time, 1) * bend)
 
         def curve(time: Array) -> Array:
-            return jax.lax.cond(plan.is_second_order, second_order, first_order, time)
+            return jax.lax.cond(settings.is_second_order, second_order, first_order, time)
 
         def probe(time: Array) -> Probe:
-            def follow(time: Array) -> tuple[Array, Array]:
-                return self.space.position(point := curve(time)), point
-
-            x, velocity, point = jax.jvp(follow, (time,), (jnp.ones_like(time),), has_aux=True)
+            point, tangent = jax.jvp(curve, (time,), (jnp.ones_like(time),))
+            x, velocity = self.space.follow(point, tangent)
             loss, gradient = jax.value_and_grad(self.function)(x)
             return Probe(time, point, loss + 0 * x.sum(), matmul(gradient, velocity))
 
@@ -160,38 +158,46 @@ class Problem(PlainModule):
             probe,
             Probe(jnp.zeros_like(slope), here.point, here.loss, slope),
             noise=here.noise,
-            flatness=jnp.where(plan.is_second_order, 0.5, 0.2).astype(self.dtype),
+            flatness=jnp.where(settings.is_second_order, 0.5, 0.2).astype(self.dtype),
             limit=self.time_limit(here.point, curve, near.length(heading)),
-            wanted=plan.is_wanted,
+            wanted=settings.is_wanted,
         )
 
     def _direction(
-        self, near: Neighbourhood, here: Reading, hessian: Linear, plan: Plan
+        self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Array]:
         """The heading, and the bend that undoes the harm done by a mirror map's own curve."""
-        gradient, is_second_order = here.gradient, plan.is_second_order
+        gradient, is_second_order = here.gradient, settings.is_second_order
+
+        def product(v: Array) -> Array:
+            return jax.lax.cond(is_second_order, hessian, jnp.zeros_like, v)
+
+        damping = near.damping(settings.damping, is_second_order * gradient, product)
 
         def solve(case: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
             found = near.solve(
                 case[0],
-                hessian=lambda v: jax.lax.cond(is_second_order, hessian, jnp.zeros_like, v),
-                damping=plan.damping,
+                hessian=product,
+                damping=damping,
                 tolerance=case[1],
-                max_steps=plan.is_wanted * MAX_PRODUCTS,
+                max_steps=settings.is_wanted * MAX_PRODUCTS,
             ).solution
             drift = self.space.position(here.point + found) - here.position - near.velocity(found)
-            harm = near.tangential(hessian(finite_part(drift))) * is_second_order
+            harm = near.tangential(product(finite_part(drift)))
             return (-harm, jnp.full_like(case[1], 0.1)), found
 
         turns = 2 if self.has_hessian and self.space.is_mirrored else 1
-        heading, *bends = jax.lax.scan(solve, (-gradient, plan.tolerance), length=turns)[1]
+        heading, *bends = jax.lax.scan(solve, (-gradient, settings.tolerance), length=turns)[1]
         bend = finite_part(bends[0]) if bends else jnp.zeros_like(heading)
         bend *= jnp.minimum(1, near.length(heading) / or_one(near.length(bend)))
 
         # Polak and Ribière's momentum, which restarts whenever it would lead uphill.
-        share = near.pair(plan.before.gradient - gradient, heading) / plan.before.decrement**2
-        heading += jnp.where(~is_second_order & (share > 0), share, 0) * plan.momentum
-        plain = -near.precondition(gradient) / plan.damping
+        share = (
+            near.pair(settings.previous.gradient - gradient, heading)
+            / settings.previous.gradient_norm**2
+        )
+        heading += jnp.where(~is_second_order & (share > 0), share, 0) * settings.momentum
+        plain = -near.precondition(gradient) / settings.damping
         return jnp.where(near.pair(gradient, heading) < 0, heading, plain), bend
 
     def time_limit(self, point: Array, curve: Curve, length: Array) -> Array:

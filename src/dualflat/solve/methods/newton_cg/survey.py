@@ -9,6 +9,7 @@ from dualflat.numerics.linalg import epsilon, finite_part, generic, matmul, norm
 from dualflat.numerics.tolerances import difference_step, rank_tolerance, rounding_tolerance
 from dualflat.solve.certificate.survey import Survey, rounding_error
 from dualflat.solve.methods.newton_cg.problem import DEFAULT_GAP, Problem
+from dualflat.solve.spaces.base import Damping
 from dualflat.staging.tracing import kernel
 
 _MAX_PRODUCTS = 200
@@ -16,12 +17,28 @@ _CURVATURE_PRODUCTS = 30
 
 
 @kernel
-def survey(problem: Problem, point: Array, has_small_gap: Array) -> tuple[Survey, Array]:
-    """The survey, and whether it met negative curvature. With a small gap, it only looks for that.
+def has_negative_curvature(problem: Problem, point: Array) -> Array:
+    """Return whether a few steps of conjugate gradients find the loss concave in some direction.
+
+    A duality gap is 0 at any stationary point, so it cannot tell a minimum from a saddle.
+    """
+    near, here, hessian = problem.evaluate(point)
+    return near.solve(
+        near.tangential(generic(point.shape, point.dtype)),
+        hessian=hessian if problem.has_hessian else _by_differences(problem, here.position),
+        damping=Damping(lambda heading: here.gradient_norm * heading, near.precondition),
+        tolerance=rank_tolerance(point),
+        max_steps=_CURVATURE_PRODUCTS,
+    ).is_indefinite
+
+
+@kernel
+def survey(problem: Problem, point: Array) -> Survey:
+    """Return Newton's step at a point, and the other directions that the certificate must try.
 
     It solves in the loss's own units, since the geometry's may be far off.
     """
-    near, here, hessian = problem.expand(point)
+    near, here, hessian = problem.evaluate(point)
     x = here.position
     eps = epsilon(point)
     gradient = near.velocity(here.gradient)
@@ -36,21 +53,20 @@ def survey(problem: Problem, point: Array, has_small_gap: Array) -> tuple[Survey
     diagonal = estimate_diagonal(curvature, point, rounds=6)
     units, norms = or_one(diagonal), jnp.sqrt(finite_part(diagonal))
 
-    def solve(case: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        seed, covector, most = case
+    def solve(case: tuple[Array, Array]) -> tuple[Array, Array]:
+        seed, covector = case
         found = conjugate_gradient(
             lambda heading: curvature(heading) + rank_tolerance(point) * units * heading,
             curvature(seed) + covector,
             lambda residual: residual / units,
             tolerance=rank_tolerance(point),
-            max_steps=jnp.minimum(most, 10 + 2 * point.size),
+            max_steps=min(_MAX_PRODUCTS, 10 + 2 * point.size),
         )
         return seed - found.solution, found.is_indefinite * found.direction
 
     arbitrary = generic(point.shape, point.dtype) / jnp.sqrt(units)
     zeros = jnp.zeros_like(point)
-    most = jnp.where(has_small_gap, jnp.array([0, 0, _CURVATURE_PRODUCTS]), _MAX_PRODUCTS)
-    cases = jnp.stack([zeros, point, arbitrary]), jnp.stack([gradient, zeros, zeros]), most
+    cases = jnp.stack([zeros, point, arbitrary]), jnp.stack([gradient, zeros, zeros])
     solutions, concave = map(finite_part, jax.lax.map(solve, cases))
     newton, digits = solutions[0], eps * abs(point)
     is_free = ((digits * norms) ** 2 <= eps * abs(here.loss)) | (abs(newton) > digits / 2)
@@ -66,8 +82,8 @@ def survey(problem: Problem, point: Array, has_small_gap: Array) -> tuple[Survey
     downhill = -near.precondition(here.gradient) * is_free
     tolerance = DEFAULT_GAP if problem.tolerance is None else problem.tolerance
     size = norm(is_free * norms * point)
-    decrease = abs(matmul(gradient, newton)) / 2 + 0 * here.decrement
-    found = Survey(
+    decrease = abs(matmul(gradient, newton)) / 2 + 0 * here.gradient_norm
+    return Survey(
         point=point,
         gradient=here.gradient,
         norms=norms,
@@ -84,7 +100,6 @@ def survey(problem: Problem, point: Array, has_small_gap: Array) -> tuple[Survey
         weak=solutions[1:],
         others=jnp.stack([concave[2], downhill, regrowth]),
     )
-    return found, concave[2].any()
 
 
 def _depth(problem: Problem, x: Array, loss: Array) -> Array:
