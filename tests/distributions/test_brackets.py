@@ -93,7 +93,7 @@ INTERVALS = dfl.IntervalCensored(dfl.Normal(0, 1))
         (lambda: INTERVALS.log_prob([1, 2, 3]), ValueError, r"has shape \(2,\)"),
         (lambda: INTERVALS.sample(jax.random.key(0)), TypeError, "how its intervals are chosen"),
         (lambda: dfl.kl(INTERVALS, INTERVALS), TypeError, "how its intervals are chosen"),
-        (lambda: dfl.losses.crps(INTERVALS, [0, 1]), TypeError, "only bracketed"),
+        (lambda: dfl.losses.crps(INTERVALS, [0, 1]), TypeError, "not interval-censored"),
     ],
 )
 def test_bad_input_is_named(call, error, words):

@@ -51,7 +51,8 @@ def test_the_crps_of_rainfall_and_its_slope_in_the_limit():
     peer = st.norm(0.3)
     below = integrate.quad(lambda x: peer.cdf(x) ** 2, 0, 1)[0]
     above = integrate.quad(lambda x: peer.sf(x) ** 2, 1, 15)[0]
-    assert_allclose(jax.jvp(score, (0.0,), (1.0,)), [below + above, -(peer.cdf(0) ** 2)], rtol=1e-9)
+    found = lazy_jit(lambda lower: jax.jvp(score, (lower,), (1.0,)))(0.0)
+    assert_allclose(found, [below + above, -(peer.cdf(0) ** 2)], rtol=1e-9)
 
 
 def test_the_crps_of_wide_censored_counts():
@@ -84,7 +85,7 @@ def test_a_chance_of_zeros_that_is_0_gives_the_right_slope_or_none():
     def inflated(t):
         return dfl.ZeroInflated(dfl.Poisson(1.0), t[0])
 
-    assert_allclose(jax.grad(lambda t: inflated(t).log_prob(0))(np.zeros(1)), np.e - 1)
+    assert_allclose(lazy_jit(jax.grad(lambda t: inflated(t).log_prob(0)))(np.zeros(1)), np.e - 1)
     with pytest.raises(dfl.DomainError):
         dfl.Geometry.from_model(inflated).metric([0.0])
 
@@ -94,3 +95,43 @@ def test_a_divergence_has_no_finite_curvature_in_one_of_two_equal_limits():
         return dfl.kl(dfl.Truncated(dfl.Normal(0, 1), lower), dfl.Truncated(dfl.Normal(0, 1), 0.5))
 
     assert not np.isfinite(lazy_jit(slope(slope(divergence)))(np.float64(0.5)))
+
+
+def rain(loc, lower):
+    return dfl.Censored(dfl.Normal(loc, 1.0), lower)
+
+
+@pytest.mark.jax_version
+@pytest.mark.default_flags
+def test_a_limit_that_meets_another_has_no_derivative_unless_both_move(always_compile):
+    def divergence(t):
+        return dfl.kl(rain(t[0], t[1]), rain(0.0, t[2]))
+
+    def exact(loc, limit):
+        p, q = st.norm(loc), st.norm()
+        between = loc * p.pdf(limit) + loc**2 / 2 * p.sf(limit)
+        return p.cdf(limit) * (p.logcdf(limit) - q.logcdf(limit)) + between
+
+    t, h = np.array([0.3, 0.5, 0.5]), 1e-5
+    in_loc = (exact(0.3 + h, 0.5) - exact(0.3 - h, 0.5)) / (2 * h)
+    in_both = (exact(0.3, 0.5 + h) - exact(0.3, 0.5 - h)) / (2 * h)
+    along = jax.jit(jax.vmap(lambda v: jax.jvp(divergence, (t,), (v,))))
+    directions = np.array([[1.0, 0, 0], [0, 1, 0], [0, 1, 1]])
+    values, slopes = along(directions)
+    assert_allclose(values, exact(0.3, 0.5))
+    assert_allclose(slopes, [in_loc, np.nan, in_both], rtol=1e-7)
+
+
+def test_a_limit_on_an_atom_has_a_nan_gradient():
+    def score(t):
+        return losses.crps(dfl.ZeroInflated(rain(t[0], t[1]), 0.2), 1.0)
+
+    assert np.isnan(lazy_jit(jax.grad(score))(np.array([0.3, 0.0]))).tolist() == [False, True]
+
+
+def test_the_components_of_a_mixture_may_share_a_limit_that_moves():
+    def score(lower):
+        return losses.crps(dfl.Mixture([0.25, 0.75], rain(np.array([0.3, 1.0]), lower)), 1.0)
+
+    below = st.norm.cdf(0, [0.3, 1.0]) @ [0.25, 0.75]
+    assert_allclose(lazy_jit(jax.grad(score))(np.float64(0)), -(below**2), rtol=1e-9)

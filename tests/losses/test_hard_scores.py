@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import dualflat as dfl
 from dualflat import losses
+from dualflat.execution.policy import lazy_jit
 
 SHARES = (np.arange(60) + 0.5) / 60
 
@@ -24,7 +25,7 @@ def test_crps_of_wide_counts_and_of_distant_ones():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_crps_has_the_slope_of_its_definition_in_y(dtype):
     p = dfl.Gamma(dtype(2), dtype(1))
-    slope = jax.jit(jax.grad(lambda y: losses.crps(p, y)))(dtype(3))
+    slope = lazy_jit(jax.grad(lambda y: losses.crps(p, y)))(dtype(3))
     assert_allclose(slope, 2 * st.gamma.cdf(3, 2) - 1, rtol=1e-5)
 
 
@@ -162,4 +163,20 @@ def test_total_variation_has_no_metric(divergence):
 
 def test_total_variation_has_a_slope_but_no_curvature():
     along = lambda b: total_variation([0.3], [b])  # noqa: E731
-    assert_allclose(jax.jit(lambda b: jax.jvp(jax.grad(along), (b,), (1.0,)))(0.5), [1, np.nan])
+    assert_allclose(lazy_jit(lambda b: jax.jvp(jax.grad(along), (b,), (1.0,)))(0.5), [1, np.nan])
+
+
+def test_a_kink_gives_nan_under_jit():
+    score = jax.jit(lambda a: losses.hyvarinen(lambda y: -(y**2) / 2 - a * abs(y), 3.0))
+    assert_allclose([score(0.0), score(1.0)], [3.5, np.nan])
+
+
+def test_a_kink_in_one_member_of_a_large_batch_is_refused():
+    family = dfl.exponential_family(
+        lambda y: [y**2, abs(y)], log_partition=lambda t: 0 * t[0], interval=(-np.inf, np.inf)
+    )
+    theta = np.tile([-0.5, 0.0], (100, 1))
+    assert_allclose(losses.hyvarinen(family(theta), 3.0), 3.5)
+    theta[1, 1] = -1
+    with pytest.raises(dfl.DomainError, match="has a kink"):
+        losses.hyvarinen(family(theta), 3.0)

@@ -1,6 +1,6 @@
-"""Families of probability distributions."""
+"""Families of probability distributions, as immutable pytrees with batch axes."""
 
-from dualflat.distributions import family_tails  # noqa: F401 (It registers them.)
+from dualflat.distributions import family_tails  # noqa: F401 (Registers each family's cdf.)
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.binary import Bernoulli, Binomial, Geometric
 from dualflat.distributions.categorical import Categorical, Multinomial

@@ -1,4 +1,4 @@
-"""Families built on trials with several outcomes."""
+"""The categorical and multinomial families, whose trials have K possible outcomes."""
 
 from typing import Any, ClassVar, Self
 
@@ -25,9 +25,10 @@ from dualflat.numerics.special import (
 
 
 class Outcomes(ExponentialFamily):
-    """Chances `probs` = softmax(`logits`) along the last axis, kept in the form given.
+    """The base of the families whose parameter is a vector of K probabilities.
 
-    F counts the outcomes 1, ..., K − 1, and θ holds their log-odds against outcome 0.
+    It keeps `probs` or `logits` in the form given, since either conversion loses digits. The
+    statistics F count the outcomes 1, ..., K − 1, and θ holds their log-odds against outcome 0.
     """
 
     _probs: Array | None
@@ -53,18 +54,23 @@ class Outcomes(ExponentialFamily):
         return self.trials[..., None] * self.probs[..., 1:]
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return dp √(n / p) for each outcome, whose squares sum to the Fisher metric."""
         root = jnp.sqrt(self.trials)[..., None]
         if self._probs is None:
-            return (root * jnp.exp(self.log_probs / 2) * self._centred(tangent),)
+            return (root * jnp.exp(self.log_probs / 2) * self._change_of_log_probs(tangent),)
         return (root * tangent.probs / jnp.sqrt(at_least_tiny(self.probs)),)
 
     def connection(self, v: Self, w: Self) -> Array:
+        """Return the mixture connection Γ(v, v; w), which is 0 in the affine chart `probs`."""
         if self._probs is None:
-            return self.trials * jnp.sum(self.probs * self._centred(v) ** 2 * self._centred(w), -1)
+            return self.trials * jnp.sum(
+                self.probs * self._change_of_log_probs(v) ** 2 * self._change_of_log_probs(w), -1
+            )
         return jnp.zeros(self.batch_shape, self.dtype)
 
     @property
     def trials(self) -> Array:
+        """The number of trials: `total_count`, or 1 for a categorical."""
         count = self.fixed_parameters.get("total_count", 1)
         return jax.lax.stop_gradient(jnp.asarray(count, self.dtype))
 
@@ -72,27 +78,29 @@ class Outcomes(ExponentialFamily):
     def log_probs(self) -> Array:
         return self.logits if self._logits is None else log_softmax(self._logits)
 
-    def _centred(self, tangent: Self) -> Array:
+    def _change_of_log_probs(self, tangent: Self) -> Array:
+        """Return the change of the log-probabilities that a tangent in the logits causes."""
         return tangent.logits - jnp.sum(self.probs * tangent.logits, axis=-1, keepdims=True)
 
     def dual_coordinates(self) -> tuple[Array, Array]:
+        """Return all K outcomes' expected counts and log-probabilities, in place of η and θ."""
         return self.trials[..., None] * self.probs, self.log_probs
 
     def kl_to(self, other: Self) -> Array:
-        each = entropy_gap(*self.compare(other)).sum(-1)
-        return self.trials * jnp.where(self.trials == 0, 0, each)
+        per_trial = entropy_gap(*self.compare(other)).sum(-1)
+        return self.trials * jnp.where(self.trials == 0, 0, per_trial)
 
     def compare(self, other: Self) -> tuple[Array, Array, Array]:
-        """The chances p and q of each outcome, and log(q/p)."""
+        """Return this member's probabilities p, the other's q, and an accurate log(q/p)."""
         if self.logits.shape != other.logits.shape:
             sizes = self.logits.shape[-1], other.logits.shape[-1]
             raise ValueError(f"The numbers of outcomes differ: {sizes[0]} and {sizes[1]}.")
         if self._logits is None and other._logits is None:
-            change = log_ratio(other.probs, self.probs)
+            log_q_over_p = log_ratio(other.probs, self.probs)
         else:
-            gain = other.logits - self.logits
-            change = softmax_log_ratio(self.log_probs, other.log_probs, gain)
-        return self.probs, other.probs, change
+            difference = other.logits - self.logits
+            log_q_over_p = softmax_log_ratio(self.log_probs, other.log_probs, difference)
+        return self.probs, other.probs, log_q_over_p
 
     @classmethod
     def log_partition(cls, theta: Array, total_count: Any = 1, **_: Any) -> Array:
@@ -105,11 +113,12 @@ class Outcomes(ExponentialFamily):
     @classmethod
     def at_expectation(cls, eta: Array, **fixed: Any) -> Self:
         probs = eta / jnp.asarray(fixed.get("total_count", 1), eta.dtype)[..., None]
-        rest = 1 - probs.sum(-1)
+        rest = 1 - probs.sum(-1)  # The probability of outcome 0. Rounding can make it negative.
         rest = jnp.where((rest < 0) & (rest > -8 * epsilon(rest)), 0, rest)
         return cls.at_centre_and_spread(with_first(rest, probs), None, **fixed)
 
     def centre_and_spread(self) -> tuple[Array, None]:
+        """Return all K probabilities, so that averaging keeps a tiny one of outcome 0."""
         return self.probs, None
 
     @classmethod
@@ -117,13 +126,26 @@ class Outcomes(ExponentialFamily):
         return cls(**fixed | {"probs": centre})
 
     def e_average(self, weights: Array) -> Self:
-        # Unlike θ, the logits stay defined where outcome 0 is impossible.
+        """Average the logits, which unlike θ stay defined where outcome 0 is impossible."""
         logits = extrapolate(self.logits, weights)
         return type(self)(**self._shared_fixed() | {"logits": logits})
 
 
 class Categorical(Outcomes):
-    """An index 0, ..., K − 1, drawn with `probs` = softmax(`logits`) along the last axis."""
+    """The categorical distribution of an index k = 0, ..., K − 1, with P(k) = `probs`[k].
+
+    SciPy's equivalent is `rv_discrete(values=(range(K), probs))`. Give exactly one of the two
+    arguments.
+
+    Args:
+        probs: Nonnegative probabilities with sum 1, of shape `batch_shape + (K,)`.
+        logits: Their logarithms up to a constant, in the same shape. Some may be −∞.
+
+    Examples:
+        >>> p = dfl.Categorical([0.25, 0.25, 0.5])
+        >>> print(np.exp(p.log_prob([0, 2])), p.mean)
+        [0.25 0.5 ] 1.25
+    """
 
     def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
         check_one_of(probs, logits)
@@ -161,17 +183,32 @@ class Categorical(Outcomes):
         return -jnp.sum(self.probs * jnp.where(self.probs > 0, self.log_probs, 0), axis=-1)
 
     def sufficient_statistics(self, x: Array) -> Array:  # type: ignore[override]
-        # It takes a member to know the number of outcomes.
+        # This is no class method, since only an instance knows the number of outcomes.
         return (x[..., None] == self._outcomes[1:]).astype(x.dtype)
 
     @classmethod
     def estimate(cls, x: Array, weights: Array, *, categories: int = 0, **_: Any) -> Self:
+        """Return the weighted frequencies of the outcomes 0, ..., `categories` − 1."""
         totals = jnp.zeros((categories, *weights.shape[1:]), weights.dtype)
         return cls(jnp.moveaxis(totals.at[x.ravel().astype(int)].add(weights), 0, -1))
 
 
 class Multinomial(Outcomes):
-    """How often each outcome occurs in `total_count` trials."""
+    """The multinomial distribution: P(x) = n! Π pₖ^xₖ / xₖ! for K counts x with sum n.
+
+    SciPy's equivalent is `multinomial(total_count, probs)`. Give exactly one of `probs` and
+    `logits`. An observation has shape `(K,)`.
+
+    Args:
+        total_count: The number of trials n, a nonnegative integer. It broadcasts against the batch.
+        probs: Nonnegative probabilities with sum 1, of shape `batch_shape + (K,)`.
+        logits: Their logarithms up to a constant, in the same shape. Some may be −∞.
+
+    Examples:
+        >>> p = dfl.Multinomial(4, [0.25, 0.25, 0.5])
+        >>> print(p.mean)
+        [1. 1. 2.]
+    """
 
     total_count: Array
 
@@ -217,7 +254,8 @@ class Multinomial(Outcomes):
         return draws.multinomial(key, self.trials, self.probs, shape)
 
     def shannon_entropy(self) -> Array:
-        # The log-probability is a sum over outcomes, and each outcome's count is binomial.
+        """Return the entropy as a sum over the outcomes, each of whose counts is binomial."""
+
         def term(p: Any, k: Array) -> Array:
             return count_gap(k, p.mean, safe_log(p.mean)) + log_factorial_gap(k)
 
@@ -233,4 +271,5 @@ class Multinomial(Outcomes):
 
     @classmethod
     def centre_of(cls, x: Array) -> Array:
+        """Return the observed proportions, whose weighted average estimates `probs`."""
         return x / or_one(x.sum(-1, keepdims=True))

@@ -1,4 +1,7 @@
-"""Cuts of the real line, which say on which side of them a point mass falls."""
+"""Cut points on the real line, each of which says on which side a point mass at it falls.
+
+They express intervals with open or closed ends, which differ for a distribution with atoms.
+"""
 
 from typing import NamedTuple
 
@@ -10,37 +13,40 @@ from dualflat.numerics.arrays import Shape
 
 
 class Cuts(NamedTuple):
-    """K cuts in increasing order along a first axis. They part the line into K + 1 cells."""
+    """K cut points in increasing order, which divide the real line into K + 1 cells."""
 
     places: Array
+    """The positions, of shape `(K, *batch_shape)`."""
     is_after: Array
-    """Whether a cut lies just after its place, so that an atom there belongs to the lower cell."""
+    """Whether a cut lies just after its position, so that an atom there is in the lower cell."""
 
     @classmethod
     def at(cls, x: Array, is_after: ArrayLike, shape: Shape) -> "Cuts":
-        """One cut for each entry of `x`, broadcast against `shape`."""
+        """Return a single cut (K = 1) at `x`, broadcast against the batch shape `shape`."""
         shape = (1, *jnp.broadcast_shapes(x.shape, shape))
         return cls(jnp.broadcast_to(x, shape), jnp.broadcast_to(is_after, shape))
 
     @classmethod
     def join(cls, *parts: "Cuts") -> "Cuts":
+        """Concatenate sets of cuts, which must be given in increasing order."""
         return cls(*map(jnp.concatenate, zip(*parts, strict=True)))
 
     @classmethod
     def around(cls, lower: Array, upper: Array, shape: Shape = ()) -> "Cuts":
-        """The two cuts whose middle cell is the closed interval [`lower`, `upper`]."""
+        """Return the two cuts whose middle cell is the closed interval [`lower`, `upper`]."""
         return cls.join(cls.at(lower, False, shape), cls.at(upper, True, shape))
 
     @property
     def shape(self) -> Shape:
-        """The shape of one cut."""
+        """The batch shape."""
         return self.places.shape[1:]
 
     def lie_after(self, x: ArrayLike) -> Array:
+        """Return whether each cut lies above the point `x`."""
         return (self.places > x) | ((self.places == x) & self.is_after)
 
     def cell_of(self, x: ArrayLike) -> Array:
-        """For each cell, whether `x` lies in it."""
+        """Return whether `x` lies in each of the K + 1 cells, along a first axis."""
         cells = jnp.arange(len(self.places) + 1).reshape(-1, *[1] * len(self.shape))
         return cells == jnp.sum(~self.lie_after(x), axis=0)
 

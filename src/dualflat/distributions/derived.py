@@ -1,4 +1,8 @@
-"""A user's own exponential family, derived from its sufficient statistics."""
+"""Exponential families that a user defines by their sufficient statistics.
+
+The log-partition function ψ is given, or is integrated over the support. The moments, the Fisher
+metric and KL are then its derivatives and its Bregman divergence.
+"""
 
 import types
 from collections.abc import Callable
@@ -36,25 +40,36 @@ def exponential_family(
     start: Numbers | None = None,
     name: str = "CustomFamily",
 ) -> type["DerivedFamily"]:
-    """The family with densities ∝ exp(⟨θ, statistics(x)⟩ + carrier(x)), as a class.
-
-    ```python
-    Quartic = dfl.exponential_family(lambda x: [x, x**2, x**3, x**4], interval=(-jnp.inf, jnp.inf))
-    p = Quartic([0.0, 2.0, 0.0, -1.0])
-    ```
+    """Define the family with densities ∝ exp(⟨θ, statistics(x)⟩ + carrier(x)).
 
     Give a support (`points` or `interval`), a `log_partition`, or both. Without a support there are
-    no samples and no mean or variance, and with a carrier no entropy either.
+    no samples and no mean or variance, and with a carrier no entropy either. Every finite x then
+    counts as possible, unless the carrier is −∞ there.
+
+    On an `interval`, the quadrature searches for every mode and checks that it resolves each. It
+    can hold about 15 narrow, separate modes, or 60 that overlap. More raise `DomainError`.
 
     Args:
-        statistics: Maps one observation to a vector.
-        log_partition: ψ(θ), which should be NaN or infinite outside its domain.
+        statistics: Maps one observation to its vector of sufficient statistics.
+        log_partition: The log-normaliser ψ(θ), which should be NaN or infinite outside its domain.
         points: Every possible observation, along the first axis. They are converted to floats.
         interval: The ends of the range of a real observation. They may be infinite.
         carrier: The log-density of the base measure at one observation. The default is 0.
         event_shape: The shape of an observation, if there is no support to tell it.
         start: Valid natural parameters, if no simple ones (zeros, ones, mixed signs) are.
         name: The name of the class.
+
+    Returns:
+        A subclass of `ExponentialFamily`, whose constructor takes the natural parameters θ.
+
+    Raises:
+        TypeError: If both kinds of support are given, or neither a support nor `log_partition`.
+        ValueError: If `points` lists an observation twice, or `interval` is empty.
+
+    Examples:
+        >>> Die = dfl.exponential_family(lambda x: x, points=[1, 2, 3, 4, 5, 6])
+        >>> print(f"{Die([0.0]).mean:.1f}")  # At θ = 0 the die is fair.
+        3.5
     """
     if points is not None and interval is not None:
         raise TypeError("Give `points` or `interval`, not both.")
@@ -69,11 +84,11 @@ def exponential_family(
     def features(x: Array) -> Array:
         return jnp.ravel(jnp.asarray(statistics(x), x.dtype))
 
-    def base(x: Array) -> Array:
+    def log_carrier(x: Array) -> Array:
         return jnp.asarray(0 if carrier is None else carrier(x), x.dtype).reshape(())
 
-    def integrated(theta: Array) -> Array:
-        log_kernel = _kernel(family, theta)
+    def integrated_log_partition(theta: Array) -> Array:
+        log_kernel = _log_kernel(family, theta)
         rule = _rule(family, jax.lax.stop_gradient(theta))
         return jax.nn.logsumexp(log_kernel(rule.nodes) + rule.log_weights)
 
@@ -83,9 +98,9 @@ def exponential_family(
         "space": space,
         "support": space.domain,
         "features": staticmethod(features),
-        "base": staticmethod(base),
+        "log_carrier": staticmethod(log_carrier),
         "has_carrier": carrier is not None,
-        "psi": FunctionPotential(log_partition or integrated, start=start),
+        "psi": FunctionPotential(log_partition or integrated_log_partition, start=start),
     }
     family: Any = types.new_class(
         name, (DerivedFamily,), exec_body=lambda body: body.update(namespace)
@@ -94,25 +109,34 @@ def exponential_family(
 
 
 def _on_batch(function: Map, x: Array, space: ObservationSpace) -> Array:
+    """Apply a function of one observation along all the batch axes of `x`."""
     for _ in range(x.ndim - len(space.event_shape)):
         function = jax.vmap(function)
     return function(x)
 
 
-def _kernel(family: Any, theta: Array) -> Map:
-    """The log-density before normalisation."""
+def _log_kernel(family: Any, theta: Array) -> Map:
+    """Return the unnormalised log-density x ↦ ⟨θ, F(x)⟩ + carrier(x)."""
     return lambda x: _on_batch(
-        lambda x: matmul(family.features(x), theta) + family.base(x), x, family.space
+        lambda x: matmul(family.features(x), theta) + family.log_carrier(x), x, family.space
     )
 
 
 @lazy_jit
 def _rule(family: Any, theta: Array) -> Quadrature:
-    return family.space.rule(_kernel(family, theta), theta.dtype)
+    """Return a quadrature rule over the support, adapted to the member at θ."""
+    return family.space.rule(_log_kernel(family, theta), theta.dtype)
 
 
 class DerivedFamily(ExponentialFamily):
-    """An exponential family that is constructed from its natural parameters."""
+    """An exponential family made by `exponential_family`, constructed from its natural parameters.
+
+    Args:
+        theta: The natural parameters θ, of shape `batch_shape + (dimension,)`.
+
+    Raises:
+        DomainError: If the density at θ cannot be normalised.
+    """
 
     theta: Array
 
@@ -122,9 +146,11 @@ class DerivedFamily(ExponentialFamily):
     has_smooth_draws: ClassVar = False
     space: ClassVar[ObservationSpace]
     features: ClassVar[Map]
-    base: ClassVar[Map]
+    """The sufficient statistics of one observation."""
+    log_carrier: ClassVar[Map]
     has_carrier: ClassVar[bool]
     psi: ClassVar[Any]
+    """The log-partition function, as a `Potential`."""
 
     def __init__(self, theta: Numbers):
         theta, _ = self._read(theta, "The natural parameters", {})
@@ -169,6 +195,8 @@ class DerivedFamily(ExponentialFamily):
         return computed(_mean_and_variance(self)[1], "The variance", self)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Multiply the tangent by a square root of the Fisher metric, which is the Hessian of ψ."""
+
         def of_member(theta: Array, v: Array) -> Array:
             return matmul(DenseMetric(jax.hessian(self.psi._value)(theta)).roots()[0], v)
 
@@ -178,10 +206,10 @@ class DerivedFamily(ExponentialFamily):
         return directional(directional(self.psi._value, u.theta), v.theta)(self.theta)
 
     def _expect(self, function: Callable[[Quadrature, Array], Any]) -> Any:
-        """`function(rule, probabilities of its nodes)` for each member."""
+        """Evaluate `function(rule, probabilities of its nodes)` for each member of the batch."""
 
         def of_member(theta: Array) -> Any:
-            log_kernel = _kernel(self, theta)
+            log_kernel = _log_kernel(self, theta)
             rule = _rule(type(self), jax.lax.stop_gradient(theta))
             return function(rule, jax.nn.softmax(log_kernel(rule.nodes) + rule.log_weights))
 
@@ -193,6 +221,7 @@ class DerivedFamily(ExponentialFamily):
         return None
 
     def log_density(self, x: Array) -> Array:
+        """Return ⟨θ, F(x)⟩ + carrier(x) − ψ(θ), or its limit where a statistic is infinite."""
         statistics = self.sufficient_statistics(x)
         is_infinite = jnp.isinf(statistics)  # As log x is on the edge of x ≥ 0.
         limits = edge_limit(
@@ -202,16 +231,18 @@ class DerivedFamily(ExponentialFamily):
         return terms.sum(-1) + self.log_base_measure(x) - self.psi._value(self.theta)
 
     def draw(self, key: Array, shape: Shape) -> Array:
+        """Draw from each member by the sampler of the support, with a key of its own."""
         rank = len(shape) - len(self.batch_shape)
 
         def of_member(theta: Array, key: Array) -> Array:
-            return self.space.draw(_kernel(self, theta), key, shape[:rank], theta.dtype)
+            return self.space.draw(_log_kernel(self, theta), key, shape[:rank], theta.dtype)
 
         keys = jax.random.split(key, self.batch_shape)
         draws = map_batch(of_member, self.batch_shape, self.theta, keys)
         return jnp.moveaxis(draws, range(len(shape) - rank), range(rank, len(shape)))
 
     def shannon_entropy(self) -> Array:
+        """Return ψ(θ) − ⟨θ, η⟩ − E[carrier(x)]."""
         entropy = self.psi._value(self.theta) - jnp.sum(self.theta * self.expectation, axis=-1)
         if not self.has_carrier:
             return entropy
@@ -224,7 +255,7 @@ class DerivedFamily(ExponentialFamily):
         return self.psi._divergence(other.theta, self.theta)
 
     def log_base_measure(self, x: Array) -> Array:
-        return _on_batch(type(self).base, x, self.space)
+        return _on_batch(type(self).log_carrier, x, self.space)
 
     @classmethod
     def sufficient_statistics(cls, x: Array) -> Array:
@@ -255,6 +286,8 @@ def _gradient(family: type[DerivedFamily], theta: Array) -> Array:
 
 @lazy_jit
 def _mean_and_variance(p: DerivedFamily) -> tuple[Array, Array]:
+    """Integrate the mean and the variance of x over the support."""
+
     def moments(rule: Quadrature, mass: Array) -> tuple[Array, Array]:
         x = jnp.moveaxis(rule.nodes, 0, -1)
         mean = rule.total(mass * x)

@@ -1,4 +1,9 @@
-"""The Dirichlet family, and the beta family as its case of two parts."""
+"""The Dirichlet family, and the beta family as its case of two parts.
+
+The textbook formulas subtract large log Γ and digamma (ψ) terms, and lose their digits at large
+concentrations. Here the leading terms are cancelled by hand, and the functions `*_gap` are what
+remains: `log_gamma_gap` is log Γ(x) − x log x + x, and `digamma_gap` is ψ(x) − log x.
+"""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
@@ -47,16 +52,17 @@ def _total(x: Array) -> Array:
 
 
 class Proportions(ExponentialFamily):
-    """Parts of a whole. F is the logarithm of each part, and θ its concentration."""
+    """The base of both families. F holds the parts' logarithms, and θ the concentrations α."""
 
     feasible: ClassVar = "Σ exp(E[log part]) < 1"
 
     @property
     def expectation(self) -> Array:
-        return log_shares(self.natural) + _shortfalls(self.natural)
+        return log_shares(self.natural) + _jensen_gaps(self.natural)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        # The metric is diag ψ′(α) − ψ′(Σα) 11ᵀ, which shrinks one direction of the diagonal part.
+        """Multiply the tangent by a square root of the Fisher metric diag ψ′(α) − ψ′(Σα) 11ᵀ."""
+        # The rank-one term shrinks one direction of the diagonal term.
         alpha, v = self.natural, tangent.natural
         trigamma, deficit = _trigamma_and_deficit(alpha)
         trigamma_of_total, deficit_of_total = _trigamma_and_deficit(_total(alpha))
@@ -65,7 +71,7 @@ class Proportions(ExponentialFamily):
         return (jnp.sqrt(trigamma) * (v - along + shrink * along),)
 
     def connection(self, v: Self, w: Self) -> Array:
-        # The third derivative of the log-partition function, with its leading terms combined.
+        """Return the mixture connection Γ(v, v; w): the third derivative of the log-partition."""
         alpha, dv, dw = self.natural, v.natural, w.natural
         growth = _total(dv) / _total(alpha)
         tilt_v, tilt_w = dv / alpha - growth, dw / alpha - _total(dw) / _total(alpha)
@@ -75,7 +81,8 @@ class Proportions(ExponentialFamily):
 
     @classmethod
     @abstractmethod
-    def _parts(cls, x: Array) -> Array: ...
+    def _parts(cls, x: Array) -> Array:
+        """Return an observation as parts with sum 1, along a last axis."""
 
     def log_density(self, x: Array) -> Array:
         alpha = self.natural
@@ -85,9 +92,10 @@ class Proportions(ExponentialFamily):
     def shannon_entropy(self) -> Array:
         alpha = _with_total(self.natural)
         gaps = log_gamma_gap(alpha) - alpha * digamma_gap(alpha)
-        return _less_total(gaps) + self.expectation.sum(-1)
+        return _parts_minus_total(gaps) + self.expectation.sum(-1)
 
     def kl_to(self, other: Self) -> Array:
+        """Return KL as a relative entropy of the means, plus Bregman terms of `log_gamma_gap`."""
         a, c = _with_total(self.natural), _with_total(other.natural)
         difference = _with_total(other.natural - self.natural)
         growth = log_ratio(a, c, -difference)
@@ -95,7 +103,9 @@ class Proportions(ExponentialFamily):
         of_means = entropy_gap(other.natural, scaled, growth[..., :-1] - growth[..., -1:]).sum(-1)
         gaps = log_gamma_gap_bregman(c, a, difference)
         fixed = jax.lax.stop_gradient((gaps, self.natural, other.natural))
-        return of_means + with_value(_less_total_accurately(*fixed), _less_total(gaps))
+        return of_means + with_value(
+            _parts_minus_total_accurately(*fixed), _parts_minus_total(gaps)
+        )
 
     def log_base_measure(self, x: Array) -> Array:
         return -self.sufficient_statistics(x).sum(-1)
@@ -103,28 +113,33 @@ class Proportions(ExponentialFamily):
     @classmethod
     def log_partition(cls, theta: Array, **_: Any) -> Array:
         leading = jnp.sum(theta * log_shares(theta), -1)
-        return leading + _less_total(log_gamma_gap(_with_total(theta)))
+        return leading + _parts_minus_total(log_gamma_gap(_with_total(theta)))
 
     @classmethod
     def at_expectation(cls, eta: Array, **_: Any) -> Self:
+        """Return the member at η, or NaN if 1 − Σ exp η is lost in rounding."""
         spread = jnp.sum(jnp.where(is_largest(eta), log_softmax(eta) - eta, 0), axis=-1)
         rounding = 4 * epsilon(eta) * -jnp.expm1(eta.max(-1))
         return cls.at_centre_and_spread(eta, poison(spread, spread > rounding))
 
-    # η = log_softmax(centre) − spread. The spread is about (parts − 1) / (2 Σα), so that η itself
-    # holds few digits of a large concentration.
-
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Split the expectation parameters as η = log_softmax(centre) − spread.
+
+        The spread is about (parts − 1) / (2 Σα), so η itself holds few digits of a large Σα.
+        """
         return _centre_and_spread(self.natural)
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        """Return the weighted mean KL from the average composition to each of the `centres`."""
         middle, each = jnp.broadcast_arrays(log_softmax(centre), log_softmax(centres))
         change = softmax_log_ratio(middle, each, each - middle)
         return average(entropy_gap(jnp.exp(middle), jnp.exp(each), change).sum(-1), weights)
 
     @classmethod
     def at_centre_and_spread(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        """Solve for the concentrations that have this centre and spread, by Newton's method."""
+
         def step(alpha: Array, target: Array) -> tuple[Array, Array]:
             centre, spread = _centre_and_spread(alpha)
             wanted, eps = target[..., :-1], epsilon(alpha)
@@ -132,22 +147,34 @@ class Proportions(ExponentialFamily):
             tilt = softmax_log_ratio(wanted, centre, centre - wanted)
             excess = spread[..., None] - target[..., -1:]
             change = _solve_metric(alpha, tilt - excess) / alpha
-            rough = jnp.abs(tilt) > 8 * eps * (1 + target[..., -1:] - wanted)
-            rough |= jnp.abs(excess) > 8 * eps * (target[..., -1:] - digamma_gap(_total(alpha)))
-            moving = rough.any(-1) & (jnp.abs(change).max(-1) > 0.1 * rounding_tolerance(alpha))
+            is_off = jnp.abs(tilt) > 8 * eps * (1 + target[..., -1:] - wanted)
+            is_off |= jnp.abs(excess) > 8 * eps * (target[..., -1:] - digamma_gap(_total(alpha)))
+            is_moving = is_off.any(-1) & (jnp.abs(change).max(-1) > 0.1 * rounding_tolerance(alpha))
             # Newton's step in 1/α, in which the equations are nearly linear at both extremes.
-            return alpha / jnp.clip(1 + change, 0.2, 5), moving
+            return alpha / jnp.clip(1 + change, 0.2, 5), is_moving
 
         def solve_jacobian(alpha: Array, v: Array) -> Array:
             return _solve_metric(alpha, v[..., :-1] - v[..., -1:])
 
         centre = log_softmax(centre)
         target = jnp.concatenate([centre, spread[..., None]], axis=-1)
-        return cls.at_natural(invert_by(step, target, _guess(centre, spread), solve_jacobian))
+        return cls.at_natural(invert_by(step, target, _first_guess(centre, spread), solve_jacobian))
 
 
 class Dirichlet(Proportions):
-    """The density ∝ Π xᵢ^(`concentration`ᵢ − 1) on the simplex, over all but the last part."""
+    """The Dirichlet distribution, with density ∝ Π xₖ^(αₖ − 1) on K positive parts with sum 1.
+
+    SciPy's equivalent is `dirichlet(concentration)`. An observation has shape `(K,)`, and the
+    density is that of its first K − 1 parts.
+
+    Args:
+        concentration: The positive α, of shape `batch_shape + (K,)` with K ≥ 2.
+
+    Examples:
+        >>> p = dfl.Dirichlet([1.0, 1.0, 2.0])
+        >>> print(p.mean)
+        [0.25 0.25 0.5 ]
+    """
 
     concentration: Array
 
@@ -194,7 +221,19 @@ class Dirichlet(Proportions):
 
 
 class Beta(Proportions):
-    """The density ∝ x^(`a` − 1) (1 − x)^(`b` − 1) on 0 < x < 1."""
+    """The beta distribution, with density x^(a − 1) (1 − x)^(b − 1) / B(a, b) on 0 < x < 1.
+
+    SciPy's equivalent is `beta(a, b)`. The arguments broadcast to the batch shape.
+
+    Args:
+        a: The first shape parameter, which is positive. The mean is a / (a + b).
+        b: The second shape parameter, which is positive.
+
+    Examples:
+        >>> p = dfl.Beta(1.0, 3.0)
+        >>> print(p.mean, f"{p.cdf(0.5):.3f}")  # 1 − 0.5³
+        0.25 0.875
+    """
 
     a: Array
     b: Array
@@ -228,7 +267,7 @@ class Beta(Proportions):
         return log_beta_density(self.a, self.b, u)
 
     def landmarks(self) -> Landmarks:
-        # For a small a or b, logit x has a wide mode and a sharp shoulder.
+        """Locate the mass of logit x. A small a or b gives a wide mode and a sharp shoulder."""
         a, b = self.a, self.b
         variances = (a + 1) / a**2 + (b + 1) / b**2, 1 / (a + 4) + 1 / (b + 4)
         centres = jnp.log(jnp.stack([a / b, (a + 1) / (b + 1)]))
@@ -248,15 +287,20 @@ class Beta(Proportions):
 
 
 def _with_total(x: Array) -> Array:
+    """Append the sum along the last axis."""
     return jnp.concatenate([x, _total(x)], axis=-1)
 
 
-def _less_total(x: Array) -> Array:
+def _parts_minus_total(x: Array) -> Array:
+    """Sum the parts' terms, and subtract the total's term, which `_with_total` put last."""
     return x[..., :-1].sum(-1) - x[..., -1]
 
 
-def _less_total_accurately(gaps: Array, a: Array, c: Array) -> Array:
-    """`_less_total` of KL's Bregman terms, where those of the total and a dominant part cancel."""
+def _parts_minus_total_accurately(gaps: Array, a: Array, c: Array) -> Array:
+    """Return `_parts_minus_total(gaps)` for the KL between the concentrations `a` and `c`.
+
+    The terms of the total and of a dominant part cancel, so their difference is formed directly.
+    """
     is_top = is_largest(a)
     a_top, c_top = (jnp.where(is_top, x, 0).sum(-1) for x in (a, c))
     a_rest, c_rest, others = (jnp.where(is_top, 0, x).sum(-1) for x in (a, c, gaps[..., :-1]))
@@ -267,11 +311,14 @@ def _less_total_accurately(gaps: Array, a: Array, c: Array) -> Array:
         (c_rest - a_rest) * digamma_gap(a_top + a_rest),
     )
     rounds_less = jnp.abs(terms).sum(-1) < gaps[..., -1]
-    return jnp.where(rounds_less, others + terms.sum(-1), _less_total(gaps))
+    return jnp.where(rounds_less, others + terms.sum(-1), _parts_minus_total(gaps))
 
 
-def _shortfalls(alpha: Array) -> Array:
-    """E[log part] − log E[part]. For a dominant part, the two terms of its formula cancel."""
+def _jensen_gaps(alpha: Array) -> Array:
+    """Return E[log part] − log E[part] for each part.
+
+    For a dominant part the two terms of the formula cancel, so their difference is integrated.
+    """
     gaps, is_top = digamma_gap(_with_total(alpha)), is_largest(alpha)
     formula = gaps[..., :-1] - gaps[..., -1:]
     top, rest = (_total(jnp.where(part, alpha, 0)) for part in (is_top, ~is_top))
@@ -281,15 +328,16 @@ def _shortfalls(alpha: Array) -> Array:
 
 
 def _centre_and_spread(alpha: Array) -> tuple[Array, Array]:
-    logs, shortfalls = log_shares(alpha), _shortfalls(alpha)
-    room = -jnp.sum(jnp.exp(logs) * jnp.expm1(shortfalls), axis=-1)  # 1 − Σ exp η
-    far = -jax.nn.logsumexp(logs + shortfalls, axis=-1)
-    near = -jnp.log1p(-jnp.minimum(room, 0.5))
-    return log_softmax(logs + shortfalls), jnp.where(room < 0.5, near, far)
+    """Return log_softmax(η) and the spread −log Σ exp η, without cancellation."""
+    logs, gaps = log_shares(alpha), _jensen_gaps(alpha)
+    deficit = -jnp.sum(jnp.exp(logs) * jnp.expm1(gaps), axis=-1)  # 1 − Σ exp η
+    far = -jax.nn.logsumexp(logs + gaps, axis=-1)
+    near = -jnp.log1p(-jnp.minimum(deficit, 0.5))
+    return log_softmax(logs + gaps), jnp.where(deficit < 0.5, near, far)
 
 
 def _trigamma_and_deficit(x: Array) -> tuple[Array, Array]:
-    """ψ′(x), and x − 1/ψ′(x)."""
+    """Return the trigamma function ψ′(x), and the deficit x − 1/ψ′(x), which lies in (0, ½)."""
     gap = trigamma_gap(x)
     return gap + 1 / x, x * gap / (gap + 1 / x)
 
@@ -297,13 +345,16 @@ def _trigamma_and_deficit(x: Array) -> tuple[Array, Array]:
 def _solve_metric(alpha: Array, v: Array) -> Array:
     """Return the inverse Fisher metric times v, by the Sherman-Morrison formula."""
     trigamma, deficit = _trigamma_and_deficit(alpha)
-    room = _total(deficit) - _trigamma_and_deficit(_total(alpha))[1]
-    return (v + _total(v / trigamma) / room) / trigamma
+    denominator = _total(deficit) - _trigamma_and_deficit(_total(alpha))[1]
+    return (v + _total(v / trigamma) / denominator) / trigamma
 
 
-def _guess(centre: Array, spread: Array) -> Array:
-    """The solution for the approximation exp ψ(α) ≈ 1 / expm1(1/α), or NaN if there is none."""
-    eta, room = centre - spread[..., None], -jnp.expm1(-spread)
+def _first_guess(centre: Array, spread: Array) -> Array:
+    """Return a start for Newton's method, or NaN if no concentrations have this spread.
+
+    It solves the equations by bisection in Σα, with the approximation exp ψ(α) ≈ 1 / expm1(1/α).
+    """
+    eta, deficit = centre - spread[..., None], -jnp.expm1(-spread)
     # Equal observations leave a spread of the order of their rounding, squared.
     feasible = spread > jnp.sum(jnp.exp(centre) * (4 * epsilon(eta) * (1 - centre)) ** 2, axis=-1)
 
@@ -314,5 +365,5 @@ def _guess(centre: Array, spread: Array) -> Array:
     def is_short(log_total: Array) -> Array:
         return parts(total := jnp.exp(log_total)).sum(-1) > total
 
-    ends = jnp.log(-0.5 / eta.min(-1)), jnp.log(eta.shape[-1] / room)
+    ends = jnp.log(-0.5 / eta.min(-1)), jnp.log(eta.shape[-1] / deficit)
     return poison(parts(jnp.exp(bisect(is_short, *ends, halvings=8))), feasible)

@@ -1,7 +1,9 @@
-"""Exact random draws at any parameters, in float32 too.
+"""Exact random variates at any parameters, in float32 too.
 
-JAX's own samplers resolve chances only to the dtype's epsilon, and their acceptance tests cancel
-for large parameters. Here every variate comes from `uniform`, and every test is a sum of gaps.
+JAX's samplers resolve probabilities only to the dtype's epsilon, and their acceptance tests cancel
+for large parameters. Here uniform variates have extra digits, and the acceptance tests are written
+without cancellation. Gamma variates follow Marsaglia and Tsang (2000), and Poisson and binomial
+counts follow Stadlober's (1990) ratio of uniforms.
 """
 
 import math
@@ -24,11 +26,11 @@ from dualflat.numerics.special import (
     log_quotient,
 )
 
-_FEW = 10  # Below this mean, it is quicker to count events one by one than to reject.
+_SMALL_MEAN = 10  # Below this mean, counting events one by one is quicker than rejection sampling.
 
 
 def uniform(key: Array, shape: Shape, dtype: jnp.dtype) -> tuple[Array, Array]:
-    """u and 1 − u. Neither is 0, and each resolves chances of 1e-14."""
+    """Draw a uniform u, and return u and 1 − u. Neither is 0, and each resolves 1e-14 near 0."""
     coarse = jax.random.uniform(key, shape, dtype)
     step = jnp.finfo(dtype).eps
     if dtype == jnp.float64:
@@ -38,10 +40,12 @@ def uniform(key: Array, shape: Shape, dtype: jnp.dtype) -> tuple[Array, Array]:
 
 
 def _minus_log(u: Array, complement: Array) -> Array:
+    """Return −log u, from whichever of u and its `complement` 1 − u has the more digits."""
     return jnp.where(u < complement, -jnp.log(u), -jnp.log1p(-complement))
 
 
 def exponential(key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+    """Draw exponential variates with rate 1."""
     return _minus_log(*reversed(uniform(key, shape, dtype)))
 
 
@@ -54,34 +58,37 @@ def _symmetric(
 
 
 def normal(key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+    """Draw standard normal variates."""
     if dtype == jnp.float64:  # JAX's own reaches as far into the tails, and compiles faster.
         return jax.random.normal(key, shape, dtype)
     return _symmetric(ndtri, key, shape, dtype)
 
 
 def cauchy(key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+    """Draw standard Cauchy variates."""
     return _symmetric(lambda u: -1 / jnp.tan(math.pi * u), key, shape, dtype)
 
 
 def logistic(key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+    """Draw standard logistic variates."""
     return jnp.log(jnp.divide(*uniform(key, shape, dtype)))
 
 
 def bernoulli(key: Array, success: Array, failure: Array, shape: Shape) -> Array:
-    """True at the odds of `success` to `failure`."""
+    """Draw booleans that are true with the odds `success` : `failure`."""
     below, above = uniform(key, shape, success.dtype)
     return below * failure < above * success
 
 
 def categorical(key: Array, logits: Array, shape: Shape) -> Array:
-    """An index along the last axis, by the Gumbel-max trick."""
+    """Draw an index along the last axis of `logits`, by the Gumbel-max trick."""
     noise = -jnp.log(_minus_log(*uniform(key, shape + logits.shape[-1:], logits.dtype)))
     # The noise would be lost in a large common offset.
     return jnp.argmax(logits - logits.max(-1, keepdims=True) + noise, axis=-1)
 
 
 def choice(key: Array, logits: Array, shape: Shape) -> Array:
-    """`categorical` for one long vector: halve the candidates until one is left."""
+    """Draw indices into one long vector of `logits`, in logarithmic time for each draw."""
     depth = (len(logits) - 1).bit_length()
     leaves = 2**depth
     # A binary tree of log-masses, in which node i has the children 2i and 2i + 1.
@@ -103,7 +110,11 @@ def by_rejection(
     otherwise: Array,
     needed: Array | bool = True,
 ) -> Array:
-    """Where `needed`, the first proposal that is not rejected. `propose(key)` gives both."""
+    """Run rejection sampling until each entry that is `needed` has an accepted proposal.
+
+    `propose(key)` returns proposals and whether each is rejected. The entries that are not needed
+    keep their value in `otherwise`.
+    """
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         key, values, pending = carry
@@ -116,14 +127,17 @@ def by_rejection(
 
 
 def times_exp(size: Array, exponent: Array) -> Array:
-    """The positive number nearest to `size` exp(`exponent`), though the factor be out of range."""
+    """Return `size` exp(`exponent`), even if the exponential is out of range. It is never 0."""
     near = jnp.abs(exponent) < 1
     product = jnp.where(near, size, 1) * jnp.exp(exponent + jnp.log(jnp.where(near, 1, size)))
     return at_least_tiny(product)
 
 
 def log_unit_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
-    """The logarithm of a gamma variate with mean 1. It neither underflows nor rounds to 0."""
+    """Draw the logarithm of a gamma variate with mean 1, differentiably in the concentration.
+
+    The logarithm neither underflows for a tiny concentration nor rounds to 0 for a huge one.
+    """
     main, boost = jax.random.split(key)
     # Below 1, a variate of concentration a is one of a + 1, times u^(1/a).
     is_small = concentration < 1
@@ -135,10 +149,7 @@ def log_unit_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
 
 
 def _marsaglia_tsang(key: Array, concentration: Array, shape: Shape) -> Array:
-    """Draw gamma variates by Marsaglia and Tsang's rejection method.
-
-    It needs a concentration of 1 or more.
-    """
+    """Draw `log_unit_gamma` for a concentration of 1 or more, by Marsaglia and Tsang's method."""
     d, dtype = concentration - 1 / 3, concentration.dtype
 
     def propose(key: Array) -> tuple[Array, Array]:
@@ -155,27 +166,32 @@ def _marsaglia_tsang(key: Array, concentration: Array, shape: Shape) -> Array:
 
 @jax.custom_jvp
 def _at_fixed_quantile(concentration: Array, y: Array) -> Array:
-    """A draw y of `log_unit_gamma`, which moves with the concentration as its quantile does."""
+    """Return a draw `y` of `log_unit_gamma`, with its implicit reparameterisation gradient.
+
+    As the concentration changes, the draw moves so that its cumulative probability stays the same.
+    """
     return y
 
 
 @_at_fixed_quantile.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # The slope is −∂F/∂a over the density. ∂F/∂a integrates the score over either tail, and the
-    # nearer one is taken. The integral is for log x, of which y = log(x/a) lacks the share 1/a.
+    # For the cdf F, the derivative of log x is −∂F/∂a over the density, and ∂F/∂a is the integral
+    # of the score over the nearer tail. Since y = log x − log a, 1/a is subtracted at the end.
     y = _at_fixed_quantile(*primals)
     a, at = primals[0][..., None], y[..., None]
     nodes, weights = (array.astype(y.dtype) for array in EXPONENTIAL_RULE)
-    pull, bend = a * jnp.expm1(at), a * jnp.exp(at)
-    unit = jax.lax.stop_gradient(jnp.where(at > 0, 1, -1) / (jnp.abs(pull) + jnp.sqrt(bend)))
+    decay_rate, curvature = a * jnp.expm1(at), a * jnp.exp(at)
+    unit = jax.lax.stop_gradient(
+        jnp.where(at > 0, 1, -1) / (jnp.abs(decay_rate) + jnp.sqrt(curvature))
+    )
     s = unit * nodes
-    densities = jnp.exp(nodes - pull * s - bend * exp_gap(s))
+    densities = jnp.exp(nodes - decay_rate * s - curvature * exp_gap(s))
     slope = jnp.sum(unit * weights * densities * (at + s - digamma_gap(a)), axis=-1)
     return y, (slope - 1 / primals[0]) * tangents[0]
 
 
 def dirichlet(key: Array, concentration: Array, shape: Shape) -> Array:
-    """Positive parts along a last axis, with sum 1."""
+    """Draw Dirichlet vectors along a last axis, as gamma variates divided by their sum."""
     logs = log_unit_gamma(key, concentration, shape + concentration.shape[-1:])
     sizes = jnp.broadcast_to(concentration, logs.shape)
     top = jnp.argmax(logs + jnp.log(sizes), axis=-1, keepdims=True)
@@ -185,14 +201,14 @@ def dirichlet(key: Array, concentration: Array, shape: Shape) -> Array:
 
 
 def largest_count() -> int:
-    """Stands for any count that the integers cannot hold."""
+    """Return the largest integer, which stands for any count that has overflowed."""
     return int(jnp.iinfo(jnp.result_type(int)).max)
 
 
 def geometric(key: Array, log_failure: Array, shape: Shape) -> Array:
-    """Draw geometric counts.
+    """Draw geometric counts, given the log-probability of a failure.
 
-    Their binary digits are independent: that of value 2ʲ has the odds failure^(2ʲ).
+    The binary digits of a count are independent: that of value 2ʲ is 1 with the odds failure^(2ʲ).
     """
     log_failure = jax.lax.stop_gradient(log_failure)
     digits = largest_count().bit_length()
@@ -200,7 +216,7 @@ def geometric(key: Array, log_failure: Array, shape: Shape) -> Array:
     def add_digit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         j, log_odds, count = carry
         odds = jnp.exp(log_odds)
-        # The last turn is for all the digits that the integers lack.
+        # The last iteration stands for all the digits that the integer dtype lacks.
         is_one = bernoulli(jax.random.fold_in(key, j), odds, 1 - (j == digits) * odds, shape)
         raised = jnp.where(j == digits, largest_count(), count + (1 << j))
         return j + 1, 2 * log_odds, jnp.where(is_one, raised, count)
@@ -213,11 +229,12 @@ def geometric(key: Array, log_failure: Array, shape: Shape) -> Array:
 
 
 def poisson(key: Array, rate: Array, shape: Shape) -> Array:
+    """Draw Poisson counts."""
     return _count(key, jax.lax.stop_gradient(rate), None, shape)
 
 
 def binomial(key: Array, trials: Array, success: Array, failure: Array, shape: Shape) -> Array:
-    """The successes at the odds of `success` to `failure`. `trials` may be integers."""
+    """Draw the successes among `trials`, each of which has the odds `success` : `failure`."""
     trials, success, failure = jax.lax.stop_gradient((trials, success, failure))
     n = trials.astype(success.dtype)
     whole = trials.astype(int)
@@ -228,11 +245,11 @@ def binomial(key: Array, trials: Array, success: Array, failure: Array, shape: S
 
 
 def multinomial(key: Array, trials: Array, probs: Array, shape: Shape) -> Array:
-    """Each outcome in turn takes its binomial share of the trials that are left."""
+    """Draw multinomial counts. Each outcome in turn takes a binomial share of the trials left."""
 
     def take(left: Array, outcome: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        key, chance, later = outcome
-        count = binomial(key, left, chance, later, shape)
+        key, prob, later = outcome
+        count = binomial(key, left, prob, later, shape)
         return left - count, count
 
     probs = jnp.moveaxis(probs, -1, 0)
@@ -244,9 +261,9 @@ def multinomial(key: Array, trials: Array, probs: Array, shape: Shape) -> Array:
 
 
 def _count(key: Array, mean: Array, trials: Array | None, shape: Shape) -> Array:
-    """A binomial count whose chance is at most ½, or with no `trials` its Poisson limit."""
+    """Draw a binomial count with a probability ≤ ½, or a Poisson one if `trials` is None."""
     few, many = jax.random.split(key)
-    is_many = mean >= _FEW
+    is_many = mean >= _SMALL_MEAN
     counted = _by_waiting(few, jnp.where(is_many, 0, mean), trials, shape)
     # A large count has more digits than its float, so an offset is drawn, and added as an integer.
     offset = by_rejection(_ratio_of_uniforms(mean, trials, shape), many, counted, is_many)
@@ -256,7 +273,7 @@ def _count(key: Array, mean: Array, trials: Array | None, shape: Shape) -> Array
 
 
 def _by_waiting(key: Array, mean: Array, trials: Array | None, shape: Shape) -> Array:
-    """Each trial succeeds after an exponential time. Count those that meet a deadline."""
+    """Draw a small count as the number of exponential waiting times that end before a deadline."""
     deadline = mean if trials is None else -jnp.log1p(-mean / trials)
 
     def wait(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -273,27 +290,30 @@ def _by_waiting(key: Array, mean: Array, trials: Array | None, shape: Shape) -> 
 def _ratio_of_uniforms(
     mean: Array, trials: Array | None, shape: Shape
 ) -> Callable[[Array], tuple[Array, Array]]:
-    """Stadlober's proposals for a count, as offsets from the whole part of its mean."""
+    """Return Stadlober's proposal function for a large count, for use in `by_rejection`.
+
+    It proposes offsets from the integer part of the mean.
+    """
     base = jnp.floor(mean)
-    fraction, chance = mean - base, 0 if trials is None else mean / trials
-    reach = jnp.sqrt(2 / math.e * (mean * (1 - chance) + 0.5)) + 1.5 - math.sqrt(3 / math.e)
+    fraction, prob = mean - base, 0 if trials is None else mean / trials
+    half_width = jnp.sqrt(2 / math.e * (mean * (1 - prob) + 0.5)) + 1.5 - math.sqrt(3 / math.e)
 
     def deviance(count: Array, mean: Array, shortfall: Array) -> Array:
         terms = count_gap(count, mean, jnp.log(mean), shortfall) + log_factorial_gap(count)
         return jnp.where(count < 0, jnp.inf, terms)
 
-    def surprise(offset: Array) -> Array:
-        """−log p, up to a constant."""
+    def minus_log_prob(offset: Array) -> Array:
+        """Return the negative log-probability of a count, up to a constant."""
         successes = deviance(base + offset, mean, fraction - offset)
         if trials is None:
             return successes
         return successes + deviance(trials - base - offset, trials - mean, offset - fraction)
 
-    at_mode = surprise(jnp.floor(fraction + chance))
+    at_mode = minus_log_prob(jnp.floor(fraction + prob))
 
     def propose(key: Array) -> tuple[Array, Array]:
         (u, v), (_, w) = uniform(key, (2, *shape), mean.dtype)
-        offset = jnp.floor(fraction + 0.5 + reach * (v - w) / u)
-        return offset, surprise(offset) - at_mode > -2 * jnp.log(u)
+        offset = jnp.floor(fraction + 0.5 + half_width * (v - w) / u)
+        return offset, minus_log_prob(offset) - at_mode > -2 * jnp.log(u)
 
     return propose

@@ -1,4 +1,8 @@
-"""The gamma family, its inverse, and the exponential."""
+"""The gamma, inverse gamma and exponential families.
+
+To keep their digits at large shapes, the formulas use special functions with the leading terms
+removed: `log_gamma_gap` is log Γ(x) − x log x + x, and `digamma_gap` is ψ(x) − log x.
+"""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
@@ -30,21 +34,26 @@ from dualflat.numerics.special import (
 from dualflat.numerics.tails import log_gamma_density
 
 _GUESS_SHAPE = InverseTable(lambda shape: np.log(shape) - scipy.special.digamma(shape))
+"""A table that roughly solves log a − ψ(a) = spread for the shape a, to start Newton's method."""
 
 
 class GammaShaped(ExponentialFamily):
-    """z = x or 1/x has a gamma distribution. F = (log z, z), and θ = (concentration, −rate)."""
+    """The base of the families in which z = x or z = 1/x has a gamma distribution.
+
+    The statistics are F = (log z, z), and θ = (concentration, −rate).
+    """
 
     concentration: Array
 
     support: ClassVar = POSITIVE
     dimension: ClassVar = 2
     power: ClassVar[int]
-    """z = x to this power."""
+    """The exponent in z = x^power, which is 1 or −1."""
 
     @property
     @abstractmethod
-    def gamma_rate(self) -> Array: ...
+    def gamma_rate(self) -> Array:
+        """The rate of the gamma distribution of z."""
 
     @property
     def natural(self) -> Array:
@@ -56,7 +65,7 @@ class GammaShaped(ExponentialFamily):
         return coordinates(jnp.log(mean) - spread, mean)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        # The mean and the concentration are orthogonal.
+        """Return a tangent's Fisher lengths along the mean and the shape, which are orthogonal."""
         shape = self.concentration
         return (
             jnp.sqrt(shape) * self._change_of_log_mean(tangent),
@@ -64,6 +73,7 @@ class GammaShaped(ExponentialFamily):
         )
 
     def connection(self, v: Self, w: Self) -> Array:
+        """Return the mixture connection Γ(v, v; w), in terms of the shape and the log-mean."""
         shape = self.concentration
         mean_v, mean_w = self._change_of_log_mean(v), self._change_of_log_mean(w)
         along_shape = tetragamma_gap(shape) * v.concentration**2 - mean_v**2
@@ -78,18 +88,20 @@ class GammaShaped(ExponentialFamily):
         return log_gamma_density(shape, self.power * u - jnp.log(shape / self.gamma_rate))
 
     def landmarks(self) -> Landmarks:
-        # For a small shape, log z has a wide mode, and a sharp shoulder where z is 1 / rate.
+        """Locate the mass of log x. A small shape gives a wide mode and a sharp shoulder."""
         shape = self.concentration
         centres = self.power * jnp.log(jnp.stack([shape, shape + 1]) / self.gamma_rate)
         return Landmarks(centres, jnp.stack([jnp.sqrt(shape + 1) / shape, (shape + 4) ** -0.5]))
 
     def _entropy_of_logarithm(self) -> Array:
+        """Return the entropy of log z, which depends only on the shape."""
         shape = self.concentration
         return log_gamma_gap(shape) - shape * digamma_gap(shape)
 
     def kl_to(self, other: Self) -> Array:
+        """Return KL as one term in the ratio of the means, and one in the two shapes."""
         a, b, c, d = self.concentration, self.gamma_rate, other.concentration, other.gamma_rate
-        ratio = (a / c) * (d / b)  # Of the means.
+        ratio = (a / c) * (d / b)  # The ratio of the means.
         growth = jnp.where(d < 2 * b, (a - c) / c * (d / b) + (d - b) / b, ratio - 1)
         of_means = c * log_gap(growth, log_quotient(a / c, b / d))
         return jnp.where(ratio < jnp.inf, of_means, a * (d / b)) + log_gamma_gap_bregman(c, a)
@@ -114,20 +126,36 @@ class GammaShaped(ExponentialFamily):
         return cls.at_centre_and_spread(eta[..., 1], jnp.log(eta[..., 1]) - eta[..., 0])
 
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Return E[z], and the spread log E[z] − E[log z], which determines the shape."""
         return self.concentration / self.gamma_rate, -digamma_gap(self.concentration)
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        """Return log(mean of the centres) − mean of their logarithms, without cancellation."""
         return average(burg(centres, centre), weights)
 
     @classmethod
     def at_centre_and_spread(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        """Solve log a − ψ(a) = `spread` for the shape a, and give z the mean `centre`."""
         shape = invert_power_law(lambda shape: -digamma_gap(shape), spread, _GUESS_SHAPE(spread))
         return cls.at_natural(coordinates(shape, -shape / centre))
 
 
 class Gamma(GammaShaped):
-    """The density ∝ x^(`concentration` − 1) exp(−`rate` x) on x > 0."""
+    """The gamma distribution, with density bᵃ x^(a − 1) exp(−b x) / Γ(a) on x > 0.
+
+    SciPy's equivalent is `gamma(concentration, scale=1 / rate)`. The arguments broadcast to the
+    batch shape.
+
+    Args:
+        concentration: The shape a > 0.
+        rate: The rate, or inverse scale, b > 0. The mean is a / b.
+
+    Examples:
+        >>> p = dfl.Gamma(2.0, 4.0)
+        >>> print(p.mean, p.variance)
+        0.5 0.125
+    """
 
     rate: Array
 
@@ -162,11 +190,25 @@ class Gamma(GammaShaped):
 
     @classmethod
     def centre_of(cls, x: Array) -> Array:
+        """Return the gamma variable z, which is x."""
         return x
 
 
 class InverseGamma(GammaShaped):
-    """The density ∝ x^(−`concentration` − 1) exp(−`scale` / x) on x > 0."""
+    """The inverse gamma distribution, with density bᵃ x^(−a − 1) exp(−b / x) / Γ(a) on x > 0.
+
+    SciPy's equivalent is `invgamma(concentration, scale=scale)`. The arguments broadcast to the
+    batch shape.
+
+    Args:
+        concentration: The shape a > 0. The mean is finite for a > 1, and the variance for a > 2.
+        scale: The scale b > 0.
+
+    Examples:
+        >>> p = dfl.InverseGamma(3.0, 4.0)
+        >>> print(p.mean, p.variance)
+        2.0 4.0
+    """
 
     scale: Array
 
@@ -202,11 +244,23 @@ class InverseGamma(GammaShaped):
 
     @classmethod
     def centre_of(cls, x: Array) -> Array:
+        """Return the gamma variable z, which is 1/x."""
         return 1 / x
 
 
 class Exponential(ExponentialFamily):
-    """The density `rate` exp(−`rate` x) on x ≥ 0. F = x, and θ = −rate."""
+    """The exponential distribution, with density λ exp(−λ x) on x ≥ 0.
+
+    SciPy's equivalent is `expon(scale=1 / rate)`. The statistic is F(x) = x, and θ = −λ.
+
+    Args:
+        rate: The rate λ > 0. Its shape is the batch shape.
+
+    Examples:
+        >>> p = dfl.Exponential(2.0)
+        >>> print(p.mean, p.log_sf(3.0))
+        0.5 -6.0
+    """
 
     rate: Array
 
@@ -235,6 +289,7 @@ class Exponential(ExponentialFamily):
         return self.mean[..., None]
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return dλ / λ, since the Fisher information is 1 / λ²."""
         return (tangent.rate / self.rate,)
 
     def log_density(self, x: Array) -> Array:
@@ -247,6 +302,7 @@ class Exponential(ExponentialFamily):
         return 1 - jnp.log(self.rate)
 
     def kl_to(self, other: Self) -> Array:
+        """Return r − 1 − log r, where r is the other's rate over this one's."""
         return burg(other.rate, self.rate)
 
     def landmarks(self) -> Landmarks:

@@ -1,4 +1,4 @@
-"""A batch of univariate distributions, seen as one distribution of vectors."""
+"""The product of a batch of univariate distributions, as one distribution of vectors."""
 
 from typing import Any, ClassVar, Self
 
@@ -15,12 +15,21 @@ from dualflat.numerics.domains import Domain, vectors
 
 
 class Independent(Distribution):
-    """Vectors whose entries are independent, and follow the last batch axis of `entries`.
+    """The distribution of a vector with independent entries, with density Πₖ pₖ(xₖ).
 
-    ```python
-    p = dfl.Independent(dfl.Bernoulli([0.1, 0.5, 0.9]))
-    p.log_prob([0, 1, 1])
-    ```
+    Log-densities, entropies and KL divergences are sums over the entries. SciPy has no equivalent.
+
+    Args:
+        entries: Univariate distributions with the batch shape `batch_shape + (K,)`. An observation
+            has shape `(K,)`.
+
+    Raises:
+        ValueError: If `entries` is not a batch of univariate distributions.
+
+    Examples:
+        >>> p = dfl.Independent(dfl.Bernoulli([0.5, 0.5, 0.8]))
+        >>> print(p.event_shape, f"{np.exp(p.log_prob([0, 1, 1])):.2f}")
+        (3,) 0.20
     """
 
     entries: Distribution
@@ -62,15 +71,18 @@ class Independent(Distribution):
         return self.entries.variance
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Whiten each entry by itself, since the joint Fisher metric is block diagonal."""
         return self.entries.whiten(tangent.entries)
 
     def connection(self, v: Self, w: Self) -> Array:
         return self.entries.connection(v.entries, w.entries).sum(-1)
 
     def rough(self) -> Distribution:
+        """Return the product of the entries' stand-ins, whose metrics need no quadrature."""
         return eqx.tree_at(lambda p: p.entries, self, self.entries.rough())
 
     def as_member_of(self, family: type) -> Distribution:
+        """Convert independent normals to a `MultivariateNormal`, if that is the `family`."""
         if family is not MultivariateNormal or not isinstance(self.entries, Normal):
             return self
         identity = jnp.eye(self.event_shape[0], dtype=self.dtype)

@@ -1,4 +1,9 @@
-"""Expectations under univariate distributions, by quadrature or summation."""
+"""Expectations under univariate distributions, by quadrature or summation.
+
+A *rule* is a set of nodes and log-weights. `rule_for` builds one that covers the mass of several
+distributions, and `rule.total` sums an integrand. An integral that misses mass or does not
+converge is NaN, which the public functions turn into `ConvergenceError`.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,7 +16,7 @@ from jax import Array
 
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.pieces import innermost, is_modified, limits_in
-from dualflat.distributions.piecewise import Emphasis, Partition, PiecewiseRule
+from dualflat.distributions.piecewise import LogIntegrand, Partition, PiecewiseRule
 from dualflat.numerics.arrays import map_batch
 from dualflat.numerics.control import same_structure
 from dualflat.numerics.derivatives import with_value
@@ -36,7 +41,7 @@ Rule = Quadrature | PiecewiseRule
 
 
 def is_integrable(*members: Distribution) -> bool:
-    """Whether one rule can cover them: their families share a finite set, counts or an interval."""
+    """Return whether one rule can cover all: they share a finite set, the counts or an interval."""
     if is_modified(members):
         if any(p.event_shape for p in members):
             return False
@@ -49,14 +54,14 @@ def is_integrable(*members: Distribution) -> bool:
 
 
 def check_integrable(*members: Distribution) -> None:
+    """Raise `TypeError` unless one rule can cover all the distributions."""
     if not is_integrable(*members):
         names = " and ".join(dict.fromkeys(map(_name, members)))
-        inner = " For a modified distribution, that goes for the family inside it."
+        hint = " For a censored, truncated or inflated one, that goes for the family inside it."
         raise TypeError(
             f"For {names} there is no closed form. Numerical integration needs univariate "
             "distributions that are all on the counts, or all on the same interval."
-            + inner
-            * is_modified(members)
+            + (hint if is_modified(members) else "")
         )
 
 
@@ -65,7 +70,7 @@ def _name(p: Any) -> str:
 
 
 def shared_points(*members: Distribution) -> Array | None:
-    """The finite support of members of one family, if it has one."""
+    """Return the finite support that members of one family share, or `None` if there is none."""
     sets: list[Any] = [p.finite_support() for p in members]
     alike = len({(type(p), np.shape(points)) for p, points in zip(members, sets, strict=True)}) == 1
     return sets[0] if alike else None
@@ -73,27 +78,28 @@ def shared_points(*members: Distribution) -> Array | None:
 
 def rule_for(
     *members: Distribution,
-    emphasis: Emphasis | None = None,
+    log_integrand: LogIntegrand | None = None,
     parts: int = 1,
     reads_values: bool = True,
 ) -> Rule:
-    """One rule that covers several unbatched distributions. NaN if it misses mass of any.
+    """Build one rule that covers several unbatched distributions.
 
-    Read the members' densities at its nodes with `logs_at`.
+    Its weights are NaN if it misses mass of any. Read the densities at its nodes with `logs_at`.
 
     Args:
-        emphasis: An integrand to which the rule also adapts.
-        parts: More than 1 make the rule finer.
+        *members: The distributions.
+        log_integrand: The logarithm of an integrand to which the rule also adapts.
+        parts: The number of parts into which each panel is cut, for a finer rule.
         reads_values: Whether the integrand reads the nodes themselves, and not only the densities.
     """
     check_integrable(*members)
     if is_modified(members):
-        return Partition.of(*members).rule(emphasis, parts, reads_values)
+        return Partition.of(*members).rule(log_integrand, parts, reads_values)
     members, support, failed = jax.lax.stop_gradient(members), members[0].support, jnp.array(False)
 
-    def emphasised(x: Array) -> Array:
-        assert emphasis is not None
-        return emphasis(x, *(log_density(p, x) for p in members))
+    def log_integrand_at(x: Array) -> Array:
+        assert log_integrand is not None
+        return log_integrand(x, *(log_density(p, x) for p in members))
 
     if (points := shared_points(*members)) is not None:
         rule = point_rule(points)
@@ -103,40 +109,41 @@ def rule_for(
     else:
         assert support.bounds is not None
         panels = ladder(join(*(p.landmarks() for p in members)))
-        if emphasis is not None:
-            integrand = on_line(frozen(emphasised, members[0].dtype), support.bounds)
+        if log_integrand is not None:
+            integrand = on_line(frozen(log_integrand_at, members[0].dtype), support.bounds)
             panels, error = refine(panels, integrand)
             failed = ~(error < tolerance(error))
         rule = interval_rule(panels.split(parts), support.bounds)
     masses = jnp.exp(jnp.stack([log_density(p, rule.nodes) for p in members]) + rule.log_weights)
     masses = jnp.where(masses > 0, masses, 0)
     useful = masses.sum(0) > 0
-    if emphasis is not None:
-        useful |= is_weighty(jax.lax.stop_gradient(emphasised(rule.nodes)) + rule.log_weights)
+    if log_integrand is not None:
+        useful |= is_weighty(jax.lax.stop_gradient(log_integrand_at(rule.nodes)) + rule.log_weights)
     failed |= jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
     return rule.keep(useful).unless(failed)
 
 
 def logs_at(p: Distribution, rule: Rule) -> Array:
-    """A member's log-density at the nodes of a rule, against the measure that its weights have."""
+    """Return a member's log-density at a rule's nodes, in the rule's variable of integration."""
     return rule.logs(p) if isinstance(rule, PiecewiseRule) else log_density(p, rule.nodes)
 
 
-def log_stretch_of(rule: Rule) -> Array | float:
-    """Return `logs_at` less `log_prob`: the log-Jacobian of the rule's variable against x."""
+def log_jacobian_of(rule: Rule) -> Array | float:
+    """Return `logs_at` minus `log_prob`: the log-derivative of x in the rule's variable."""
     return rule.log_stretch() if isinstance(rule, PiecewiseRule) else 0.0
 
 
 def escapes(p: Distribution, q: Distribution, rule: Rule) -> Array:
-    """Whether a limit or an atom leaves `p` some mass, however little, where `q` has none."""
+    """Return whether a limit or an atom leaves `p` any mass, however little, where `q` has none."""
     return rule.escapes(p, q) if isinstance(rule, PiecewiseRule) else jnp.array(False)
 
 
 def line_rule(*members: Distribution, breaks: Array | None = None) -> tuple[Quadrature, Array]:
-    """A rule that covers several continuous members, and their `log_density_on_line` at its nodes.
+    """Return a rule in u = x, log x or logit x, and each member's log-density of u at its nodes.
 
-    It stays on the line, so it also covers mass that lies within rounding of an end of the support.
-    Its arrays have a column for each panel, in order. Its weights are NaN if it misses mass.
+    Since u is never mapped back to x, the rule also covers mass that lies within rounding of an end
+    of the support. Its arrays have a column for each panel, in order, and no panel straddles one of
+    the `breaks`. Its weights are NaN if it misses mass.
     """
     check_integrable(*members)
     fixed = jax.lax.stop_gradient(members)
@@ -144,23 +151,23 @@ def line_rule(*members: Distribution, breaks: Array | None = None) -> tuple[Quad
     logs = jnp.stack([_logs_on_line(p, rule.nodes) for p in members])
     masses = jnp.exp(jax.lax.stop_gradient(logs) + rule.log_weights).sum((1, 2))
     # An integrand must have died out before the place where its density can no longer be computed.
-    is_lost = (logs == -jnp.inf).all(0).T
-    is_last = (jnp.roll(is_lost, 1) | jnp.roll(is_lost, -1)).T
-    rule = rule._replace(is_outer=rule.is_outer | is_last)
+    is_dropped = (logs == -jnp.inf).all(0).T
+    borders_dropped = (jnp.roll(is_dropped, 1) | jnp.roll(is_dropped, -1)).T
+    rule = rule._replace(is_outer=rule.is_outer | borders_dropped)
     return rule.unless(~(jnp.abs(masses - 1) < tolerance(masses)).all()), logs
 
 
 def _logs_on_line(p: Distribution, nodes: Array) -> Array:
-    """−∞ at the nodes that lie so far out that the logarithm has lost half of its digits."""
+    """Return `log_density_on_line`, or −∞ so far out that it has lost half of its digits."""
     logs = jax.lax.stop_gradient(p).log_density_on_line(nodes)
     is_useful = logs > -1 / rounding_tolerance(nodes)
-    harmless = nodes.ravel()[jnp.argmax(jnp.where(is_useful, logs, -jnp.inf))]
-    values = p.log_density_on_line(jnp.where(is_useful, nodes, harmless))
+    safe = nodes.ravel()[jnp.argmax(jnp.where(is_useful, logs, -jnp.inf))]
+    values = p.log_density_on_line(jnp.where(is_useful, nodes, safe))
     return jnp.where(is_useful, values, -jnp.inf)
 
 
 def centred(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
-    """Two members of one family, both shifted by the offset that centres the first."""
+    """Shift two members of one location family by the offset that centres the first on 0."""
     if not same_structure(p, q):
         return p, q
     anchor = jax.lax.stop_gradient(p)
@@ -168,6 +175,7 @@ def centred(p: Distribution, q: Distribution) -> tuple[Distribution, Distributio
 
 
 def standardised(p: Distribution, q: Distribution) -> tuple[Distribution, Distribution]:
+    """Apply the change of variable that standardises `p` to both, if they are of one family."""
     if type(p) is not type(q):
         return p, q
     anchor = jax.lax.stop_gradient(p)
@@ -175,10 +183,7 @@ def standardised(p: Distribution, q: Distribution) -> tuple[Distribution, Distri
 
 
 def log_density(p: Distribution, nodes: Array) -> Array:
-    """Return the log-density at a rule's nodes.
-
-    Those can lie between the counts or outside their range.
-    """
+    """Return the log-density at a rule's nodes, which may lie between or beyond the counts."""
     if not p.support.is_counts:
         return p.log_density(nodes)
     assert p.support.bounds is not None
@@ -188,12 +193,12 @@ def log_density(p: Distribution, nodes: Array) -> Array:
 
 
 def node_masses(p: Distribution, rule: Rule) -> Array:
-    """The probability that each node of a rule stands for."""
+    """Return the probability that each node of a rule stands for."""
     return jnp.exp(logs_at(p, rule) + rule.log_weights)
 
 
 def expect(p: Distribution, function: Callable[[Distribution, Array], Array]) -> Array:
-    """E[function(member, x)] for each member of a batch. The function must be smooth in x."""
+    """Return E[function(member, x)] for each member of a batch. `function` must be smooth in x."""
 
     def of_member(p: Distribution) -> Array:
         rule = rule_for(p)
@@ -203,21 +208,22 @@ def expect(p: Distribution, function: Callable[[Distribution, Array], Array]) ->
 
 
 def integrate_entropy(p: Distribution) -> Array:
-    """−E[log p(x)] for each member of a batch."""
+    """Return the entropy −E[log p(x)] of each member of a batch."""
 
     def of_member(p: Distribution) -> Array:
         rule = rule_for(p, reads_values=False)
         logs = logs_at(p, rule)
-        return -rule.total(jnp.exp(logs + rule.log_weights) * (logs - log_stretch_of(rule)))
+        return -rule.total(jnp.exp(logs + rule.log_weights) * (logs - log_jacobian_of(rule)))
 
     return map_batch(of_member, p.batch_shape, p)
 
 
 def weighted_scores(p: Distribution, tangent: Distribution) -> Array:
-    """Return one member's scores at a rule's nodes, times the roots of the nodes' masses.
+    """Return one member's scores along `tangent` at a rule's nodes, times √(the nodes' masses).
 
-    To move a limit is to move an atom or an end of the support, which has infinite length. So the
-    change of each limit follows as a further entry, with the largest factor that can be squared.
+    Their squares sum to the tangent's squared length in the Fisher metric. Moving a limit moves an
+    atom or an end of the support, which has infinite length. So the change of each limit is
+    appended, times the largest factor that can be squared.
     """
     rule = rule_for(jax.lax.stop_gradient(p), reads_values=False)
     logs, scores = jax.jvp(lambda p: logs_at(p, rule), (p,), (tangent,))
@@ -227,7 +233,7 @@ def weighted_scores(p: Distribution, tangent: Distribution) -> Array:
 
 
 def integrate_kl(p: Distribution, q: Distribution) -> Array:
-    """KL(p ‖ q), as the integral of p log(p/q) − p + q, which is never negative."""
+    """Return KL(p ‖ q) as the integral of p log(p/q) − p + q, which is nowhere negative."""
 
     def of_pair(p: Distribution, q: Distribution) -> Array:
         p, q = standardised(p, q)
@@ -241,8 +247,11 @@ def integrate_kl(p: Distribution, q: Distribution) -> Array:
     return map_batch(of_pair, p.batch_shape, p, q)
 
 
-def integrate_own_kl(p: Distribution, q: Distribution) -> Array:
-    """Within a family whose metric is known. For the closest pairs, that is the more accurate."""
+def integrate_kl_within_family(p: Distribution, q: Distribution) -> Array:
+    """Integrate KL within a family whose Fisher metric F has a closed form.
+
+    For the closest pairs, the quadratic ½ Δᵀ F Δ is more accurate than the integral, and is used.
+    """
     step = jax.tree.map(jnp.subtract, q, p)
     quadratic, integral = p.inner(step, step) / 2, integrate_kl(p, q)
     return with_value(jnp.where(quadratic < epsilon(integral), quadratic, integral), integral)

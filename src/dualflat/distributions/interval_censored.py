@@ -1,4 +1,4 @@
-"""A variable of which only an interval that holds it is observed."""
+"""Interval censoring: a variable is only known to lie between two observed ends."""
 
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -10,7 +10,7 @@ from dualflat.distributions.base import Distribution
 from dualflat.distributions.cumulative import log_chances
 from dualflat.distributions.cuts import Cuts
 from dualflat.distributions.modified import on_limits, read_base
-from dualflat.distributions.validity import held_where
+from dualflat.distributions.validity import stop_gradient_where
 from dualflat.numerics.arrays import Numbers, Shape
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import Domain
@@ -23,24 +23,26 @@ _INTERVALS = Domain(
 
 
 class IntervalCensored(Distribution):
-    """The likelihood of a pair (lower, upper) between which `base`'s variable is known to lie.
+    """The likelihood of interval-censored data: log P(lower ≤ X ≤ upper) for an observed pair.
 
-    `log_prob` is log P(lower ≤ X ≤ upper), with both ends included. An end may be infinite. Equal
-    ends are an exact value, and get `base.log_prob`. `mean` and `variance` are those of X.
+    An observation has shape `(2,)`. Both ends are included, so write "more than 3 and at most 5" of
+    a count as `(4, 5)`. An infinite end means left or right censoring. Equal ends are an exact
+    value, and get `base.log_prob`. Narrow intervals and far tails keep their digits. `mean` and
+    `variance` are those of X. SciPy's counterpart is `CensoredData`.
 
     The intervals are taken to be chosen independently of X, in a way that is not modelled. So
-    there are no draws, entropy, KL divergence or Fisher metric, and those raise `TypeError`.
-
-    ```python
-    p = dfl.IntervalCensored(dfl.Weibull(7.0, 1.5))
-    p.log_prob([[2.0, 4.0], [5.0, jnp.inf], [3.0, 3.0]])  # Between visits, still alive, exact.
-    ```
+    draws, entropy, divergences, scoring rules and the Fisher metric raise `TypeError`: use `base`.
 
     Args:
         base: The univariate distribution of X. It may be truncated, inflated or a mixture.
 
     Raises:
         TypeError: If `base` is not a univariate distribution of dualflat's.
+
+    Examples:
+        >>> p = dfl.IntervalCensored(dfl.Logistic(0.0, 1.0))
+        >>> print(np.exp(p.log_prob([[-np.log(3), np.log(3)], [np.log(3), np.inf]])))
+        [0.5  0.25]
     """
 
     base: Distribution
@@ -73,9 +75,16 @@ class IntervalCensored(Distribution):
         return self.base.variance
 
     def log_prob(self, x: Numbers) -> Array:
-        """log P(lower ≤ X ≤ upper) for pairs along a last axis, or the log-density if they agree.
+        """Return log P(lower ≤ X ≤ upper), or the log-density of X where the two ends are equal.
 
-        It raises `DomainError` for a pair whose ends are in the wrong order.
+        Args:
+            x: Pairs (lower, upper) along a last axis. The other axes broadcast against the batch.
+
+        Returns:
+            One value for each pair and member.
+
+        Raises:
+            DomainError: If the ends of a pair are in the wrong order.
         """
         x = self._observation(x)
         if is_concrete(x) and not np.isnan(x).any():
@@ -86,12 +95,20 @@ class IntervalCensored(Distribution):
         shape = jnp.broadcast_shapes(x.shape[:-1], self.batch_shape)
         lower, upper = (jnp.broadcast_to(x[..., end], shape) for end in (0, 1))
         is_exact = lower == upper
-        exact = held_where(~is_exact, self.base).log_prob(held_where(~is_exact, lower))
-        lower, upper = (on_limits(self.base, held_where(is_exact, end)) for end in (lower, upper))
+        # Both formulas run on every row, so each is kept from the gradient where it is not used.
+        exact = stop_gradient_where(~is_exact, self.base).log_prob(
+            stop_gradient_where(~is_exact, lower)
+        )
+        lower, upper = (
+            on_limits(self.base, stop_gradient_where(is_exact, end)) for end in (lower, upper)
+        )
         cuts = Cuts.around(lower, upper)
-        return jnp.where(is_exact, exact, log_chances(held_where(is_exact, self.base), cuts)[1])
+        return jnp.where(
+            is_exact, exact, log_chances(stop_gradient_where(is_exact, self.base), cuts)[1]
+        )
 
     def rough(self) -> Distribution:
+        """Return the uncensored distribution, whose metric serves to choose the steps of a fit."""
         return self.base.rough()
 
     def draw(self, key: Array, shape: Shape) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The inverse Gaussian family."""
+"""The inverse Gaussian (Wald) family."""
 
 from typing import Any, ClassVar, Self
 
@@ -16,14 +16,25 @@ from dualflat.numerics.special import LOG_2PI, burg, scaled_exponential_integral
 
 
 def _deviance(x: Array, mean: Array) -> Array:
+    """Return the unit deviance (x − mean)² / (mean² x), in a form that does not overflow."""
     excess = (x - mean) / mean
     return excess * (excess / x)
 
 
 class InverseGaussian(ExponentialFamily):
-    """Positive, with the given `mean` and the variance mean³ / `concentration`.
+    """The inverse Gaussian distribution, with density √(λ / 2πx³) exp(−λ (x − μ)² / 2μ²x), x > 0.
 
-    F = (x, 1/x), and θ = −½ concentration (1/mean², 1).
+    SciPy's equivalent is `invgauss(mean / concentration, scale=concentration)`. The arguments
+    broadcast to the batch shape. The statistics are F = (x, 1/x), and θ = −½ λ (1/μ², 1).
+
+    Args:
+        mean: The mean μ > 0.
+        concentration: The shape λ > 0. The variance is μ³ / λ.
+
+    Examples:
+        >>> p = dfl.InverseGaussian(2.0, 4.0)
+        >>> print(p.mean, p.variance)
+        2.0 2.0
     """
 
     _mean: Array
@@ -55,6 +66,7 @@ class InverseGaussian(ExponentialFamily):
         return coordinates(self.mean, 1 / self.mean + 1 / self.concentration)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Scale a tangent by the root of the Fisher information, which is diag(λ / μ³, 1 / 2λ²)."""
         return (
             tangent.mean / self.mean * jnp.sqrt(self.concentration / self.mean),
             tangent.concentration / self.concentration / 2**0.5,
@@ -65,7 +77,7 @@ class InverseGaussian(ExponentialFamily):
         return self.log_base_measure(x) + (jnp.log(shape) - shape * _deviance(x, self.mean)) / 2
 
     def log_density_of_log_ratio(self, u: Array) -> Array:
-        """The log-density of u = log(x / mean)."""
+        """Return the log-density of u = log(x / mean)."""
         shape = self.concentration / self.mean
         return (jnp.log(shape) - LOG_2PI - u) / 2 - 2 * shape * jnp.sinh(u / 2) ** 2
 
@@ -73,13 +85,14 @@ class InverseGaussian(ExponentialFamily):
         return self.log_density_of_log_ratio(u - jnp.log(self.mean))
 
     def landmarks(self) -> Landmarks:
-        # For a small concentration, the density of log x ends sharply on both sides.
+        """Locate the mass of log x, which for a small concentration ends sharply on both sides."""
         shape = self.concentration / self.mean
         reach, width = jnp.log1p(1 / shape), (shape + 4) ** -0.5
         return Landmarks(jnp.log(self.mean) + jnp.stack([-reach, reach]), jnp.stack([width, width]))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        # The deviance is χ². Of the two x that share its value, one is chosen at the right odds.
+        """Draw by the method of Michael, Schucany and Haas (1976)."""
+        # λ times the deviance is χ². Two x share each value, and one of them is chosen at random.
         size, side = jax.random.split(key)
         y = draws.normal(size, shape, self.dtype) ** 2 * (self.mean / self.concentration) / 2
         ratio = 1 + y + jnp.sqrt(y) * jnp.sqrt(2 + y)
@@ -88,6 +101,7 @@ class InverseGaussian(ExponentialFamily):
         return jnp.where(ratio < jnp.inf, at_least_tiny(x), jnp.inf)
 
     def shannon_entropy(self) -> Array:
+        """Return the entropy, using E[log x] = log μ − exp(2λ/μ) E₁(2λ/μ)."""
         shape = self.concentration
         mean_log = jnp.log(self.mean) - scaled_exponential_integral(2 * shape / self.mean)
         return (1 + LOG_2PI - jnp.log(shape) + 3 * mean_log) / 2
@@ -118,6 +132,7 @@ class InverseGaussian(ExponentialFamily):
         return cls.at_centre_and_spread(eta[..., 0], eta[..., 1] - 1 / eta[..., 0])
 
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Return E[x], and the spread E[1/x] − 1/E[x], which is 1 / λ."""
         return self.mean, 1 / self.concentration
 
     @classmethod
@@ -126,6 +141,7 @@ class InverseGaussian(ExponentialFamily):
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        """Return the mean deviance of the `centres` from their average."""
         return average(_deviance(centres, centre), weights)
 
     @classmethod

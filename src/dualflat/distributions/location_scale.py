@@ -1,4 +1,4 @@
-"""Symmetric families with a location and a scale: Student's t, Cauchy and logistic."""
+"""Symmetric location-scale families that are not exponential: Cauchy, logistic and Student's t."""
 
 import math
 from typing import Any, ClassVar, Self
@@ -9,7 +9,7 @@ from jax import Array
 
 from dualflat.distributions import draws
 from dualflat.distributions.base import Distribution, moved
-from dualflat.distributions.integrals import integrate_own_kl
+from dualflat.distributions.integrals import integrate_kl_within_family
 from dualflat.numerics.arrays import Numbers, Shape, average, weighted_median
 from dualflat.numerics.domains import POSITIVE, REAL, Domain
 from dualflat.numerics.linalg import epsilon
@@ -18,7 +18,10 @@ from dualflat.numerics.special import LOG_2PI, digamma_gap, log_gap, scaled_squa
 
 
 class LocationScale(Distribution):
-    """`loc` + `scale` z, for a symmetric z."""
+    """The base of the families x = `loc` + `scale` z, where z is symmetric about 0.
+
+    A subclass's `whiten` multiplies a tangent by a square root of its Fisher information.
+    """
 
     loc: Array
     scale: Array
@@ -30,9 +33,10 @@ class LocationScale(Distribution):
         self.assign(loc=loc, scale=scale)
 
     def kl_to(self, other: Self) -> Array:
-        return integrate_own_kl(self, other)
+        return integrate_kl_within_family(self, other)
 
     def relative_to(self, anchor: Self) -> Self:
+        """Shift the variable so that `anchor` lies at 0, where a quadrature keeps more digits."""
         return moved(self, -anchor.loc)
 
     def centred_on(self, anchor: Self) -> tuple[Self, Array]:
@@ -42,14 +46,17 @@ class LocationScale(Distribution):
         return self.log_density(u)
 
     def landmarks(self) -> Landmarks:
+        """Tell a quadrature that the mass lies within a few scales of the location."""
         return Landmarks(self.loc, self.scale)
 
     @classmethod
     def estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        """Return a robust start for a fit: the median, and the median absolute deviation."""
         return cls(*_median_and_deviation(x, weights))
 
 
 def _median_and_deviation(x: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the weighted median, and the median absolute deviation (the mean one if that is 0)."""
     median = weighted_median(x, weights)
     distances = jnp.abs(x - median)
     deviation = weighted_median(distances, weights)
@@ -57,13 +64,26 @@ def _median_and_deviation(x: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _log1p_square(*z: Array) -> Array:
-    """log(1 + Σ z²)."""
+    """Return log(1 + Σ z²), without overflow for a huge z."""
     size, square = scaled_squares(*z)
     return 2 * jnp.log(size) + jnp.log1p(square + (size**-2 - 1))
 
 
 class Cauchy(LocationScale):
-    """The density ∝ 1 / (1 + z²), where z = (x − `loc`) / `scale`."""
+    """The Cauchy distribution, with density 1 / (π scale (1 + z²)) for z = (x − loc) / scale.
+
+    SciPy's equivalent is `cauchy(loc, scale)`. The arguments broadcast to the batch shape. The
+    mean and the variance do not exist, and are NaN.
+
+    Args:
+        loc: The median, which is any finite number.
+        scale: Half the interquartile range, which is positive.
+
+    Examples:
+        >>> p = dfl.Cauchy(1.0, 2.0)
+        >>> print(p.cdf([-1.0, 1.0, 3.0]))
+        [0.25 0.5  0.75]
+    """
 
     @property
     def mean(self) -> Array:
@@ -86,12 +106,26 @@ class Cauchy(LocationScale):
         return jnp.log(4 * math.pi * self.scale)
 
     def kl_to(self, other: Self) -> Array:
+        """Return log(1 + ((Δ loc)² + (Δ scale)²) / (4 scale₁ scale₂))."""
         unit = 2 * jnp.sqrt(self.scale) * jnp.sqrt(other.scale)
         return _log1p_square((self.loc - other.loc) / unit, (self.scale - other.scale) / unit)
 
 
 class Logistic(LocationScale):
-    """The distribution function sigmoid((x − `loc`) / `scale`)."""
+    """The logistic distribution, with P(X ≤ x) = σ(z) and density σ(z) σ(−z) / scale.
+
+    Here σ is the sigmoid, and z = (x − loc) / scale. SciPy's equivalent is `logistic(loc, scale)`.
+    The arguments broadcast to the batch shape.
+
+    Args:
+        loc: The mean, which is any finite number.
+        scale: The positive scale. The standard deviation is π scale / √3.
+
+    Examples:
+        >>> p = dfl.Logistic(0.0, 1.0)
+        >>> print(p.cdf([0.0, np.log(3)]))
+        [0.5  0.75]
+    """
 
     @property
     def mean(self) -> Array:
@@ -117,7 +151,21 @@ class Logistic(LocationScale):
 
 
 class StudentT(LocationScale):
-    """`loc` + `scale` t, where t has Student's distribution with `df` degrees of freedom."""
+    """Student's t distribution, with density ∝ (1 + z²/ν)^(−(ν + 1)/2) for z = (x − loc) / scale.
+
+    SciPy's equivalent is `t(df, loc, scale)`. The arguments broadcast to the batch shape.
+
+    Args:
+        df: The degrees of freedom ν > 0. The mean exists for ν > 1, and the variance is finite for
+            ν > 2.
+        loc: The centre, which is any finite number.
+        scale: The positive scale. The variance is scale² ν / (ν − 2).
+
+    Examples:
+        >>> p = dfl.StudentT(4.0, 1.0, 2.0)
+        >>> print(p.mean, p.variance)
+        1.0 8.0
+    """
 
     df: Array
 
@@ -137,21 +185,23 @@ class StudentT(LocationScale):
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         df = self.df
-        # What is left of the information on df once the scale has taken its share.
-        drop = jnp.where(
+        # The information on df, less the part that it shares with the scale (a Schur complement).
+        # It holds a difference of trigamma terms, which a derivative replaces for a large df.
+        trigamma_difference = jnp.where(
             df < epsilon(df) ** (-1 / 3),
             stirling(df / 2, 2) - stirling(df / 2 + 0.5, 2),
             -stirling(df / 2 + 0.25, 3) / 2,
         )
-        left = drop / 4 + (1 / df / (df + 1)) ** 2 / 2
+        information_on_df = trigamma_difference / 4 + (1 / df / (df + 1)) ** 2 / 2
         widening = tangent.scale / self.scale - tangent.df / df / (df + 1)
         return (
             jnp.sqrt((df + 1) / (df + 3)) * tangent.loc / self.scale,
             jnp.sqrt(2 * df / (df + 3)) * widening,
-            jnp.sqrt(left) * tangent.df,
+            jnp.sqrt(information_on_df) * tangent.df,
         )
 
     def log_density(self, x: Array) -> Array:
+        """Return the log-density, with Stirling's remainder in place of log Γ, for a large df."""
         half = self.df / 2
         gap = log_gap(1 / self.df, jnp.log1p(1 / self.df))
         constant = stirling(half + 0.5) - stirling(half) - half * gap - LOG_2PI / 2
@@ -165,9 +215,12 @@ class StudentT(LocationScale):
         return constant - kernel - jnp.log(self.scale)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        above, below = jax.random.split(key)
-        spread = draws.times_exp(self.scale, -draws.log_unit_gamma(below, self.df / 2, shape) / 2)
-        return self.loc + spread * draws.normal(above, shape, self.dtype)
+        """Draw a normal variate, divided by the root of a gamma variate with mean 1."""
+        numerator, denominator = jax.random.split(key)
+        spread = draws.times_exp(
+            self.scale, -draws.log_unit_gamma(denominator, self.df / 2, shape) / 2
+        )
+        return self.loc + spread * draws.normal(numerator, shape, self.dtype)
 
     def shannon_entropy(self) -> Array:
         half = self.df / 2
@@ -176,4 +229,5 @@ class StudentT(LocationScale):
 
     @classmethod
     def estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        """Return a robust start for a fit, with moderately heavy tails."""
         return cls(4, *_median_and_deviation(x, weights))

@@ -1,4 +1,4 @@
-"""Mixtures of densities."""
+"""Finite mixtures of the members of one family."""
 
 import math
 from dataclasses import replace
@@ -31,17 +31,32 @@ from dualflat.numerics.quadrature import Landmarks, Quadrature, concatenate, joi
 from dualflat.numerics.special import safe_log
 from dualflat.numerics.tails import log_sum
 
-_FEW = 128
+_SHORT_SUM = 128
+"""The counts over which a mixture's Fisher metric is summed directly, if they hold all its mass.
+
+A longer sum would serve larger counts, but would cost more for every row."""
 
 
 class Mixture(Distribution):
-    """The density Σₖ `weights`ₖ `components`ₖ(x). Components lie along their last batch axis.
+    """The finite mixture with density Σₖ wₖ pₖ(x), whose K components are of one family.
 
-    ```python
-    p = dfl.Mixture([0.3, 0.7], dfl.Normal([-2.0, 1.0], 1.0))
-    ```
+    SciPy's equivalent is `Mixture(components, weights=weights)`. The entropy, KL and the Fisher
+    metric are integrals, which need univariate components. The mean and variance of a mixture of
+    angles are circular, like those of its components.
 
-    The entropy, KL and the Fisher metric are integrals, which need univariate components.
+    Args:
+        weights: The nonnegative w with sum 1, of shape `batch_shape + (K,)`.
+        components: A distribution whose last batch axis has length K. Its other batch axes
+            broadcast against those of `weights`.
+
+    Raises:
+        DomainError: If the weights are negative, or do not sum to 1.
+        ValueError: If the numbers of weights and of components differ.
+
+    Examples:
+        >>> p = dfl.Mixture([0.25, 0.75], dfl.Normal([-2.0, 2.0], 1.0))
+        >>> print(p.mean, p.variance, p.responsibilities(0.0))
+        1.0 4.0 [0.25 0.75]
     """
 
     weights: Array
@@ -82,49 +97,64 @@ class Mixture(Distribution):
 
     @property
     def variance(self) -> Array:
-        own = self.components.variance
-        offsets = self.components.mean - self._against_components(self.mean)
+        variances = self.components.variance
+        offsets = self.components.mean - self._with_component_axis(self.mean)
         if self.support.is_periodic:  # The circular variance is E[1 − cos(x − mean)].
-            return self._average(own + 2 * (1 - own) * jnp.sin(offsets / 2) ** 2)
-        return self._average(own + finite_part(offsets) ** 2)
+            return self._average(variances + 2 * (1 - variances) * jnp.sin(offsets / 2) ** 2)
+        return self._average(variances + finite_part(offsets) ** 2)
 
     def responsibilities(self, x: Numbers) -> Array:
-        """Along a last axis, the chance that each component made `x`."""
-        logs = self._log_probs(self._against_components(self._observation(x)))
+        """Return the posterior probability that each component produced `x`.
+
+        Args:
+            x: Observations, which broadcast against the batch.
+
+        Returns:
+            Probabilities with sum 1, along a last axis of length K.
+
+        Raises:
+            DomainError: If no component can give an observation, or one has a pole there.
+        """
+        logs = self._log_probs(self._with_component_axis(self._observation(x)))
         shares = jax.nn.softmax(logs + jnp.log(self.weights))
-        if is_concrete(shares) and (is_lost := np.isnan(shares).any(-1)).any():
+        if is_concrete(shares) and (is_undefined := np.isnan(shares).any(-1)).any():
             raise DomainError(
-                f"No component can give the observation {culprit(x, is_lost)}, or one has an "
+                f"No component can give the observation {culprit(x, is_undefined)}, or one has an "
                 "infinite density there."
             )
         return shares
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return a tangent's components in the Fisher metric, one for each node of a quadrature."""
         return (map_batch(_weighted_scores, self.batch_shape, self, tangent),)
 
     def rough(self) -> Distribution:
-        return _Labelled(self.weights, self.components.rough())
+        """Return a stand-in with EM's complete-data metric, which needs no quadrature."""
+        return _LabelledMixture(self.weights, self.components.rough())
 
-    def _against_components(self, x: Array) -> Array:
+    def _with_component_axis(self, x: Array) -> Array:
+        """Insert an axis before the event axes, so that `x` broadcasts against the components."""
         return jnp.expand_dims(x, -1 - len(self.event_shape))
 
     @property
     def closed_support(self) -> Domain:
         return self._union(self.components.closed_support)
 
-    def _union(self, own: Domain) -> Domain:
+    def _union(self, supports: Domain) -> Domain:
+        """Return the union of the components' supports."""
+
         def contains(x: Array) -> Array:
-            inside = own.contains(self._against_components(x))
+            inside = supports.contains(self._with_component_axis(x))
             return (inside & jnp.ones_like(self.weights, bool)).any(-1)
 
-        bounds = own.bounds
+        bounds = supports.bounds
         if bounds is not None:  # Ends that are arrays differ between the components.
             low, high = bounds
             bounds = low.min(-1) if np.ndim(low) else low, high.max(-1) if np.ndim(high) else high
-        return replace(own, contains=contains, bounds=bounds)
+        return replace(supports, contains=contains, bounds=bounds)
 
     def _log_probs(self, x: Array) -> Array:
-        """The components' log-densities. Where one has an atom, the others' densities are void."""
+        """Return the components' log-densities. An atom in one outweighs the others' densities."""
         parts = self.components
         logs = parts.log_prob(x)
         if parts.event_shape or parts.support.is_discrete or not is_composite(parts):
@@ -134,33 +164,37 @@ class Mixture(Distribution):
         return jnp.where(has_atom & ~is_atom, -jnp.inf, logs)
 
     def _average(self, values: Array) -> Array:
+        """Average over the components, ignoring an infinite value whose weight is 0."""
         weights = self.weights.reshape(self.weights.shape + (1,) * len(self.event_shape))
         values = jnp.where(weights > 0, values, finite_part(values))
         return jnp.sum(weights * values, axis=len(self.batch_shape))
 
     def log_density(self, x: Array) -> Array:
-        x = self._against_components(x)
-        # A rule has nodes between the counts.
+        x = self._with_component_axis(x)
+        # A quadrature over counts has nodes between them, where `log_prob` would give −∞.
         is_count = self.components.support.is_counts and not is_modified(self.components)
-        return self._mixed(log_density(self.components, x) if is_count else self._log_probs(x))
+        return self._log_mix(log_density(self.components, x) if is_count else self._log_probs(x))
 
     def log_density_on_line(self, u: Array) -> Array:
-        return self._mixed(self.components.log_density_on_line(u[..., None]))
+        return self._log_mix(self.components.log_density_on_line(u[..., None]))
 
-    def own_atom(self, x: Array) -> Array:
-        return self._mixed(log_atom(self.components, x[..., None]))
+    def log_atom_from_parts(self, x: Array) -> Array:
+        return self._log_mix(log_atom(self.components, x[..., None]))
 
-    def own_chances(self, cuts: Cuts) -> Array:
+    def log_cells_from_parts(self, cuts: Cuts) -> Array:
+        """Return the log-probabilities of the intervals that `cuts` make, mixed over components."""
         each = (*cuts.places.shape, self.weights.shape[-1])
         cuts = Cuts(*(jnp.broadcast_to(a[..., None], each) for a in cuts))
         return log_sum(safe_log(self.weights) + log_chances(self.components, cuts), -1)
 
-    def own_masses(self, cuts: Cuts) -> Quadrature:
+    def masses_from_parts(self, cuts: Cuts) -> Quadrature:
+        """Join the components' quadrature rules between two `cuts`, each scaled by its weight."""
         rules = jax.vmap(masses_between, (0, None))(self.components, cuts)
         weights = rules.log_weights + safe_log(self.weights)[:, None]
         return concatenate(rules._replace(log_weights=weights))
 
-    def own_pieces(self) -> Pieces:
+    def pieces_from_parts(self) -> Pieces:
+        """Join the components' restricted densities and atoms, each scaled by its weight."""
         each = jax.vmap(pieces_of)(self.components).scaled(safe_log(self.weights)[:, None])
         return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), each)
 
@@ -168,12 +202,13 @@ class Mixture(Distribution):
         return self.components.finite_support()
 
     def centred_on(self, anchor: Self) -> tuple[Self, Array]:
+        """Shift all the components by the location of the first component of `anchor`."""
         first = anchor.components[..., np.zeros(self.weights.shape[-1], int)]
         components, origins = self.components.centred_on(first)
         return eqx.tree_at(lambda p: p.components, self, components), origins[..., 0]
 
-    def _mixed(self, logs: Array) -> Array:
-        """log Σ weights exp(`logs`) along the last axis."""
+    def _log_mix(self, logs: Array) -> Array:
+        """Return log Σ weights exp(`logs`) along the last axis."""
         is_pole = logs == jnp.inf
         logs = jnp.where(is_pole, -jnp.inf, logs)
         # The weights stay factors, so that one of 0 keeps its derivative.
@@ -184,6 +219,7 @@ class Mixture(Distribution):
         return jnp.where((is_pole & (self.weights > 0)).any(-1), jnp.inf, value)
 
     def draw(self, key: Array, shape: Shape) -> Array:
+        """Draw a component's label, and then an observation from that component."""
         choice, draw = jax.random.split(key)
         labels = draws.categorical(choice, jnp.log(self.weights), shape)
         rank = len(self.batch_shape)
@@ -206,30 +242,33 @@ class Mixture(Distribution):
 
 
 def _weighted_scores(p: Mixture, tangent: Mixture) -> Array:
-    """The scores at the nodes of a rule, times the roots of the nodes' masses."""
+    """Return the scores at a quadrature's nodes, times the roots of the nodes' masses.
+
+    Their squares sum to the squared length of `tangent` in the Fisher metric.
+    """
 
     def by_rule() -> Array:
         return weighted_scores(p, tangent)
 
     def by_sum() -> Array:
         logs, scores = jax.jvp(lambda p: log_density(p, counts), (p,), (tangent,))
-        return jnp.pad(jnp.exp(logs / 2) * scores, (0, size - _FEW))
+        return jnp.pad(jnp.exp(logs / 2) * scores, (0, size - _SHORT_SUM))
 
     if not p.components.support.is_counts or is_modified(p):
         return by_rule()
     # Most counts are small, and then a short sum does the work of the rule's thousands of nodes.
-    counts = jnp.arange(_FEW, dtype=p.dtype)
+    counts = jnp.arange(_SHORT_SUM, dtype=p.dtype)
     logs = log_density(jax.lax.stop_gradient(p), counts)
     is_enough = jnp.isfinite(logs).all() & (logs[-1] < 2 * jnp.log(epsilon(logs)))
-    is_enough &= abs(jnp.exp(logs).sum() - 1) < _FEW * epsilon(logs)
+    is_enough &= abs(jnp.exp(logs).sum() - 1) < _SHORT_SUM * epsilon(logs)
     size = jax.eval_shape(rule_for, p).nodes.size
-    if size <= _FEW:
+    if size <= _SHORT_SUM:
         return by_rule()
     return jax.lax.cond(any_in_batch(~is_enough), by_rule, by_sum)
 
 
-class _Labelled(Mixture):
-    """A mixture with the Fisher metric of labelled observations, which is the one that EM uses."""
+class _LabelledMixture(Mixture):
+    """A mixture with the Fisher metric that it would have if the labels were observed, as in EM."""
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         roots = jnp.sqrt(at_least_tiny(self.weights))
@@ -238,6 +277,6 @@ class _Labelled(Mixture):
         return tangent.weights / roots, *weighted
 
     def connection(self, v: Self, w: Self) -> Array:
-        own = self.components.connection(v.components, w.components)
+        within = self.components.connection(v.components, w.components)
         across = self.components.inner(v.components, w.components)
-        return jnp.sum(self.weights * own + 2 * v.weights * across, -1)
+        return jnp.sum(self.weights * within + 2 * v.weights * across, -1)

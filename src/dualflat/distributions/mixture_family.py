@@ -1,4 +1,4 @@
-"""The flat space of the mixtures of fixed components."""
+"""The mixture family of fixed components, which is dually flat in the weights (Amari, 2016)."""
 
 from typing import ClassVar
 
@@ -22,21 +22,35 @@ from dualflat.potentials import Potential
 
 
 def _all_weights(w: Array) -> Array:
+    """Prepend the first component's weight, which is 1 minus the sum of the others."""
     return with_first(1 - w.sum(-1), w)
 
 
 class MixtureFamily(Potential):
-    """The mixtures of fixed univariate components: a space that is flat in the weights.
+    """The mixtures of K fixed univariate components, as a `Potential` of their weights.
 
-    A point holds the weights of all components but the first. The potential is the mixture's
+    A point holds the K − 1 weights of all components but the first. The potential is the mixture's
     negative entropy, and its Bregman divergence is KL between the mixtures, in the same order.
+
+    Args:
+        components: Univariate distributions with the batch shape `(K,)`, for K ≥ 2.
+
+    Raises:
+        ValueError: If `components` has another batch shape.
+        TypeError: If the components are not univariate.
+        ConvergenceError: If the quadrature misses some of their mass.
+
+    Examples:
+        >>> space = dfl.MixtureFamily(dfl.Bernoulli([0.25, 0.75]))
+        >>> print(f"{space([0.5]):.4f}")  # The even mixture is a fair coin, with the entropy log 2.
+        -0.6931
     """
 
     components: Distribution
     masses: Array = eqx.field(repr=False)
-    """What each component puts on each node of a quadrature rule."""
+    """The probability that each component gives each node of a quadrature rule: (K, nodes)."""
     offsets: Array = eqx.field(repr=False)
-    """Each component's average of the logarithm of the rule's weights."""
+    """Each component's mean log-weight of the rule, which turns log-masses into log-densities."""
 
     domain: ClassVar = Domain(
         "positive with a sum below 1", lambda w: (w > 0).all(-1) & (w.sum(-1) < 1), ndim=1
@@ -53,10 +67,11 @@ class MixtureFamily(Potential):
         self.masses = computed(masses, "The entropy of these mixtures", components)
 
     def distribution(self, weights: Numbers) -> Mixture:
-        """The mixture at a point."""
+        """Return the `Mixture` whose last K − 1 weights are `weights`."""
         return Mixture(_all_weights(self._read(weights=weights)[1][0]), self.components)
 
     def _mixed(self, w: Array) -> Array:
+        """Return the probability that the mixture at `w` gives each node."""
         if w.shape[-1] != len(self.masses) - 1:
             raise ValueError(
                 f"A point has {len(self.masses) - 1} weights, as the first follows from the "
@@ -65,18 +80,21 @@ class MixtureFamily(Potential):
         return matmul(_all_weights(w), self.masses)
 
     def _value(self, x: Array) -> Array:
+        """Return the negative entropy of the mixture with the weights `x`."""
         masses, inside = self._mixed(x), self.domain.contains(x)
         offset = matmul(_all_weights(x), self.offsets)
         value = jnp.sum(masses * jnp.log(or_one(masses)), -1) - offset
         return jnp.where(inside, value, jnp.nan)
 
     def _divergence(self, x: Array, y: Array) -> Array:
+        """Return KL between the mixtures with the weights `x` and `y`."""
         p, q = self._mixed(x), self._mixed(y)
         return entropy_gap(p, q, log_ratio(q, p, directional(self._mixed, y - x)(x))).sum(-1)
 
 
 @lazy_jit
 def _tabulate(components: Distribution) -> tuple[Array, Array]:
+    """Return the `masses` and the `offsets` of the components, on one rule that covers them all."""
     count = components.batch_shape[0]
     rule = rule_for(Mixture(jnp.full(count, 1 / count), components))
     check_size(count, len(rule.nodes), "The table of densities", "Use fewer components.")

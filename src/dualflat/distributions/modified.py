@@ -1,8 +1,9 @@
-"""The code that censored, truncated and inflated distributions share.
+"""The base class of censored, truncated, zero-inflated and hurdle distributions.
 
-Each is defined through its base's atoms, chances of intervals, masses and pieces, and supplies the
-same four. So they nest in any order. On an atom `log_prob` is the log-probability of that value,
-and elsewhere it is the log-density.
+Each of these *modified* distributions wraps a `base`. It derives four things from those of its
+base: its atoms (point masses), its probabilities of intervals, its quadrature rule, and its
+decomposition into pieces. So the wrappers nest in any order. On an atom, `log_prob` is the
+log-probability of that value, and elsewhere it is the log-density.
 """
 
 from abc import abstractmethod
@@ -37,7 +38,7 @@ Pointwise = Callable[[Any, Array], Array]
 
 
 class Modified(Distribution):
-    """A modified `base`. Its entropy, KL and Fisher metric are integrals over its pieces."""
+    """A wrapper around a univariate `base`. Its moments, entropy, KL and metric are integrals."""
 
     base: Distribution
 
@@ -57,49 +58,53 @@ class Modified(Distribution):
         return computed(_moment(self, 2), "The variance", self)
 
     def quantile(self, u: Numbers) -> Array:
-        return _with_limits(self, super().quantile(u))
+        return _following_limits(self, super().quantile(u))
 
     def log_density(self, x: Array) -> Array:
         return self._at(x, Distribution.log_prob)
 
-    def own_atom(self, x: Array) -> Array:
+    def log_atom_from_parts(self, x: Array) -> Array:
+        """Return log P(X = x)."""
         return jnp.where(self.support.contains(x), self._at(x, log_atom), -jnp.inf)
 
     @abstractmethod
     def _at(self, x: Array, of_base: Pointwise) -> Array:
-        """The log-density or the log-atom at a point of the support, given that of the base."""
+        """Return the log-density or log P(X = x) in the support, given that of the base."""
 
     @abstractmethod
-    def own_chances(self, cuts: Cuts) -> Array:
-        """The formula behind `log_chances`."""
+    def log_cells_from_parts(self, cuts: Cuts) -> Array:
+        """Return the log-probabilities of the K + 1 intervals that K `cuts` make."""
 
     @abstractmethod
-    def own_masses(self, cuts: Cuts) -> Quadrature:
-        """The formula behind `masses_between`."""
+    def masses_from_parts(self, cuts: Cuts) -> Quadrature:
+        """Return one member's quadrature rule between two `cuts`, weighted by probability."""
 
     @abstractmethod
-    def own_pieces(self) -> Pieces:
-        """The formula behind `pieces_of`."""
+    def pieces_from_parts(self) -> Pieces:
+        """Return one member as weighted, restricted densities, and where its atoms or jumps lie."""
 
     def _on_limits(self, x: Array) -> Array:
-        """`x`, with the values that are one of its own limits but for rounding replaced by that."""
+        """Replace the values that differ from a limit only by rounding by that limit."""
         return x
 
     def _censoring_limits(self) -> tuple[Array, ...]:
-        """The limits on which it puts an atom."""
+        """Return the limits on which this wrapper puts an atom."""
         return ()
 
     def draw(self, key: Array, shape: Shape) -> Array:
+        """Draw by inverting the distribution function."""
         least = jnp.finfo(self.dtype).tiny
-        draws = _with_limits(
+        draws = _following_limits(
             self, quantile(self, jax.random.uniform(key, shape, self.dtype, least))
         )
         return draws.astype(int) if self.support.is_counts else draws
 
     def rough(self) -> Distribution:
+        """Return the base's stand-in, whose cheap metric serves to choose the steps of a fit."""
         return self.base.rough()
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return a tangent's components in the Fisher metric, one for each node of a quadrature."""
         return (map_batch(weighted_scores, self.batch_shape, self, tangent),)
 
     def shannon_entropy(self) -> Array:
@@ -111,79 +116,79 @@ class Modified(Distribution):
 
 @lazy_jit
 def _moment(p: Modified, order: int) -> Array:
-    """The mean for the order 1, or the variance for 2. It is NaN if its integral fails."""
+    """Return the mean for `order` 1, or the variance for 2. It is NaN if its integral fails."""
 
     def of_member(p: Modified) -> Array:
         infinity = jnp.array(jnp.inf, p.dtype)
-        rule = p.own_masses(Cuts.around(-infinity, infinity))
+        rule = p.masses_from_parts(Cuts.around(-infinity, infinity))
         masses = jnp.exp(rule.log_weights)
-        is_whole = jnp.abs(masses.sum() - 1) < acceptance_tolerance(masses)
+        sums_to_one = jnp.abs(masses.sum() - 1) < acceptance_tolerance(masses)
         masses /= masses.sum()
         centre = jax.lax.stop_gradient(rule.nodes[masses.argmax()])
         offsets = jnp.where(masses > 0, rule.nodes - centre, 0)
         shift = rule.total(masses * offsets)
         value = centre + shift if order == 1 else rule.total(masses * (offsets - shift) ** 2)
-        return poison(value, is_whole)
+        return poison(value, sums_to_one)
 
     return map_batch(of_member, p.batch_shape, p)
 
 
 @lazy_jit
-def _with_limits(p: Distribution, x: Array) -> Array:
-    """The same quantiles, of which those on a limit of censoring have that limit's derivative."""
+def _following_limits(p: Distribution, x: Array) -> Array:
+    """Return the quantiles `x`, giving those on a censoring limit the derivative of that limit."""
     if not isinstance(p, Modified):
         return x
-    x = _with_limits(p.base, x)
+    x = _following_limits(p.base, x)
     for limit in p._censoring_limits():
         x = jnp.where(x == limit, limit, x)
     return x
 
 
 def atoms_between(places: Array, log_masses: Array, cuts: Cuts) -> Quadrature:
-    """The rule for those of some point masses that lie between two cuts."""
+    """Return a quadrature rule for those of the atoms at `places` that lie between two `cuts`."""
     is_between = jax.vmap(cuts.cell_of)(places)[:, 1]
     return point_rule(places)._replace(log_weights=jnp.where(is_between, log_masses, -jnp.inf))
 
 
 def scaled(rule: Quadrature, log_factor: Array) -> Quadrature:
-    """The same rule, with every weight multiplied by one factor."""
+    """Multiply every weight of a rule by exp(`log_factor`)."""
     return rule._replace(log_weights=rule.log_weights + log_factor)
 
 
-def as_condition(log_chance: Array) -> Array:
-    """The log-chance of a condition, as a divisor. It is NaN if the condition cannot hold."""
-    return poison(log_chance, log_chance > -jnp.inf)
+def as_condition(log_probability: Array) -> Array:
+    """Return the log-probability of an event to condition on, or NaN if the event is impossible."""
+    return poison(log_probability, log_probability > -jnp.inf)
 
 
-def check_condition(p: Modified, log_chance: Callable[[Any], Array], condition: str) -> None:
-    """Refuse a concrete distribution that is conditional on what its base never gives."""
+def check_condition(p: Modified, log_probability: Callable[[Any], Array], condition: str) -> None:
+    """Raise `DomainError` if `p` conditions its base on an event of probability 0."""
     if not is_concrete(p):
         return
     with jax.core.eval_context():
-        is_void = np.asarray(lazy_jit(log_chance)(p)) == -np.inf
-    if is_void.any():
-        place = f", at index {np.argwhere(is_void)[0].tolist()}" * bool(is_void.ndim)
+        is_impossible = np.asarray(lazy_jit(log_probability)(p)) == -np.inf
+    if is_impossible.any():
+        place = f", at index {np.argwhere(is_impossible)[0].tolist()}" * bool(is_impossible.ndim)
         raise DomainError(
             f"A {type(p).__name__} distribution needs a base that can be {condition}, but this "
-            f"{type(p.base).__name__} has no chance of that{place}."
+            f"{type(p.base).__name__} gives that the probability 0{place}."
         )
 
 
 def read_base(base: Any, *shapes: Shape) -> Distribution:
-    """A wrapper's first argument, if it is univariate, broadcast against some batch shapes."""
+    """Check that a wrapper's `base` is univariate, and broadcast it against the batch `shapes`."""
     if not isinstance(base, Distribution):
         raise TypeError(f"The first argument must be a dualflat distribution, got {base!r}.")
-    ends(base)
+    ends(base)  # Raises unless the base is univariate.
     return base.broadcast_to(jnp.broadcast_shapes(base.batch_shape, *shapes))
 
 
 def on_limits(p: Distribution, x: Array) -> Array:
-    """`x`, with the values that are a limit of `p` but for rounding replaced by that limit."""
+    """Replace the values that differ only by rounding from a limit, at any depth of `p`, by it."""
     return on_limits(p.base, p._on_limits(x)) if isinstance(p, Modified) else x
 
 
 def as_read(p: Distribution, x: Array) -> Array:
-    """The value that `log_prob` takes `x` for: an angle in [−π, π], or a limit that was rounded."""
+    """Return `x` as `log_prob` reads it: moved onto a rounded limit, and in [−π, π] if an angle."""
     x = on_limits(p, x)
     while isinstance(p, Modified):
         p = p.base

@@ -1,4 +1,7 @@
-"""The negative binomial family."""
+"""The negative binomial family, by its mean and dispersion (NB2).
+
+With a free concentration it is no exponential family, so its entropy and KL are numerical sums.
+"""
 
 from typing import Any, ClassVar, Self
 
@@ -9,7 +12,7 @@ from jax import Array
 
 from dualflat.distributions import draws
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.integrals import integrate_entropy, integrate_own_kl
+from dualflat.distributions.integrals import integrate_entropy, integrate_kl_within_family
 from dualflat.numerics.arrays import Numbers, Shape, average
 from dualflat.numerics.domains import COUNT, NONNEGATIVE, POSITIVE
 from dualflat.numerics.linalg import at_least_tiny
@@ -18,7 +21,21 @@ from dualflat.numerics.special import log_factorial_gap, log_gap, stirling
 
 
 class NegativeBinomial(Distribution):
-    """Counts with the given `mean` and the variance mean + mean² / `concentration`."""
+    """The negative binomial distribution: P(k) = Γ(k + r) / (Γ(r) k!) (1 − q)ʳ qᵏ, k = 0, 1, ...
+
+    Here q = μ / (μ + r). SciPy's equivalent is `nbinom(r, r / (r + μ))`. The arguments broadcast to
+    the batch shape.
+
+    Args:
+        mean: The mean μ ≥ 0.
+        concentration: The inverse dispersion r > 0. The variance is μ + μ² / r, and a large r
+            gives the Poisson distribution.
+
+    Examples:
+        >>> p = dfl.NegativeBinomial(4.0, 2.0)
+        >>> print(p.mean, p.variance)
+        4.0 12.0
+    """
 
     _mean: Array
     concentration: Array
@@ -38,21 +55,24 @@ class NegativeBinomial(Distribution):
         return self.mean * (1 + self.mean / self.concentration)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        root = jnp.sqrt(self._positive()._information_on_concentration())
+        """Scale a tangent by the root of the Fisher information, which is diagonal in (μ, r)."""
+        root = jnp.sqrt(self._with_positive_mean()._information_on_concentration())
         return (
             tangent._mean / jnp.sqrt(at_least_tiny(self.variance)),
             tangent.concentration * (self.mean > 0) * root,
         )
 
     def rough(self) -> Distribution:
-        return _Rough(self.mean, self.concentration)
+        """Return a stand-in whose approximate metric needs no quadrature, for a fit's steps."""
+        return _RoughNegativeBinomial(self.mean, self.concentration)
 
     def _information_on_concentration(self) -> Array:
-        """Σₖ qᵏ B(k, r) / k over k ≥ 2, where q = mean / (mean + r) and B is the beta function.
+        """Return the Fisher information on r, which is Σₖ qᵏ B(k, r) / k over k ≥ 2.
 
-        The sum can converge slowly. Under B's integral it has a closed form, free of cancellation
-        near the Poisson: ∫ exp(−r t) f(x) dt, with x = 1 − exp(−t). For a small r that has two
-        scales, 1 and 1 / r. The long one is all in f(1) x, which is integrated exactly.
+        Here q = μ / (μ + r), and B is the beta function. The series can converge slowly, so it is
+        summed under B's integral. That gives ∫ exp(−r t) f(x) dt with x = 1 − exp(−t), which does
+        not cancel near the Poisson limit. For a small r the integrand has two scales, 1 and 1 / r.
+        The long one is all in the term f(1) x, which is integrated exactly.
         """
         mean, r = self.mean[..., None], self.concentration[..., None]
 
@@ -68,8 +88,9 @@ class NegativeBinomial(Distribution):
         return (remainder / rate + limit / r / (1 + r))[..., 0]
 
     def log_density(self, x: Array) -> Array:
-        # Stirling's formula leaves two deviances, which stay small in the Poisson limit.
-        mean, r = self._positive().mean, self.concentration
+        """Return the log-probability, as two deviances that stay small in the Poisson limit."""
+        # `stirling` is what Stirling's formula leaves of log Γ, and `log_gap` is u − log(1 + u).
+        mean, r = self._with_positive_mean().mean, self.concentration
         count = jnp.where(x == 0, 1, x)
         excess = (x - mean) / (r + mean)
         close = jnp.log1p(jnp.maximum(excess, -0.5))
@@ -81,11 +102,12 @@ class NegativeBinomial(Distribution):
         value = constant - of_failures - jnp.where(x == 0, mean / (1 + mean / r), of_count)
         return jnp.where(self.mean == 0, jnp.where(x == 0, -self.mean, -jnp.inf), value)
 
-    def _positive(self) -> Self:
+    def _with_positive_mean(self) -> Self:
         """Return a copy with 1 for a mean of 0, where the formulas have no derivative."""
         return eqx.tree_at(lambda p: p._mean, self, jnp.where(self.mean == 0, 1, self.mean))
 
     def draw(self, key: Array, shape: Shape) -> Array:
+        """Draw a Poisson count whose rate is a gamma variate."""
         mixing, counting = jax.random.split(key)
         rate = draws.times_exp(self.mean, draws.log_unit_gamma(mixing, self.concentration, shape))
         return draws.poisson(counting, rate, shape)
@@ -94,16 +116,19 @@ class NegativeBinomial(Distribution):
         return integrate_entropy(self)
 
     def kl_to(self, other: Self) -> Array:
-        return integrate_own_kl(self, other)
+        return integrate_kl_within_family(self, other)
 
     @classmethod
     def estimate(cls, x: Array, weights: Array, **_: Any) -> Self:
+        """Return a start for a fit by matching moments, with at least 10% overdispersion."""
         mean = average(x, weights)
         excess = average((x - mean) ** 2, weights) - mean
         return cls(mean, mean**2 / jnp.maximum(excess, mean / 10))
 
 
-class _Rough(NegativeBinomial):
+class _RoughNegativeBinomial(NegativeBinomial):
+    """A negative binomial with a closed-form approximation to the information on r."""
+
     def _information_on_concentration(self) -> Array:
         r = self.concentration
         u = self.mean / (self.mean + r) / (1 + r)

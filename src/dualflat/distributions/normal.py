@@ -1,4 +1,4 @@
-"""The normal and log-normal families."""
+"""The normal and log-normal families, which share their geometry."""
 
 from typing import Any, ClassVar, Self
 
@@ -16,7 +16,10 @@ from dualflat.numerics.special import LOG_2PI, log_gap
 
 
 class NormalShaped(ExponentialFamily):
-    """Some function z of x is normal. F = (z, z²), and θ = (loc, −½) / scale²."""
+    """The base of the families in which z = x or z = log x is normal.
+
+    `centre_of` maps x to z. The statistics are F = (z, z²), and θ = (loc, −½) / scale².
+    """
 
     loc: Array
     scale: Array
@@ -36,9 +39,11 @@ class NormalShaped(ExponentialFamily):
         return coordinates(self.loc, self.loc**2 + self.scale**2)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Scale a tangent by the root of the Fisher information, which is diag(1, 2) / scale²."""
         return tangent.loc / self.scale, 2**0.5 * tangent.scale / self.scale
 
     def connection(self, v: Self, w: Self) -> Array:
+        """Return the mixture connection Γ(v, v; w), whose geodesics are straight in η."""
         return 2 * ((v.loc / self.scale) ** 2 + (v.scale / self.scale) ** 2) * w.scale / self.scale
 
     def log_density(self, x: Array) -> Array:
@@ -51,17 +56,21 @@ class NormalShaped(ExponentialFamily):
         return (1 + LOG_2PI) / 2 + jnp.log(self.scale)
 
     def kl_to(self, other: Self) -> Array:
+        """Return (r² − 1) / 2 − log r + (Δ loc / scale₂)² / 2, for the ratio r of the scales."""
         growth, ratio = (self.scale - other.scale) / other.scale, self.scale / other.scale
         shift = (self.loc - other.loc) / other.scale
         return log_gap(growth, jnp.log(ratio)) + (growth**2 + shift**2) / 2
 
     def relative_to(self, anchor: Self) -> Self:
+        """Shift z so that `anchor` lies at 0, where moments and quadratures keep more digits."""
         return moved(self, -anchor.loc)
 
     def log_density_on_line(self, u: Array) -> Array:
+        """Return the log-density of z at `u`."""
         return -(((u - self.loc) / self.scale) ** 2 + LOG_2PI) / 2 - jnp.log(self.scale)
 
     def landmarks(self) -> Landmarks:
+        """Tell a quadrature that the mass of z lies within a few scales of the location."""
         return Landmarks(self.loc, self.scale)
 
     @classmethod
@@ -83,6 +92,7 @@ class NormalShaped(ExponentialFamily):
         return cls.at_centre_and_spread(eta[..., 0], eta[..., 1] - eta[..., 0] ** 2)
 
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Return the mean and variance of z, which average better than raw moments do."""
         return self.loc, self.scale**2
 
     @classmethod
@@ -95,7 +105,19 @@ class NormalShaped(ExponentialFamily):
 
 
 class Normal(NormalShaped):
-    """The normal distribution with mean `loc` and standard deviation `scale`."""
+    """The normal distribution, with density exp(−(x − μ)² / 2σ²) / (σ √(2π)).
+
+    SciPy's equivalent is `norm(loc, scale)`. The arguments broadcast to the batch shape.
+
+    Args:
+        loc: The mean μ, which is any finite number.
+        scale: The standard deviation σ > 0.
+
+    Examples:
+        >>> p = dfl.Normal(1.0, 2.0)
+        >>> print(p.variance, f"{p.quantile(0.975):.2f}")  # 1 + 1.96 × 2
+        4.0 4.92
+    """
 
     support: ClassVar = REAL
     feasible: ClassVar = "a positive variance, E[x²] > E[x]²"
@@ -117,7 +139,20 @@ class Normal(NormalShaped):
 
 
 class LogNormal(NormalShaped):
-    """log x is normal, with mean `loc` and standard deviation `scale`."""
+    """The log-normal distribution, with density exp(−(log x − μ)² / 2σ²) / (x σ √(2π)) on x > 0.
+
+    SciPy's equivalent is `lognorm(scale, scale=exp(loc))`. The arguments broadcast to the batch
+    shape.
+
+    Args:
+        loc: The mean μ of log x, which is any finite number.
+        scale: The standard deviation σ > 0 of log x.
+
+    Examples:
+        >>> p = dfl.LogNormal(0.0, 1.0)
+        >>> print(f"{p.quantile(0.5):.4f} {p.mean:.4f}")  # The median 1, and the mean √e
+        1.0000 1.6487
+    """
 
     support: ClassVar = POSITIVE
     feasible: ClassVar = "a positive variance, E[log² x] > E[log x]²"

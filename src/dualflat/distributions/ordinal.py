@@ -1,4 +1,4 @@
-"""Ordered categories, by cumulative logits."""
+"""The response of an ordinal regression: McCullagh's (1980) proportional-odds model."""
 
 from typing import ClassVar, Self
 
@@ -23,21 +23,24 @@ _INCREASING = Domain(
 class Ordinal(Distribution):
     """An ordered category 0, ..., K, with P(y ≤ k) = sigmoid(`cuts`[k] − `loc`).
 
-    This is the proportional-odds model: y counts the cuts that lie below a logistic variable with
-    the location `loc`. The cuts take the place of an intercept, so leave that out of `loc`.
-
-    ```python
-    p = dfl.Ordinal([-1.0, 0.5, 2.0], 0.3)
-    p.probs, p.log_prob(3), p.cdf(1)
-    ```
+    This is the proportional-odds, or cumulative logit, model: y counts the cuts that lie below a
+    logistic variable with the location `loc`. The cuts take the place of an intercept, so leave
+    that out of `loc`. The signs are those of R's `polr` and of statsmodels' `OrderedModel`. SciPy
+    has no equivalent. Fit it with `fit`, since `fit_distribution` does not take it.
 
     Args:
-        cuts: The K thresholds between the K + 1 categories, increasing along the last axis.
-        loc: The linear predictor. A larger one makes the higher categories likelier.
+        cuts: The K strictly increasing thresholds, of shape `batch_shape + (K,)`.
+        loc: The linear predictor, which broadcasts against the batch. A larger one makes the
+            higher categories likelier.
 
     Raises:
         DomainError: If the cuts are not finite and strictly increasing, or `loc` is not finite.
         ValueError: If `cuts` is not a vector or a batch of them.
+
+    Examples:
+        >>> p = dfl.Ordinal([0.0, np.log(3)], loc=0.0)
+        >>> print(p.probs)
+        [0.5  0.25 0.25]
     """
 
     cuts: Array
@@ -77,6 +80,7 @@ class Ordinal(Distribution):
         return self._categorical().variance
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return √p d(log p) for each category, whose squares sum to the Fisher metric."""
         logs, scores = jax.jvp(lambda p: p.log_probs, (self,), (tangent,))
         return (jnp.exp(logs / 2) * scores,)
 
@@ -87,7 +91,7 @@ class Ordinal(Distribution):
         return _entry(self.log_probs, x)
 
     def log_tails_at(self, x: Array) -> Tails:
-        """log P(y ≤ x) and log P(y > x), for a category x below the highest."""
+        """Return log P(y ≤ x) and log P(y > x), for a category `x` below the highest."""
         logit = _entry(self.cuts, x) - self.loc
         return log_sigmoid(logit), log_sigmoid(-logit)
 
@@ -105,5 +109,5 @@ class Ordinal(Distribution):
 
 
 def _entry(table: Array, index: Array) -> Array:
-    """The entries along a last axis at an `index`, which broadcasts against the other axes."""
+    """Look up `index` along the last axis of `table`. It broadcasts against the other axes."""
     return jnp.sum(jnp.where(index[..., None] == jnp.arange(table.shape[-1]), table, 0), axis=-1)

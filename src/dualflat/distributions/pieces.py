@@ -1,8 +1,8 @@
-"""A modified distribution taken apart into weighted pieces of families, and knots.
+"""A normal form for any nesting of censored, truncated, zero-inflated and mixed distributions.
 
 Censoring, truncating and adding zeros only rescale a family's density, restrict it to an interval,
-and change the masses of a few values, which are the knots. Mixing collects such pieces. So every
-nesting has the same form, and `piecewise.py` integrates over that form.
+and change the probabilities of a few values, called *knots*. Mixing collects such *pieces*. So
+every nesting has the same form, over which `piecewise.py` integrates.
 """
 
 from typing import Any, NamedTuple
@@ -17,12 +17,13 @@ from dualflat.execution.policy import lazy_jit
 
 
 class Pieces(NamedTuple):
-    """Away from its knots, a member has the density Σₖ weightₖ familyₖ(x) [lowerₖ ≤ x ≤ upperₖ].
+    """One member in normal form. Off its knots, its density is Σₖ wₖ pₖ(x) [lowerₖ ≤ x ≤ upperₖ].
 
-    The first four fields have one entry for each piece.
+    The first four fields have one entry for each piece k.
     """
 
     families: Any
+    """The plain distributions pₖ, as a batch."""
     log_weights: Array
     lower: Array
     upper: Array
@@ -30,19 +31,19 @@ class Pieces(NamedTuple):
     """The values at which the member may have an atom or a jump. They may repeat or be infinite."""
 
     def scaled(self, log_factor: Array) -> "Pieces":
-        """The same pieces, with every weight multiplied by one factor."""
+        """Multiply every weight by exp(`log_factor`)."""
         return self._replace(log_weights=self.log_weights + log_factor)
 
     def with_knot(self, x: ArrayLike) -> "Pieces":
-        """The same pieces, with one more knot."""
+        """Add a knot at `x`."""
         return self._replace(knots=jnp.append(self.knots, x))
 
     def with_zero(self) -> "Pieces":
-        """The same pieces, with a knot at 0. For counts, 0 is always taken for one."""
+        """Add a knot at 0. Counts need none, since their sums always treat 0 as a knot."""
         return self if self.families.support.is_counts else self.with_knot(0)
 
     def within(self, lower: Array | None, upper: Array | None) -> "Pieces":
-        """The parts of the pieces that lie between two limits, which become knots."""
+        """Restrict the pieces to lie between two limits, which become knots. `None` is no limit."""
         is_counts = self.families.support.is_counts
         if lower is not None:
             lower = jnp.ceil(lower) if is_counts else lower
@@ -55,9 +56,9 @@ class Pieces(NamedTuple):
 
 @lazy_jit
 def pieces_of(p: Any) -> Pieces:
-    """The pieces of one univariate member. A family with a finite support has only knots."""
+    """Return the normal form of one univariate member. A finite support consists only of knots."""
     if is_composite(p):
-        return p.own_pieces()
+        return p.pieces_from_parts()
     points = p.finite_support()
     log_weight, knots = (0, jnp.zeros(0, p.dtype)) if points is None else (-jnp.inf, points)
     log_weights, lower, upper = (jnp.full(1, a, p.dtype) for a in (log_weight, *ends(p)))
@@ -65,38 +66,38 @@ def pieces_of(p: Any) -> Pieces:
 
 
 def innermost(p: Any) -> Any:
-    """The family that lies inside all the wrappers and mixtures of a distribution."""
+    """Return the plain family that lies inside all the wrappers and mixtures of a distribution."""
     while is_composite(p):
         p = p.base if p.is_wrapper else p.components
     return p
 
 
-def chances_in(p: Any) -> list[Array]:
-    """The mixtures' weights and the zeros' chances in a nesting, of those not given as logits."""
+def probabilities_in(p: Any) -> list[Array]:
+    """Return a nesting's mixture weights, and any `probs` of extra zeros with its complement."""
     if not is_composite(p):
         return []
     if not p.is_wrapper:
-        return [p.weights, *chances_in(p.components)]
-    own = p.gate.parameters.get("probs") if hasattr(p, "gate") else None
-    return [*([] if own is None else [own, 1 - own]), *chances_in(p.base)]
+        return [p.weights, *probabilities_in(p.components)]
+    probs = p.gate.parameters.get("probs") if hasattr(p, "gate") else None
+    return [*([] if probs is None else [probs, 1 - probs]), *probabilities_in(p.base)]
 
 
 def wrappers_in(tree: Any) -> list[Any]:
-    """Every censored, truncated or inflated distribution in a pytree, however deep it lies."""
+    """Return every censored, truncated or inflated distribution in a pytree, at any depth."""
 
     def is_wrapper(node: Any) -> bool:
         return getattr(node, "is_wrapper", False)
 
     outermost = filter(is_wrapper, jax.tree.leaves(tree, is_leaf=is_wrapper))
-    return [found for p in outermost for found in (p, *wrappers_in(p.base))]
+    return [wrapper for p in outermost for wrapper in (p, *wrappers_in(p.base))]
 
 
 def is_modified(tree: Any) -> bool:
-    """Whether a pytree holds a censored, truncated or inflated distribution."""
+    """Return whether a pytree holds a censored, truncated or inflated distribution."""
     return bool(wrappers_in(tree))
 
 
 def limits_in(tree: Any) -> list[Array]:
-    """The limits of censoring and of truncation that were given to the wrappers in a pytree."""
+    """Return the limits of censoring and truncation that were given to the wrappers in a pytree."""
     limits = (getattr(p, name, None) for p in wrappers_in(tree) for name in ("lower", "upper"))
     return [limit for limit in limits if limit is not None]

@@ -1,8 +1,9 @@
-"""One rule for expectations under distributions that have atoms, or jumps in their density.
+"""Quadrature for distributions that have atoms (point masses), or jumps in their density.
 
-The rule is a plain sum over the members' knots, and a quadrature of their pieces in which no panel
-straddles a knot. A density is integrated over the line (x itself, log x or logit x), so mass that
-lies within rounding of an end of the support is kept apart from an atom on that end.
+Such a distribution is a sum of *pieces*, each a family's density restricted to an interval, and has
+*knots*, where it may have an atom or a jump. The rule is a plain sum over the knots, and a
+quadrature of the pieces in which no panel straddles a knot. A density is integrated over x, log x
+or logit x, so that mass within rounding of an end of the support stays apart from an atom there.
 """
 
 import math
@@ -12,12 +13,20 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
 from dualflat.distributions.cumulative import ends, log_atom
-from dualflat.distributions.pieces import Pieces, chances_in, innermost, pieces_of
-from dualflat.distributions.validity import held_where
+from dualflat.distributions.pieces import (
+    Pieces,
+    innermost,
+    limits_in,
+    pieces_of,
+    probabilities_in,
+    wrappers_in,
+)
+from dualflat.distributions.validity import stop_gradient_where
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import same_structure
 from dualflat.numerics.derivatives import without_slope
@@ -40,39 +49,42 @@ from dualflat.numerics.quadrature import (
 from dualflat.numerics.tails import decay_length, log_sum
 from dualflat.numerics.tolerances import rounding_tolerance
 
-Emphasis = Callable[..., Array]
+LogIntegrand = Callable[..., Array]
 """The logarithm of an integrand, given x and each member's log-density there. Adding a number to
 all the log-densities must add it to the result, so that any variable of integration will do."""
 
 _CLEARANCE = 4
-"""A node between the counts lies at least so far from a knot. Nearer ones weigh under 1e-17."""
+"""The least distance from a knot of a node between the counts. Nearer nodes weigh under 1e-17."""
 
 
 class Axis(eqx.Module):
-    """The variable of integration: the count, or an increasing map of x − origin onto the line."""
+    """The variable of integration: the count, or an increasing map of x − origin onto the line.
+
+    A value of this variable is called a *place*.
+    """
 
     anchor: Any
-    """The member of a family on which all pieces are centred, or `None`."""
+    """The member of a location family on which all pieces are centred, or `None`."""
     origin: Array
     bounds: tuple[float, float] | None = eqx.field(static=True)
     """The ends of the families' interval, or `None` if the families are discrete."""
 
     @property
     def sign(self) -> int:
-        """−1 if the families' own line runs downwards, and otherwise 1."""
+        """The sign of du/dx, for the families' unconstrained variable u."""
         return -1 if self.bounds and self.bounds[0] == -math.inf < self.bounds[1] < math.inf else 1
 
     def place_of(self, x: Array) -> Array:
-        """The place of x on this axis. It is infinite at an end of the interval, and beyond."""
+        """Map x to its place. That is infinite at an end of the interval, and beyond."""
         if self.bounds is None:
             return x
         x, (low, high) = x - self.origin, self.bounds
-        is_inside, some = (x > low) & (x < high), onto(self.bounds, jnp.zeros_like(x))[0]
-        place = self.sign * to_line(self.bounds, jnp.where(is_inside, x, some))
+        is_inside, placeholder = (x > low) & (x < high), onto(self.bounds, jnp.zeros_like(x))[0]
+        place = self.sign * to_line(self.bounds, jnp.where(is_inside, x, placeholder))
         return jnp.where(is_inside, place, jnp.where(x <= low, -jnp.inf, jnp.inf))
 
     def offsets_at(self, places: Array) -> tuple[Array, Array, Array]:
-        """x − origin at some places, where its square overflows, and where it rounds to an end."""
+        """Return x − origin at `places`, where its square overflows and where it hits an end."""
         nowhere = jnp.zeros(places.shape, bool)
         if self.bounds is None:
             return places, nowhere, nowhere
@@ -83,11 +95,11 @@ class Axis(eqx.Module):
             end if math.isinf(end) else end + side * (epsilon(x) * abs(end) + tiny)
             for end, side in zip(self.bounds, (1, -1), strict=True)
         )
-        is_lost = (x < low) | (x > high)
-        return jnp.where(is_lost, stop_gradient(x).clip(low, high), x), is_huge, is_lost
+        rounds_to_end = (x < low) | (x > high)
+        return jnp.where(rounds_to_end, stop_gradient(x).clip(low, high), x), is_huge, rounds_to_end
 
     def log_stretch(self, places: Array) -> Array:
-        """The logarithm of the slope of x along this axis."""
+        """Return the log-Jacobian log(dx / d place)."""
         if self.bounds is None:
             return jnp.zeros_like(places)
         return log_stretch(self.bounds, self.sign * places)
@@ -100,7 +112,7 @@ class Axis(eqx.Module):
         return is_used & (places >= lower) & (places <= upper)
 
     def log_density(self, pieces: Pieces, places: Array) -> Array:
-        """The log-density of the sum of the pieces along this axis."""
+        """Return the log-density of the sum of the pieces, in the variable of this axis."""
         if pieces.families.finite_support() is not None:
             return jnp.full_like(places, -jnp.inf)
 
@@ -108,16 +120,16 @@ class Axis(eqx.Module):
             # Far out, the derivatives of a log-density overflow, so only its value is kept there.
             fixed = self._of_family(*stop_gradient((family, places)))
             fixed = jnp.where(fixed < jnp.inf, fixed, -jnp.inf)
-            is_tame = is_inside & (fixed > -(float(jnp.finfo(fixed.dtype).max) ** 0.25))
-            harmless = stop_gradient(places).ravel()[fixed.argmax()]
-            logs = self._of_family(family, jnp.where(is_tame, places, harmless))
-            return log_weight + jnp.where(is_tame, logs, jnp.where(is_inside, fixed, -jnp.inf))
+            is_moderate = is_inside & (fixed > -(float(jnp.finfo(fixed.dtype).max) ** 0.25))
+            safe = stop_gradient(places).ravel()[fixed.argmax()]
+            logs = self._of_family(family, jnp.where(is_moderate, places, safe))
+            return log_weight + jnp.where(is_moderate, logs, jnp.where(is_inside, fixed, -jnp.inf))
 
         covers = self.covers(pieces, places)
         return log_sum(jax.vmap(of_piece)(pieces.families, pieces.log_weights, covers))
 
     def landmarks(self, pieces: Pieces) -> Landmarks:
-        """Where the pieces have their mass. A mode that is cut off gives way to the nearer end."""
+        """Locate the pieces' mass. A mode that a limit cuts off is replaced by that limit."""
 
         def of_piece(family: Any, lower: Array, upper: Array) -> Landmarks:
             centres, widths = join(self._centred(family).landmarks())
@@ -136,15 +148,17 @@ class Axis(eqx.Module):
         return family if self.anchor is None else family.centred_on(self.anchor)[0]
 
     def _of_family(self, family: Any, places: Array) -> Array:
+        """Return one plain distribution's log-density in the variable of this axis."""
         if self.bounds is None:
             return family.log_density(places)
         return self._centred(family).log_density_on_line(self.sign * places)
 
 
 class PiecewiseRule(NamedTuple):
-    """A `Quadrature` whose first nodes stand for the `places`, and whose last are the `knots`.
+    """A quadrature rule whose first nodes stand for the `places`, and whose last are the `knots`.
 
-    Its weights are lengths along the `axis`, and 1 for a knot.
+    Its weights are lengths along the `axis`, and 1 for a knot. The first three fields are those of
+    a `Quadrature`.
     """
 
     nodes: Array
@@ -154,13 +168,15 @@ class PiecewiseRule(NamedTuple):
     places: Array
     """The places of the nodes. For a density, they have a column for each panel."""
     knots: Array
+    kink: Array
+    """The zero of `Partition.kink_at_ties`, which every integral includes."""
 
     def total(self, terms: Array) -> Array:
-        """The sum of weighted terms along the last axis, or NaN if it has not converged."""
-        return Quadrature(*self[:3]).total(terms) + kink_where_tied(self.knots)
+        """Sum weighted terms along the last axis, or return NaN if the sum has not converged."""
+        return Quadrature(*self[:3]).total(terms) + self.kink
 
     def logs(self, p: Any) -> Array:
-        """A member's log-density along the axis, and then the log-probabilities of the knots.
+        """Return a member's log-density at the places, and then its log-probabilities of the knots.
 
         The entries of the nodes that have no weight are 0.
         """
@@ -170,31 +186,33 @@ class PiecewiseRule(NamedTuple):
         return jnp.where(is_unused, 0, logs + no_slope_on_edge(p))
 
     def log_stretch(self) -> Array:
-        """The excess of `logs` over the log-density of x, at each node that has a weight."""
+        """Return `logs` minus the log-density of x, at each node that has a weight."""
         stretch = jnp.append(self.axis.log_stretch(self.places), jnp.zeros_like(self.knots))
         return jnp.where(self.log_weights == -jnp.inf, 0, stretch)
 
     def escapes(self, p: Any, q: Any) -> Array:
-        """Whether `p` has any mass, however little, where `q` has none."""
+        """Return whether `p` has any mass, however little, where `q` has none."""
         p, q, places, knots = stop_gradient((p, q, self.places.ravel(), self.knots))
         places = jnp.round(places) if self.axis.bounds is None else places
-        own, other = (self.axis.covers(pieces_of(a), places).any(0) for a in (p, q))
+        in_p, in_q = (self.axis.covers(pieces_of(a), places).any(0) for a in (p, q))
         if self.axis.bounds is None:
-            own &= jnp.isfinite(places) & (places[:, None] != knots).all(1)
+            in_p &= jnp.isfinite(places) & (places[:, None] != knots).all(1)
         is_unused = self.log_weights[places.size :] == -jnp.inf
         atoms = [log_atoms(a, knots, is_unused) > -jnp.inf for a in (p, q)]
-        return (own & ~other).any() | (atoms[0] & ~atoms[1]).any()
+        return (in_p & ~in_q).any() | (atoms[0] & ~atoms[1]).any()
 
 
 @lazy_jit
 def log_atoms(p: Any, knots: Array, is_unused: Array) -> Array:
-    """One member's log-probability of each knot, or −∞ for a knot that is not in use."""
-    logs = log_atom(held_where(is_unused, p), held_where(is_unused, finite_part(knots)))
+    """Return one member's log-probability of each knot, or −∞ for a knot that is not in use."""
+    logs = log_atom(
+        stop_gradient_where(is_unused, p), stop_gradient_where(is_unused, finite_part(knots))
+    )
     return jnp.where(is_unused, -jnp.inf, logs)
 
 
 class Partition(NamedTuple):
-    """Several unbatched members, taken apart along one axis."""
+    """Several unbatched members, split into their pieces along one common axis."""
 
     members: tuple[Any, ...]
     pieces: list[Pieces]
@@ -204,13 +222,13 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, *members: Any) -> "Partition":
-        """The partition of members whose families are all discrete, or all on the same interval."""
+        """Split members whose families are all discrete, or all on the same interval."""
         pieces = [pieces_of(p) for p in members]
-        families = [jax.tree.map(lambda a: a[0], stop_gradient(own.families)) for own in pieces]
+        families = [jax.tree.map(lambda a: a[0], stop_gradient(part.families)) for part in pieces]
         first, zero = families[0], jnp.zeros((), members[0].dtype)
-        knots = jnp.concatenate([own.knots for own in pieces])
+        knots = jnp.concatenate([part.knots for part in pieces])
         if first.support.is_discrete or first.finite_support() is not None:
-            if not all(map(is_finite, members)):  # Each run of counts then follows a knot.
+            if not all(map(has_finite_support, members)):  # Each run of counts then follows a knot.
                 knots = jnp.append(knots, zero)
             return cls(members, pieces, Axis(None, zero, None), jnp.sort(stop_gradient(knots)))
         anchor = first if all(same_structure(first, other) for other in families) else None
@@ -221,49 +239,61 @@ class Partition(NamedTuple):
         )
 
     def landmarks(self) -> Landmarks:
-        """Where the members have their mass, along the axis."""
+        """Locate the members' mass along the axis."""
         return join(*map(self.axis.landmarks, self.pieces))
 
     def top(self) -> Array:
-        """The greatest value at which any piece has mass."""
-        return stop_gradient(jnp.concatenate([own.upper for own in self.pieces])).max()
+        """Return the greatest value at which any piece has mass."""
+        return stop_gradient(jnp.concatenate([part.upper for part in self.pieces])).max()
 
     def is_repeated(self) -> Array:
-        """Which knots are infinite, or equal to the one before."""
+        """Return which knots to skip, since they are infinite or equal to the one before."""
         return jnp.isinf(self.knots) | jnp.append(False, self.knots[1:] == self.knots[:-1])
+
+    def kink_at_ties(self) -> Array:
+        """Return 0, with no finite derivative along a change that separates two equal limits.
+
+        An integral has a kink or a jump where a limit meets another limit, or an atom at 0. The
+        nodes of one rule cannot show that, so this term is added to the integral.
+        """
+        zero = jnp.zeros((), self.knots.dtype)
+        if self.axis.bounds is None:  # A limit on a discrete variable has no derivative anyway.
+            return zero
+        has_zeros = any(hasattr(p, "gate") for p in wrappers_in(self.members))
+        return _kink_where_equal([*limits_in(self.members), *[zero] * has_zeros])
 
     def rule(
         self,
-        emphasis: Emphasis | None = None,
+        log_integrand: LogIntegrand | None = None,
         parts: int = 1,
         reads_values: bool = True,
         breaks: Array | None = None,
     ) -> PiecewiseRule:
-        """A rule that covers the members. Its weights are NaN if it misses mass of any.
+        """Build a rule that covers the members. Its weights are NaN if it misses mass of any.
 
         Args:
-            emphasis: An integrand to which the panels adapt. They are then in no order.
-            parts: How many parts each panel is cut into.
+            log_integrand: An integrand to which the panels adapt. They are then in no order.
+            parts: The number of parts into which each panel is cut.
             reads_values: Whether the integrand reads x itself, and not only the densities.
             breaks: More places that no panel may straddle.
         """
         axis, knots, is_repeated = self.axis, self.knots, self.is_repeated()
         failed = jnp.array(False)
-        if all(map(is_finite, self.members)):
+        if all(map(has_finite_support, self.members)):
             between = point_rule(knots[:0])
         elif axis.bounds is None:
             between = self._between_counts(parts)
         else:
-            between, failed = self._between_reals(emphasis, parts, breaks)
-        offsets, is_huge, is_lost = axis.offsets_at(between.nodes)
-        is_outer = between.is_outer | ((is_huge | is_lost) & reads_values)
+            between, failed = self._between_reals(log_integrand, parts, breaks)
+        offsets, is_huge, rounds_to_end = axis.offsets_at(between.nodes)
+        is_outer = between.is_outer | ((is_huge | rounds_to_end) & reads_values)
         rule = concatenate(
             Quadrature(offsets + axis.origin, between.log_weights, is_outer),
             point_rule(finite_part(knots))._replace(
                 log_weights=jnp.where(is_repeated, -jnp.inf, jnp.zeros_like(knots))
             ),
         )
-        whole = PiecewiseRule(*rule, axis, between.nodes, knots)
+        whole = PiecewiseRule(*rule, axis, between.nodes, knots, self.kink_at_ties())
         logs = jnp.stack([stop_gradient(whole).logs(p) for p in stop_gradient(self.members)])
         masses = jnp.exp(logs + stop_gradient(rule.log_weights))
         failed |= ~(jnp.abs(masses.sum(1) - 1) <= tolerance(masses)).all()
@@ -277,10 +307,10 @@ class Partition(NamedTuple):
             log_weights=jnp.where(is_useful, rule.log_weights, -jnp.inf),
             is_outer=rule.is_outer | (~is_knot & (top < -(depth**0.5))),
         )
-        return PiecewiseRule(*rule.unless(failed), axis, between.nodes, knots)
+        return whole._replace(**rule.unless(failed)._asdict())
 
     def _between_counts(self, parts: int) -> Quadrature:
-        """The sum over the run of counts that follows each knot."""
+        """Return a rule that sums over the run of counts after each knot."""
         centres, widths = self.landmarks()
 
         def of_run(first: Array, last: Array) -> Quadrature:
@@ -300,50 +330,64 @@ class Partition(NamedTuple):
         return concatenate(jax.vmap(of_run)(self.knots + 1, lasts))
 
     def _between_reals(
-        self, emphasis: Emphasis | None, parts: int, breaks: Array | None
+        self, log_integrand: LogIntegrand | None, parts: int, breaks: Array | None
     ) -> tuple[Quadrature, Array]:
-        """The quadrature along the line, and whether it has failed to adapt to the `emphasis`."""
+        """Return a quadrature along the axis, and whether it failed to adapt to the integrand."""
         axis, failed = self.axis, jnp.array(False)
         edges = axis.place_of(self.knots)
         panels = ladder(
             self.landmarks(), breaks=edges if breaks is None else jnp.append(edges, breaks)
         )
-        if emphasis is not None:
+        if log_integrand is not None:
 
             def integrand(places: Array) -> Array:
-                logs = (axis.log_density(own, places) for own in self.pieces)
-                return emphasis(axis.offsets_at(places)[0] + axis.origin, *logs)
+                logs = (axis.log_density(part, places) for part in self.pieces)
+                return log_integrand(axis.offsets_at(places)[0] + axis.origin, *logs)
 
             panels, error = refine(panels, frozen(integrand, edges.dtype))
             failed = error >= tolerance(error)  # It is NaN if all the mass lies on the knots.
-        return _following(panels.split(parts).rule(), edges), failed
+        return _moving_with_edges(panels.split(parts).rule(), edges), failed
 
 
-def kink_where_tied(knots: Array) -> Array:
-    """0, with an infinite second derivative along any change that parts two equal knots.
+def _kink_where_equal(arrays: list[Array]) -> Array:
+    """Return 0, with NaN first and infinite second derivatives in the gap of two equal entries.
 
-    An integral has a kink or a jump there, which the nodes of one rule cannot show.
+    A NaN factor would also spoil the changes that keep the two equal. So the gap, which is 0, is
+    multiplied by two huge factors: any change of it overflows to ∞, and ∞ − ∞ is NaN.
     """
-    is_tied = jnp.isfinite(knots[1:]) & (knots[1:] == knots[:-1])
-    gaps = jnp.where(is_tied, jnp.diff(finite_part(knots)), 0)
-    return jnp.sum((float(jnp.finfo(knots.dtype).max) ** 0.75 * gaps) ** 2)
+    values = jnp.concatenate([jnp.ravel(a) for a in arrays])
+    source = np.repeat(np.arange(len(arrays)), [a.size for a in arrays])
+    is_tied = (values[:, None] == values) & jnp.isfinite(values) & ~np.eye(len(values), dtype=bool)
+    gaps = finite_part(values)[:, None] - finite_part(values)
+    huge = float(jnp.finfo(values.dtype).max) ** 0.75
+
+    # A `where` stands between any two huge factors, or XLA would multiply them first: 0 × ∞.
+    def magnified(mask: Array) -> Array:
+        return huge * jnp.where(mask, huge * gaps, 0)
+
+    # Reverse mode cannot know that two limits move together, and a mixture's components usually
+    # share theirs. So within one array only forward mode gives NaN: in reverse, the term that is
+    # subtracted from itself cancels before it is magnified.
+    forward_only, across = magnified(is_tied), is_tied & (source[:, None] != source)
+    first_order = (forward_only - forward_only) + (magnified(across) - magnified(across))
+    return jnp.sum(first_order + jnp.where(is_tied, huge * gaps, 0) ** 2)
 
 
 def no_slope_on_edge(p: Any) -> Array | int:
-    """0, with a NaN derivative in any weight or chance of `p` that is exactly 0.
+    """Return 0, with a NaN derivative in any mixture weight or `probs` of `p` that is exactly 0.
 
     The piece or the atom that such a weight would bring in has no nodes, so its share is unknown.
     """
-    return sum(jnp.where(a == 0, without_slope(a, a == 0), 0).sum() for a in chances_in(p))
+    return sum(jnp.where(a == 0, without_slope(a, a == 0), 0).sum() for a in probabilities_in(p))
 
 
-def is_finite(p: Any) -> bool:
-    """Whether all the values of a distribution are knots."""
+def has_finite_support(p: Any) -> bool:
+    """Return whether `p` has finitely many values, all of which are then knots."""
     return innermost(p).finite_support() is not None
 
 
-def _following(rule: Quadrature, edges: Array) -> Quadrature:
-    """The same rule, whose nodes move with the `edges` on either side of them.
+def _moving_with_edges(rule: Quadrature, edges: Array) -> Quadrature:
+    """Return the same rule, with nodes that move as the `edges` on either side of them do.
 
     An integral then has the right derivatives in a limit of censoring or truncation.
     """

@@ -1,4 +1,4 @@
-"""The Poisson family."""
+"""The Poisson family, with formulas that keep their digits at tiny and at huge rates."""
 
 from typing import Any, ClassVar, Self
 
@@ -16,7 +16,18 @@ from dualflat.numerics.special import count_gap, entropy_gap, log_factorial_gap,
 
 
 class Poisson(ExponentialFamily):
-    """Counts with mean `rate`. F = x, and θ = log rate."""
+    """The Poisson distribution: P(k) = λᵏ exp(−λ) / k! for the counts k = 0, 1, ...
+
+    SciPy's equivalent is `poisson(rate)`. The statistic is F(k) = k, and θ = log λ.
+
+    Args:
+        rate: The mean λ ≥ 0. Its shape is the batch shape.
+
+    Examples:
+        >>> p = dfl.Poisson(2.0)
+        >>> print(f"{p.log_prob(0):.1f}", p.variance)
+        -2.0 2.0
+    """
 
     rate: Array
 
@@ -45,12 +56,15 @@ class Poisson(ExponentialFamily):
         return self.rate[..., None]
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Return dλ / √λ, since the Fisher information is 1 / λ."""
         return (tangent.rate / jnp.sqrt(at_least_tiny(self.rate)),)
 
     def connection(self, v: Self, w: Self) -> Array:
-        return jnp.zeros_like(self.rate)  # The rate is an expectation parameter.
+        """Return the mixture connection, which is 0 as the rate is an expectation parameter."""
+        return jnp.zeros_like(self.rate)
 
     def log_density(self, x: Array) -> Array:
+        """Return −(k log(k/λ) − k + λ) − (log k! − k log k + k), whose two terms stay small."""
         # A count of 0 needs no logarithm, whose higher derivatives overflow at a tiny rate.
         log_rate = safe_log(jnp.where(x == 0, 1, self.rate))
         return -count_gap(x, self.rate, log_rate) - log_factorial_gap(x)
@@ -62,6 +76,7 @@ class Poisson(ExponentialFamily):
         return integrate_entropy(self)
 
     def kl_to(self, other: Self) -> Array:
+        """Return λ log(λ/μ) − λ + μ, where μ is the other's rate."""
         return entropy_gap(self.rate, other.rate, log_ratio(other.rate, self.rate))
 
     def log_base_measure(self, x: Array) -> Array:

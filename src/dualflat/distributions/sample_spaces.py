@@ -1,4 +1,7 @@
-"""The sets that a user's own family can be summed or integrated over."""
+"""The sample spaces of a user's own family: a finite set, an interval, or an unspecified set.
+
+Each can integrate and sample an unnormalised density, or says why it cannot.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -31,19 +34,22 @@ LogKernel = Callable[[Array], Array]
 
 
 class ObservationSpace(ABC):
+    """A set of possible observations. `domain` tests whether a value lies in it."""
+
     event_shape: Shape
     domain: Domain
 
     @abstractmethod
     def rule(self, log_kernel: LogKernel, dtype: jnp.dtype) -> Quadrature:
-        """A rule for integrals against this density. Its weights are NaN if it is not accurate."""
+        """Return a quadrature rule for this density. Its weights are NaN if it is inaccurate."""
 
     @abstractmethod
-    def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array: ...
+    def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
+        """Draw observations from the density, in an array of shape `shape + event_shape`."""
 
 
 class Points(ObservationSpace):
-    """A finite set."""
+    """A finite set of observations, listed along the first axis. Integrals over it are sums."""
 
     def __init__(self, points: Numbers):
         self.points = np.asarray(as_floats({"`points`": points})[0])
@@ -66,7 +72,9 @@ class Points(ObservationSpace):
         return points[draws.choice(key, log_kernel(points), shape)]
 
     def _contains(self, x: Array) -> Array:
-        # Sorted by a projection, the points nearest to that of x are the only candidates.
+        """Return whether each `x` is one of the points, by a binary search."""
+        # The points are sorted by their projection on a generic direction. Only the few whose
+        # projections lie next to that of x are compared with it, which allows for rounding.
         rows = self.points.reshape(len(self.points), -1).astype(x.dtype)
         direction = generic(rows.shape[1:], x.dtype)
         rows = rows[np.argsort(rows @ direction)]
@@ -77,7 +85,7 @@ class Points(ObservationSpace):
 
 
 class Interval(ObservationSpace):
-    """An interval of the real line."""
+    """An interval of the real line, whose ends may be infinite. Its quadrature is adaptive."""
 
     event_shape = ()
 
@@ -95,7 +103,7 @@ class Interval(ObservationSpace):
         return adaptive_rule(log_kernel, self.bounds, dtype)
 
     def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
-        # Choose a panel by its mass, and invert the distribution function within it.
+        """Choose a quadrature panel by its mass, and invert the distribution function within it."""
         panels, accurate = adaptive_panels(log_kernel, self.bounds, dtype)
         integrand = on_line(log_kernel, self.bounds)
         log_masses = panels.log_masses(integrand)

@@ -1,4 +1,8 @@
-"""The von Mises family."""
+"""The von Mises family of angles.
+
+Its formulas use the modified Bessel functions I₀ and I₁. `log_bessel(k, c)` is log I₀(k) − c k,
+and c = 1 keeps it small for a large concentration k.
+"""
 
 import math
 from typing import Any, ClassVar, Self
@@ -21,13 +25,24 @@ from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_of_square,
 _GUESS_CONCENTRATION = InverseTable(
     lambda k: scipy.special.i1e(k) / (scipy.special.i0e(k) - scipy.special.i1e(k))
 )
+"""A table that roughly solves R / (1 − R) = odds for κ, where R = I₁(κ) / I₀(κ)."""
 
 
 class VonMises(ExponentialFamily):
-    """The density ∝ exp(`concentration` cos(x − `loc`)) of an angle in radians.
+    """The von Mises distribution of an angle, with density exp(κ cos(x − μ)) / (2π I₀(κ)).
 
-    F = (cos x, sin x), and θ = concentration (cos loc, sin loc). `mean` and `variance` are
-    circular.
+    SciPy's equivalent is `vonmises(concentration, loc)`. The arguments broadcast to the batch
+    shape. Draws lie in [−π, π]. `mean` is the circular mean μ, and `variance` is the circular
+    variance 1 − E[cos(x − μ)]. The statistics are F = (cos x, sin x), and θ = κ (cos μ, sin μ).
+
+    Args:
+        loc: The mean direction μ, in radians.
+        concentration: The concentration κ ≥ 0. At 0 the distribution is uniform.
+
+    Examples:
+        >>> p = dfl.VonMises(0.0, 2.0)
+        >>> print(f"{p.log_prob(0.0) - p.log_prob(np.pi):.1f}")  # 2κ
+        4.0
     """
 
     loc: Array
@@ -48,7 +63,7 @@ class VonMises(ExponentialFamily):
 
     @property
     def variance(self) -> Array:
-        return _length_and_rest(self.concentration)[1]
+        return _resultant_and_variance(self.concentration)[1]
 
     @property
     def natural(self) -> Array:
@@ -56,12 +71,15 @@ class VonMises(ExponentialFamily):
 
     @property
     def expectation(self) -> Array:
-        length = _length_and_rest(self.concentration)[0]
+        length = _resultant_and_variance(self.concentration)[0]
         return length[..., None] * self.sufficient_statistics(self.loc)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
+        """Scale a tangent by the root of the Fisher metric diag(κ R, dR/dκ), for R = I₁ / I₀."""
         k = self.concentration
-        length, curvature = jax.jvp(lambda k: _length_and_rest(k)[0], (k,), (jnp.ones_like(k),))
+        length, curvature = jax.jvp(
+            lambda k: _resultant_and_variance(k)[0], (k,), (jnp.ones_like(k),)
+        )
         return jnp.sqrt(k * length) * tangent.loc, jnp.sqrt(curvature) * tangent.concentration
 
     def log_density(self, x: Array) -> Array:
@@ -69,14 +87,14 @@ class VonMises(ExponentialFamily):
         return -k * _versine(x - self.loc) - log_bessel(k, 1.0) - LOG_2PI
 
     def landmarks(self) -> Landmarks:
-        # A mode near ±π spills over to the other end of the interval.
+        """Locate the mass for a quadrature. A mode near ±π spills over to the other end."""
         width, bounds = (self.concentration + 4) ** -0.5, (-math.pi, math.pi)
         mode = jnp.clip(wrapped(self.loc), width - math.pi, math.pi - width)
         centres = to_line(bounds, jnp.stack([mode, jnp.copysign(math.pi - width, -mode)]))
         return Landmarks(centres, jnp.minimum(width / jnp.exp(log_stretch(bounds, centres)), 0.5))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        # Rejection from the wrapped Cauchy distribution, arranged so that nothing cancels.
+        """Draw by Best and Fisher's (1979) rejection method, in a form that does not cancel."""
         k = self.concentration
         root = jnp.hypot(2 * k, 1)
 
@@ -92,9 +110,10 @@ class VonMises(ExponentialFamily):
         return LOG_2PI + log_bessel(self.concentration, 1.0) + self.concentration * self.variance
 
     def kl_to(self, other: Self) -> Array:
+        """Return the Bregman divergence of log I₀ in κ, plus a term in the means' angle."""
         k, h = self.concentration, other.concentration
         tilt = (k > 1).astype(k.dtype)  # A linear term changes nothing but the rounding.
-        turning = _length_and_rest(k)[0] * h * _versine(self.loc - other.loc)
+        turning = _resultant_and_variance(k)[0] * h * _versine(self.loc - other.loc)
         return scalar_bregman(lambda x: log_bessel(x, tilt), h, k) + turning
 
     @classmethod
@@ -111,6 +130,7 @@ class VonMises(ExponentialFamily):
         return cls.at_centre_and_spread(eta, 1 - jnp.hypot(*split(eta)))
 
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Return η, and the circular variance 1 − |η|, which η loses for a large κ."""
         return self.expectation, self.variance
 
     @classmethod
@@ -119,33 +139,35 @@ class VonMises(ExponentialFamily):
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        """Return the circular variance of the `centres` about their mean direction."""
         (cosines, sines), (cosine, sine) = split(centres), split(centre)
         turns = jnp.arctan2(sines, cosines) - jnp.arctan2(sine, cosine)
         return average(jnp.hypot(cosines, sines) * _versine(turns), weights)
 
     @classmethod
     def at_centre_and_spread(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        """Solve for the concentration whose mean resultant length is that of `centre`."""
         cosine, sine = split(centre)
         length = jnp.hypot(cosine, sine)
         odds = or_one(length) / poison(spread, spread > (8 * epsilon(length)) ** 2)
         k = invert_power_law(
-            lambda k: jnp.divide(*_length_and_rest(k)), odds, _GUESS_CONCENTRATION(odds)
+            lambda k: jnp.divide(*_resultant_and_variance(k)), odds, _GUESS_CONCENTRATION(odds)
         )
         return cls(jnp.arctan2(sine, cosine), jnp.where(length == 0, 0, k))
 
 
 def wrapped(angle: Array) -> Array:
-    """The same angle, written between −π and π."""
+    """Return the same angle, written between −π and π."""
     return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
 
 
 def _versine(angle: Array) -> Array:
-    """1 − cos(angle)."""
+    """Return 1 − cos(angle), accurately for a small angle."""
     return 2 * jnp.sin(angle / 2) ** 2
 
 
-def _length_and_rest(k: Array) -> tuple[Array, Array]:
-    """The mean resultant length I₁(k)/I₀(k), and 1 less that."""
+def _resultant_and_variance(k: Array) -> tuple[Array, Array]:
+    """Return the mean resultant length R = I₁(k) / I₀(k), and the circular variance 1 − R."""
     tilt = (k > 1).astype(k.dtype)
     tilted = slope(lambda k: log_bessel(k, tilt))(k)
     return tilted + tilt, (1 - tilt) - tilted

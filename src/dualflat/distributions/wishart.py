@@ -1,4 +1,8 @@
-"""The Wishart family."""
+"""The Wishart family of positive definite matrices.
+
+To keep their digits at a large df, the formulas use `log_multigamma_gap`, which is the multivariate
+log Γ without its leading terms, and `log_det_gap(A, B)` = tr(B⁻¹A) − d − log det(B⁻¹A).
+"""
 
 import math
 from functools import partial
@@ -30,10 +34,21 @@ from dualflat.numerics.special import edge_limit, log_gamma_gap, log_ratio, scal
 
 
 class Wishart(ExponentialFamily):
-    """Positive definite matrices with mean `df` `scale`. The density is over the lower triangle.
+    """The Wishart distribution, with density ∝ det(X)^((ν − d − 1)/2) exp(−½ tr(V⁻¹ X)).
 
-    F is log det X, followed by the lower triangle of X, row by row. θ is df/2, followed by the
-    lower triangle of −scale⁻¹ with its diagonal halved.
+    An observation X is a positive definite d × d matrix, and the density is that of its lower
+    triangle. SciPy's equivalent is `wishart(df, scale)`. The statistics F are log det X, followed
+    by the lower triangle of X, row by row. θ is ν/2, followed by the lower triangle of −V⁻¹ with
+    its diagonal halved.
+
+    Args:
+        df: The degrees of freedom ν > d − 1. It broadcasts against the batch.
+        scale: The positive definite V, of shape `batch_shape + (d, d)`. The mean is ν V.
+
+    Examples:
+        >>> p = dfl.Wishart(3.0, [[2.0, 1.0], [1.0, 1.0]])
+        >>> p.mean.tolist()
+        [[6.0, 3.0], [3.0, 3.0]]
     """
 
     df: Array
@@ -71,7 +86,7 @@ class Wishart(ExponentialFamily):
         return with_first(log_det(mean) - spread, pack(mean))
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        # The mean and the degrees of freedom are orthogonal.
+        """Return a tangent's Fisher lengths along the mean and along df, which are orthogonal."""
         growth = whiten_matrix(jnp.linalg.cholesky(self.scale), tangent.scale)
         growth += (tangent.df / self.df)[..., None, None] * identity_like(growth)
         curvature = slope(slope(self._gap))(self.excess)
@@ -79,16 +94,19 @@ class Wishart(ExponentialFamily):
 
     @property
     def size(self) -> int:
+        """The number d of rows of an observation."""
         return self.scale.shape[-1]
 
     @property
     def excess(self) -> Array:
+        """Half the amount by which df exceeds its lower bound d − 1."""
         return (self.df - (self.size - 1)) / 2
 
     def _gap(self, excess: Array) -> Array:
         return log_multigamma_gap(excess, self.size)
 
     def log_density(self, x: Array) -> Array:
+        """Return the log-density. At a singular matrix it is the limit from the definite ones."""
         half = self.df / 2
         size = self.size
         gap = self._gap(self.excess)
@@ -101,7 +119,7 @@ class Wishart(ExponentialFamily):
         return jnp.where(is_singular, limit, inside) - gap
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        # Bartlett's decomposition.
+        """Draw by Bartlett's decomposition."""
         on, below = jax.random.split(key)
         halves = (self.df[..., None] - jnp.arange(self.size, dtype=self.dtype)) / 2
         logs = draws.log_unit_gamma(on, halves, (*shape, self.size))
@@ -117,6 +135,7 @@ class Wishart(ExponentialFamily):
         return self._gap(self.excess) + self.df / 2 * spread + of_carrier
 
     def kl_to(self, other: Self) -> Array:
+        """Return KL as one term in the two mean matrices, and one in the two degrees of freedom."""
         m, n = self.df[..., None, None], other.df[..., None, None]
         close = m * (self.scale - other.scale) + (m - n) * other.scale
         difference = jnp.where(m < 2 * n, close, self.mean - other.mean)
@@ -145,6 +164,7 @@ class Wishart(ExponentialFamily):
         return cls.at_centre_and_spread(mean, log_det(mean) - eta[..., 0])
 
     def centre_and_spread(self) -> tuple[Array, Array]:
+        """Return E[X], and the spread log det E[X] − E[log det X], which determines df."""
         return self.mean, -slope(self._gap)(self.excess)
 
     @classmethod
@@ -153,10 +173,12 @@ class Wishart(ExponentialFamily):
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
+        """Return log det(mean of the centres) − mean of their log det, without cancellation."""
         return average(log_det_gap(centres, centre), weights)
 
     @classmethod
     def at_centre_and_spread(cls, centre: Array, spread: Any, **_: Any) -> Self:
+        """Solve for the df that has this `spread`, and the scale that gives the mean `centre`."""
         size = centre.shape[-1]
         gap = partial(log_multigamma_gap, size=size)
         df = 2 * invert_power_law(lambda e: -slope(gap)(e), spread, size / spread) + (size - 1)
@@ -164,7 +186,7 @@ class Wishart(ExponentialFamily):
 
 
 def log_multigamma_gap(excess: Array, size: int) -> Array:
-    """log Γ_size(x) − size (x log x − x), at x = excess + (size − 1)/2."""
+    """Return log Γ_d(x) − d (x log x − x) for d = `size`, at x = `excess` + (d − 1)/2."""
     shifts = jnp.arange(size, dtype=excess.dtype) / 2
     x, y = excess[..., None] + (size - 1) / 2, excess[..., None] + shifts[::-1]
     terms = log_gamma_gap(y) + y * log_ratio(y, x, -shifts) + shifts * (1 - jnp.log(x))

@@ -1,4 +1,8 @@
-"""A univariate distribution with more zeros than its base gives, or fewer."""
+"""Zero-inflated (Lambert, 1992) and hurdle (Mullahy, 1986) distributions.
+
+In both, a Bernoulli trial gives a *structural* zero, or else a draw from a base distribution. A
+zero-inflated one keeps all the base's draws, and a hurdle keeps only those that are not 0.
+"""
 
 from dataclasses import replace
 from typing import Any, Self, cast
@@ -28,7 +32,7 @@ from dualflat.distributions.modified import (
     scaled,
 )
 from dualflat.distributions.pieces import Pieces, pieces_of
-from dualflat.distributions.validity import held_where
+from dualflat.distributions.validity import stop_gradient_where
 from dualflat.numerics.arrays import Numbers
 from dualflat.numerics.domains import Domain
 from dualflat.numerics.linalg import finite_part, leading
@@ -37,6 +41,8 @@ from dualflat.numerics.tails import log_complement, log_sum
 
 
 class _WithZeros(Modified):
+    """The base of both classes: a mixture of an atom at 0 and the base's draws that are kept."""
+
     gate: Bernoulli
     """The trial whose success is a structural zero."""
 
@@ -54,12 +60,12 @@ class _WithZeros(Modified):
 
     @property
     def support(self) -> Domain:
-        own = self.base.closed_support
+        support = self.base.closed_support
         low, high = ends(self.base)
         return replace(
-            own,
-            description=f"0 or {own.description}",
-            contains=lambda x: own.contains(x) | (x == 0),
+            support,
+            description=f"0 or {support.description}",
+            contains=lambda x: support.contains(x) | (x == 0),
             bounds=(jnp.minimum(low, 0), jnp.maximum(high, 0)),
             is_periodic=False,
         )
@@ -74,103 +80,122 @@ class _WithZeros(Modified):
 
     @property
     def _has_closed_moments(self) -> bool:
-        return not self.base.support.is_periodic  # An angle's own moments are circular ones.
+        return not self.base.support.is_periodic  # An angle's moments are circular ones.
 
     def _closed_moment(self, order: int) -> Array:
+        """Return the mean for `order` 1, or the variance for 2, from those of the base."""
         # Zeros add nothing to E[x] or to E[x²], so both are the base's times one factor.
-        log_factor = self.gate._log_chances()[1] - self._log_kept()
+        log_factor = self.gate._log_probabilities()[1] - self._log_kept()
         factor, mean = jnp.exp(log_factor), self.base.mean
         if order == 1:
             return factor * mean
         return factor * (self.base.variance - jnp.expm1(log_factor) * finite_part(mean) ** 2)
 
     def _at(self, x: Array, of_base: Pointwise) -> Array:
-        structural, other = self.gate._log_chances()
+        """Return log P(X = 0) at 0, and elsewhere the base's value, scaled by its share."""
+        structural, other = self.gate._log_probabilities()
         is_zero = jnp.broadcast_to(x == 0, jnp.broadcast_shapes(x.shape, self.batch_shape))
         base = self.base
         if not base.support.is_discrete:  # A density can have a pole at 0.
-            base, x = held_where(is_zero, base), held_where(is_zero, x + jnp.zeros_like(other))
+            base, x = (
+                stop_gradient_where(is_zero, base),
+                stop_gradient_where(is_zero, x + jnp.zeros_like(other)),
+            )
         drawn = other + self._log_kept_zero()
         at_zero = log_sum(jnp.stack([structural, drawn]))
         if (probs := self.gate.parameters.get("probs")) is not None:
-            # A chance of 0 has no logarithm, so it keeps its derivative only as a factor.
+            # A probability of 0 has no logarithm, so its derivative is restored by this term.
             is_edge = (probs == 0) & (drawn > np.log(jnp.finfo(self.dtype).tiny))
             at_zero += jnp.log1p(
                 jnp.where(is_edge, probs, 0) / jnp.exp(jnp.where(is_edge, drawn, 0))
             )
         return jnp.where(is_zero, at_zero, other + of_base(base, x) - self._log_kept())
 
-    def own_chances(self, cuts: Cuts) -> Array:
-        structural, other = self.gate._log_chances()
+    def log_cells_from_parts(self, cuts: Cuts) -> Array:
+        """Return the log-probabilities of the intervals that `cuts` make. One holds the zeros."""
+        structural, other = self.gate._log_probabilities()
         zeros = jnp.where(cuts.cell_of(0), structural, -jnp.inf)
-        return log_sum(jnp.stack([zeros, other + self._kept_chances(cuts)]))
+        return log_sum(jnp.stack([zeros, other + self._kept_cells(cuts)]))
 
-    def own_masses(self, cuts: Cuts) -> Quadrature:
-        structural, other = self.gate._log_chances()
+    def masses_from_parts(self, cuts: Cuts) -> Quadrature:
+        """Return the kept draws' quadrature rule between two `cuts`, and any atom at 0."""
+        structural, other = self.gate._log_probabilities()
         kept = scaled(self._kept_masses(cuts), other - self._log_kept())
         return concatenate(kept, atoms_between(jnp.zeros(1, self.dtype), structural, cuts))
 
-    def own_pieces(self) -> Pieces:
-        log_factor = self.gate._log_chances()[1] - self._log_kept()
+    def pieces_from_parts(self) -> Pieces:
+        log_factor = self.gate._log_probabilities()[1] - self._log_kept()
         return pieces_of(self.base).scaled(log_factor).with_zero()
 
     def rough(self) -> Distribution:
-        return cast(Any, _KnownZeros)(self.base.rough(), **self.gate.parameters)
-
-    # The rest describes the draws of the base that are kept. Here that is all of them.
+        """Return a stand-in whose metric needs no quadrature, for the steps of a fit."""
+        return cast(Any, _LabelledZeros)(self.base.rough(), **self.gate.parameters)
 
     def _log_kept(self) -> Array:
+        """Return the log-probability that a draw of the base is kept. By default all are."""
         return jnp.zeros(self.batch_shape, self.dtype)
 
     def _log_kept_zero(self) -> Array:
+        """Return the log-probability that a kept draw is 0."""
         return log_atom(self.base, jnp.zeros(self.batch_shape, self.dtype))
 
-    def _kept_chances(self, cuts: Cuts) -> Array:
+    def _kept_cells(self, cuts: Cuts) -> Array:
+        """Return the log-probabilities that a kept draw lies in each cell that `cuts` make."""
         return log_chances(self.base, cuts)
 
     def _kept_masses(self, cuts: Cuts) -> Quadrature:
+        """Return the base's quadrature rule between two `cuts`, for the draws that are kept."""
         return masses_between(self.base, cuts)
 
 
 class ZeroInflated(_WithZeros):
-    """0 with the chance `probs` = sigmoid(`logits`), and otherwise a draw from `base`.
+    """A zero-inflated distribution: 0 with probability π, and otherwise a draw from `base`.
 
-    ```python
-    dfl.ZeroInflated(dfl.NegativeBinomial(3.0, 2.0), logits=-1.0).log_prob(0)
-    ```
+    So P(0) = π + (1 − π) P_base(0), and any other value has (1 − π) times its density under the
+    base. Give exactly one of `probs` and `logits`. SciPy has no equivalent.
 
     Args:
-        base: A univariate distribution, which may itself be modified or a mixture.
-        probs: The chance of a structural zero. It broadcasts against the batch.
-        logits: The log-odds of that chance, in place of `probs`.
+        base: A univariate distribution, which may be censored, truncated, inflated or a mixture.
+        probs: The probability π of a structural zero. It broadcasts against the batch.
+        logits: The log-odds log(π / (1 − π)).
 
     Raises:
         DomainError: If `probs` lies outside [0, 1].
         TypeError: If `base` is not univariate, or not exactly one of `probs` and `logits` is given.
+
+    Examples:
+        >>> p = dfl.ZeroInflated(dfl.Geometric(0.5), 0.2)
+        >>> print(np.exp(p.log_prob([0, 1])))  # 0.2 + 0.8 × ½, and 0.8 × ¼
+        [0.6 0.2]
     """
 
 
 class Hurdle(_WithZeros):
-    """0 with the chance `probs` = sigmoid(`logits`), and otherwise a nonzero draw from `base`.
+    """A hurdle distribution: 0 with probability π, and otherwise a nonzero draw from `base`.
 
-    ```python
-    dfl.Hurdle(dfl.Poisson(3.0), 0.25).log_prob(0)  # log 0.25
-    ```
+    So P(0) = π, and any other value has (1 − π) / (1 − P_base(0)) times its density under the
+    base. Give exactly one of `probs` and `logits`. SciPy has no equivalent.
 
     Args:
-        base: A univariate distribution, which may itself be modified or a mixture.
-        probs: The chance of a zero. It broadcasts against the batch.
-        logits: The log-odds of that chance, in place of `probs`.
+        base: A univariate distribution, which may be censored, truncated, inflated or a mixture.
+        probs: The probability π of a zero. It broadcasts against the batch.
+        logits: The log-odds log(π / (1 − π)).
 
     Raises:
         DomainError: If `probs` lies outside [0, 1], or `base` is always 0.
         TypeError: If `base` is not univariate, or not exactly one of `probs` and `logits` is given.
+
+    Examples:
+        >>> p = dfl.Hurdle(dfl.Geometric(0.5), 0.2)
+        >>> print(np.exp(p.log_prob([0, 1])))  # 0.2, and 0.8 × ¼ / ½
+        [0.2 0.4]
     """
 
     def __check_init__(self) -> None:
         check_condition(self, Hurdle._log_nonzero, "nonzero")
 
     def _log_nonzero(self) -> Array:
+        """Return the log-probability that a draw of the base is not 0."""
         zero = jnp.zeros(self.batch_shape, self.dtype)
         if not is_composite(self.base):
             return log_complement(log_atom(self.base, zero))
@@ -183,7 +208,8 @@ class Hurdle(_WithZeros):
     def _log_kept_zero(self) -> Array:
         return jnp.full(self.batch_shape, -jnp.inf, self.dtype)
 
-    def _kept_chances(self, cuts: Cuts) -> Array:
+    def _kept_cells(self, cuts: Cuts) -> Array:
+        """Add up the base's probabilities on each side of 0 within each cell, and renormalise."""
         negative, positive = _on_each_side_of_zero(cuts)
         zero = jnp.zeros((), self.dtype)
         around = Cuts.join(negative, Cuts.around(zero, zero, cuts.shape), positive)
@@ -197,20 +223,20 @@ class Hurdle(_WithZeros):
 
 
 def _on_each_side_of_zero(cuts: Cuts) -> tuple[Cuts, Cuts]:
-    """The cuts clamped to the negative numbers, and to the positive ones."""
+    """Return the cuts clamped to the negative numbers, and those clamped to the positive ones."""
     return cuts.at_most(0, is_after=False), cuts.at_least(0, is_after=True)
 
 
-class _KnownZeros(_WithZeros):
-    """An inflated distribution with the metric that it would have if its zeros were labelled."""
+class _LabelledZeros(_WithZeros):
+    """A stand-in with the Fisher metric that it would have if structural zeros were labelled."""
 
     def whiten(self, tangent: Self) -> Any:
-        root = jnp.exp(self.gate._log_chances()[1] / 2)
+        root = jnp.exp(self.gate._log_probabilities()[1] / 2)
         parts = (part * leading(root, part) for part in self.base.whiten(tangent.base))
         return *self.gate.whiten(tangent.gate), *parts
 
     def connection(self, v: Self, w: Self) -> Array:
-        kept, change = jax.jvp(lambda gate: gate._chances()[1], (self.gate,), (v.gate,))
-        own = self.base.connection(v.base, w.base)
+        kept, change = jax.jvp(lambda gate: gate._probabilities()[1], (self.gate,), (v.gate,))
+        within = self.base.connection(v.base, w.base)
         across = self.base.inner(v.base, w.base)
-        return self.gate.connection(v.gate, w.gate) + kept * own + 2 * change * across
+        return self.gate.connection(v.gate, w.gate) + kept * within + 2 * change * across

@@ -1,4 +1,4 @@
-"""Divergences: functions `(p, q) -> scalar` that vanish where their arguments are equal."""
+"""Divergences: functions of two distributions or two points, which are 0 where those are equal."""
 
 from dualflat.distributions import kl
 from dualflat.divergences.f_divergences import (

@@ -1,7 +1,11 @@
-"""The distribution function of a continuous member and its inverse, from one table of masses.
+"""A tabulated distribution function and its inverse, for optimal transport on the line.
 
-Points lie on the line that `onto` maps to the support. A mass is that of the nearer tail, which
-keeps its digits. Everything can be differentiated in the parameters, to any order.
+Transport needs thousands of quantiles of one member. So its mass is integrated once, panel by
+panel, and each quantile is then found within its panel by Newton's method.
+
+The table is in the unconstrained variable s, which is x, log x or logit x according to the support.
+A probability is always that of the nearer tail, which keeps its digits. Everything can be
+differentiated in the parameters, to any order.
 """
 
 from functools import partial
@@ -31,11 +35,12 @@ from dualflat.numerics.quadrature import (
     tolerance,
 )
 
-_NEWTON_STEPS = 20  # After these, bisection alone is sure to finish.
-_MAX_STEPS = 80
+_NEWTON_STEPS = 20  # Newton's method is quicker, but may cycle. Only bisection is used after these.
+_MAX_STEPS = 80  # This leaves bisection enough halvings for the digits of float64.
 
 
 def check_on_line(family: type[Distribution], support: Domain) -> None:
+    """Raise `TypeError` unless the family is univariate, continuous and not one of angles."""
     if issubclass(family, VonMises):
         raise TypeError("Transport on a circle is not supported.")
     if support.bounds is None or support.is_discrete:
@@ -45,19 +50,22 @@ def check_on_line(family: type[Distribution], support: Domain) -> None:
 
 
 def least_tail(like: Any) -> float:
-    """The mass beyond which an integral is cut off. Its cube does not underflow."""
+    """Return the tail probability at which integrals are cut off. Its cube does not underflow."""
     return float(jnp.finfo(like.dtype).tiny) ** (1 / 3)
 
 
 class LineDensity(eqx.Module):
-    """Close to an end of the support, where a formula's derivatives would overflow or its argument
-    round to the end, the density goes on as a power of the distance."""
+    """One member's log-density of the unconstrained variable s, which is safe to differentiate.
+
+    Close to an end of the support, a formula's derivatives would overflow, or its argument would
+    round to the end. There the density is continued as a power of the distance from that end.
+    """
 
     p: Distribution
     log_normaliser: Array
     mode: Array
     cuts: Array
-    """Where that begins, on each side. They are infinite where the support has no end."""
+    """The s below and above which it is continued. They are infinite on a side that has no end."""
 
     def __init__(self, p: Distribution, mode: Array):
         self.p, self.log_normaliser, self.mode = p, _log_normaliser(p), mode
@@ -77,15 +85,16 @@ class LineDensity(eqx.Module):
 
     @property
     def is_reversed(self) -> Array:
-        """Whether the line runs down the support, as it does on one with only an upper end."""
+        """Whether x falls as s grows, as it does on a support with only an upper end."""
         return runs_downwards(self.bounds)
 
     def image(self, s: Array) -> Array:
+        """Map s to the observation x."""
         return s if self.is_unbounded else onto(self.bounds, s)[0]
 
     @lazy_jit
     def __call__(self, s: Array) -> Array:
-        """The logarithm. Where the density underflows it is −∞, with no NaN in its derivatives."""
+        """Return the log-density. It is −∞ where the density underflows, with no NaN derivative."""
         return _log_density(self, s)
 
     @property
@@ -94,6 +103,7 @@ class LineDensity(eqx.Module):
 
     @lazy_jit
     def formula(self, s: Array) -> Array:
+        """Return the log-density, continued linearly in s beyond the `cuts`."""
         if self.is_unbounded:
             return _log_kernel(self.p, s) - self.log_normaliser
         is_below, is_above = s < self.cuts[0], s > self.cuts[1]
@@ -102,17 +112,18 @@ class LineDensity(eqx.Module):
         is_needed = jnp.stack([is_below.any(), is_above.any()])
         beside = jnp.where(is_needed, self.cuts + inwards, self.mode)
         logs = on_line(partial(_log_kernel, self.p), self.bounds)(jnp.append(inside, beside))
-        own = logs[:-2].reshape(s.shape)
-        fall = jnp.where(is_below, logs[-2], jnp.where(is_above, logs[-1], own)) - own
-        return own - fall * jnp.where(is_below, inside - s, s - inside) - self.log_normaliser
+        at_inside = logs[:-2].reshape(s.shape)
+        fall = jnp.where(is_below, logs[-2], jnp.where(is_above, logs[-1], at_inside)) - at_inside
+        return at_inside - fall * jnp.where(is_below, inside - s, s - inside) - self.log_normaliser
 
 
 def _log_normaliser(p: Distribution) -> Array:
-    """A family of the user's integrates for it, so it is kept out of the loops."""
+    """Return the log-partition of a user's family, an integral that is kept out of loops, or 0."""
     return p.psi._value(p.theta) if isinstance(p, DerivedFamily) else jnp.zeros((), p.dtype)
 
 
 def _log_kernel(p: Distribution, x: Array) -> Array:
+    """Return the log-density of x, without the term of `_log_normaliser`."""
     if isinstance(p, DerivedFamily):
         return jnp.sum(p.sufficient_statistics(x) * p.theta, -1) + p.log_base_measure(x)
     return p.log_density(x)
@@ -128,34 +139,38 @@ def _log_density(density: LineDensity, s: Array) -> Array:
 def _log_density_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     logs = _log_density(*primals)
 
-    def harmless(density: LineDensity, s: Array) -> Array:
+    def where_positive(density: LineDensity, s: Array) -> Array:
         safe = jnp.where(logs > -jnp.inf, s, density.mode)
         return jnp.where(logs > -jnp.inf, density.formula(safe), 0)
 
-    return logs, jax.jvp(harmless, primals, tangents)[1]
+    return logs, jax.jvp(where_positive, primals, tangents)[1]
 
 
 class Cumulative(eqx.Module):
+    """One member's distribution function, tabulated at the edges of a quadrature's panels."""
+
     density: LineDensity
     panels: Panels
     """The panels of the quadrature, in order."""
     below: Array
+    """The probability below each panel."""
     above: Array
-    """The masses on each side of each panel."""
+    """The probability above each panel."""
     total: Array
 
     @property
     def is_complete(self) -> Array:
+        """Whether the panels hold all the mass."""
         return jnp.abs(self.total - 1) < tolerance(self.total)
 
     def locate(self, s: Array) -> tuple[Array, Array]:
-        """The panel of each point, and whether the upper tail is the nearer there."""
+        """Return the panel of each point, and whether the upper tail is the smaller one there."""
         cell = jnp.searchsorted(_edge(self.panels, 0), s, side="right").clip(1) - 1
         return cell, self.below[cell] > self.above[cell]
 
     @lazy_jit
     def tail(self, s: Array, cell: Array, is_upper: Array) -> Array:
-        """The mass on one side of s, which lies in the panel `cell`."""
+        """Return the probability above `s` if `is_upper`, or else below. `cell` is its panel."""
         panel = jax.tree.map(lambda a: a[cell], self.panels)
         cut = jnp.arcsinh((s - panel.centres) / panel.widths)
         low, high = jnp.where(is_upper, cut, panel.low), jnp.where(is_upper, panel.high, cut)
@@ -163,20 +178,17 @@ class Cumulative(eqx.Module):
         return part + jnp.where(is_upper, self.above[cell], self.below[cell])
 
     def quantile(self, mass: Array, is_upper: Array) -> Array:
-        """The point of the support that has `mass` on one side."""
+        """Return the x that has the probability `mass` above it if `is_upper`, or else below it."""
         return self.density.image(self.invert(mass, is_upper))
 
     def invert(self, mass: Array, is_upper: Array) -> Array:
-        """Return the quantile on the real line. `is_upper` names the tail in the support."""
+        """Return `quantile` as a value of s. `is_upper` still refers to the order of x."""
         return _root(self, mass, is_upper ^ self.density.is_reversed)[0]
 
 
 @lazy_jit
 def tabulate(p: Distribution, like: Cumulative | None = None) -> Cumulative:
-    """Tabulate one member's distribution function.
-
-    An earlier table of it spares the search for panels.
-    """
+    """Tabulate one member's distribution function, on the panels of the table `like` if given."""
     if like is None:
         mode, panels = _panels_for(jax.lax.stop_gradient(p))
     else:
@@ -190,10 +202,11 @@ def tabulate(p: Distribution, like: Cumulative | None = None) -> Cumulative:
 
 @lazy_jit
 def _panels_for(p: Distribution) -> tuple[Array, Panels]:
+    """Return a mode of s, and panels in increasing order that resolve the density."""
     landmarks = _landmarks(p)
     mode = jnp.ravel(landmarks.centres)[0]
     panels = refine(ladder(landmarks), LineDensity(p, mode))[0]
-    # Places that are not in use have no width. They become empty panels after the last.
+    # Unused slots of the array of panels have no width. They become empty panels after the last.
     is_used = panels.high > panels.low
     order = jnp.argsort(jnp.where(is_used, _edge(panels, 0), jnp.inf))
     panels = jax.tree.map(lambda a: a[order], panels)
@@ -202,7 +215,7 @@ def _panels_for(p: Distribution) -> tuple[Array, Panels]:
 
 
 def _landmarks(p: Distribution) -> Landmarks:
-    """A family of the user's is searched without its normaliser, which is an integral."""
+    """Locate the mass. A user's family is searched without its normaliser, which is an integral."""
     if isinstance(p, DerivedFamily) and p.support.bounds is not None:
         kernel = on_line(partial(_log_kernel, p), p.support.bounds)
         return find_modes(kernel, p.dtype)[0].heaviest(6)
@@ -210,16 +223,18 @@ def _landmarks(p: Distribution) -> Landmarks:
 
 
 def _edge(panels: Panels, fraction: int) -> Array:
+    """Return each panel's lower edge for `fraction` 0, or its upper edge for 1."""
     return panels.position(jnp.full_like(panels.low, fraction))
 
 
 def _masses(density: LineDensity, panels: Panels) -> Array:
+    """Return the probability of each panel."""
     return jnp.sum(jnp.exp(density(panels.position(panels.fractions()))) * panels.weights(), 0)
 
 
 @jax.custom_jvp
 def _root(table: Cumulative, mass: Array, is_upper: Array) -> tuple[Array, Array]:
-    """The point and its panel, by Newton's method on the tail's logarithm within a bracket."""
+    """Return the s whose tail is `mass`, and its panel, by bracketed Newton steps on log(tail)."""
     from_below = jnp.searchsorted(table.below, mass).clip(1) - 1
     cell = jnp.where(is_upper, jnp.searchsorted(-table.above, -mass), from_below)
     start, end = (_edge(table.panels, fraction)[cell] for fraction in (0, 1))
@@ -242,6 +257,7 @@ def _root(table: Cumulative, mass: Array, is_upper: Array) -> tuple[Array, Array
 
 @_root.defjvp
 def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """Differentiate the root implicitly: it moves by the change of its tail over the density."""
     table, _, is_upper = primals
     s, cell = _root(*primals)
     gain = jax.jvp(lambda table: table.tail(s, cell, is_upper), (table,), tangents[:1])[1]
@@ -250,7 +266,7 @@ def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
 
 
 def per_density(mass: Array, log_density: Array, power: float = 1) -> Array:
-    """Divided by a power of the density, in such a way that no derivative overflows."""
+    """Divide `mass` by a power of the density, in such a way that no derivative overflows."""
     logs = power * jnp.where(log_density > -jnp.inf, log_density, 0)
     unit = jax.lax.stop_gradient(logs)
     return mass * jnp.exp(-unit) * jnp.exp(unit - logs)

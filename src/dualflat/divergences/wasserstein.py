@@ -1,4 +1,8 @@
-"""The squared 2-Wasserstein distance, on the line and between normal distributions."""
+"""The squared 2-Wasserstein distance, on the real line and between normal distributions.
+
+On the line, the optimal coupling matches quantiles. Between multivariate normals, the distance is
+that of the means, plus the Bures distance of the covariances.
+"""
 
 from typing import Any, NamedTuple
 
@@ -21,12 +25,28 @@ from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.quadrature import Quadrature, refine, tolerance
 
 _COUNTS = 2**14
+"""The number of counts that are summed. More would allow wider distributions, at more cost."""
 
 
 def wasserstein_squared(p: Distribution, q: Distribution) -> Array:
-    """The least E‖x − y‖² over couplings of p and q, broadcast over batch axes.
+    """Return the squared 2-Wasserstein distance: the least E‖x − y‖² over couplings of p and q.
 
-    Both are multivariate normal, or both univariate: continuous, or on counts below 16,384.
+    Args:
+        p: A multivariate normal, a continuous univariate distribution, or one on counts below
+            16,384.
+        q: A distribution of the same one of those three kinds.
+
+    Returns:
+        An array whose shape is the two batch shapes, broadcast.
+
+    Raises:
+        TypeError: For any other pair, and for angles.
+        ConvergenceError: If the integral does not converge, as for an infinite variance.
+
+    Examples:
+        >>> p, q = dfl.Normal(0.0, 1.0), dfl.Normal(3.0, 5.0)
+        >>> print(dfl.divergences.wasserstein_squared(p, q))  # 3² + (5 − 1)²
+        25.0
     """
     p, q = in_common_family(p, q)
     return computed(_wasserstein(p, q), "The transport cost", p, q)
@@ -35,6 +55,7 @@ def wasserstein_squared(p: Distribution, q: Distribution) -> Array:
 @lazy_jit
 @marked(Mark.OWN_INDICES)
 def _wasserstein(p: Distribution, q: Distribution) -> Array:
+    """Choose the method that suits the two families, and apply it to each pair of members."""
     p, q = broadcast_pair(p, q)
     method: Any
     if isinstance(p, Normal) and isinstance(q, Normal):
@@ -56,7 +77,7 @@ def _between_normals(p: Normal, q: Normal) -> Array:
 
 
 def _bures(p: MultivariateNormal, q: MultivariateNormal) -> Array:
-    """The least ‖A − B U‖² over rotations U, for roots A and B of the covariances."""
+    """Return ‖Δ loc‖² + min ‖A − B U‖² over rotations U, for roots A, B of the covariances."""
     a, b = jnp.linalg.cholesky(p.covariance), jnp.linalg.cholesky(q.covariance)
 
     def towards_rotation(x: Array, _: None) -> tuple[Array, None]:
@@ -70,6 +91,7 @@ def _bures(p: MultivariateNormal, q: MultivariateNormal) -> Array:
 
 
 def _on_counts(p: Distribution, q: Distribution) -> Array:
+    """Sum the squared difference of the two quantile functions, which are step functions."""
     counts = jnp.arange(_COUNTS, dtype=p.dtype)
     masses = jnp.exp(jnp.stack([log_density(r, counts) for r in (p, q)]))
     above = jax.lax.cumsum(masses, axis=1, reverse=True)  # Small in the tail, where x is large.
@@ -80,14 +102,14 @@ def _on_counts(p: Distribution, q: Distribution) -> Array:
 
 
 def _on_line(p: Distribution, q: Distribution) -> Array:
-    """E_p (x − T(x))² for the increasing map T that takes p to q."""
+    """Integrate E_p (x − T(x))², for the increasing map T that takes `p` to `q`."""
     if isinstance(q, Mixture) and not isinstance(p, Mixture):
-        p, q = q, p  # T jumps across the gaps in q, but is only level across those in p.
+        p, q = q, p  # T jumps across the gaps in q, but is merely flat across those in p.
     source, target = tabulate(p), tabulate(q)
     fixed = jax.lax.stop_gradient((source, target))
     eps = epsilon(source.total)
 
-    def emphasis(s: Array) -> Array:
+    def log_integrand(s: Array) -> Array:
         # A floor keeps the rule from chasing the rounding of a cost that is nearly 0.
         moves = _couple(*fixed, s)
         centre = fixed[0].density.image(fixed[0].density.mode)
@@ -95,7 +117,7 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
         return moves.log_density + jnp.log((moves.start - moves.end) ** 2 + floor)
 
     may_have_gaps = isinstance(q, Mixture | DerivedFamily)
-    panels, error = refine(fixed[0].panels, emphasis, 128 if may_have_gaps else 32)
+    panels, error = refine(fixed[0].panels, log_integrand, 128 if may_have_gaps else 32)
     rule = panels.flat_rule()
     moves = _couple(source, target, rule.nodes)
     terms = jnp.exp(moves.log_density + rule.log_weights) * (moves.start - moves.end) ** 2
@@ -107,17 +129,21 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
 
 
 class _Moves(NamedTuple):
+    """The transport map at the nodes of a quadrature: mass moves from `start` to `end`."""
+
     log_density: Array
-    """The source's log-density, on its line. It is −∞ in the tails that are left out."""
+    """The source's log-density of its unconstrained variable, or −∞ in the tails left out."""
     tail: Array
+    """The probability of the nearer tail, which the start and the end share."""
     start: Array
     end: Array
     place: Array
-    """Where each move ends, on the target's line."""
+    """The end of each move, in the target's unconstrained variable."""
 
 
 @lazy_jit
 def _couple(source: Cumulative, target: Cumulative, s: Array) -> _Moves:
+    """Match the source's points `s` with the target's points of the same cumulative probability."""
     logs = source.density(s)
     cell, is_upper = source.locate(s)
     tail = source.tail(s, cell, is_upper)
@@ -130,10 +156,13 @@ def _couple(source: Cumulative, target: Cumulative, s: Array) -> _Moves:
 
 
 def _covers(target: Cumulative, moves: _Moves, rule: Quadrature) -> Array:
-    """Whether the ends sample all of the target's line. A slope needs even its empty stretches."""
-    own = target.panels.flat_rule()
-    tail = target.tail(own.nodes, *target.locate(own.nodes))
-    exact = jnp.sum(tail * (1 - tail) * jnp.exp(own.log_weights))
+    """Return whether the ends of the moves sample all of the target's range, gaps included.
+
+    The derivative of the cost needs that. It is tested on ∫ F (1 − F), computed in two ways.
+    """
+    target_rule = target.panels.flat_rule()
+    tail = target.tail(target_rule.nodes, *target.locate(target_rule.nodes))
+    exact = jnp.sum(tail * (1 - tail) * jnp.exp(target_rule.log_weights))
     widths = jnp.exp(moves.log_density + rule.log_weights - target.density(moves.place))
-    found = jnp.nansum(moves.tail * (1 - moves.tail) * widths)
-    return jnp.abs(found - exact) < epsilon(exact) ** 0.25 * exact
+    from_moves = jnp.nansum(moves.tail * (1 - moves.tail) * widths)
+    return jnp.abs(from_moves - exact) < epsilon(exact) ** 0.25 * exact

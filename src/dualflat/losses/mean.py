@@ -1,4 +1,7 @@
-"""Bregman's losses, which are those that a mean minimises (Savage, 1971)."""
+"""Bregman losses, which are the losses that the mean minimises (Savage, 1971).
+
+Fitting with one is quasi-likelihood estimation, with a variance function proportional to 1/ψ″.
+"""
 
 from collections.abc import Callable
 
@@ -15,16 +18,25 @@ from dualflat.potentials.base import FunctionPotential, Potential
 
 
 def bregman(psi: Potential | Callable[[Array], Array]) -> ScoringRule:
-    """ψ(y) − ψ(μ) − ⟨∇ψ(μ), y − μ⟩ for the mean μ. The model may return just that mean.
+    """Return the Bregman loss ψ(y) − ψ(μ) − ⟨∇ψ(μ), y − μ⟩ of a predicted mean μ.
 
-    ```python
-    quasi_poisson = dfl.losses.bregman(dfl.potentials.OrthantEntropy())
-    quasi_poisson(jnp.array(2.0), 0.5)
-    ```
+    The prediction may be the mean itself, or any distribution that has one. Angles and
+    interval-censored responses raise `TypeError`.
 
     Args:
         psi: A `Potential`, or any convex function, whose values are summed. Where a function is
             not finite at `y`, the constant ψ(y) is left out.
+
+    Returns:
+        A `ScoringRule`, for `fit(..., loss=)` or to call as `rule(prediction, y)`.
+
+    Raises:
+        TypeError: If `psi` is not callable.
+
+    Examples:
+        >>> squared_error = dfl.losses.bregman(jnp.square)
+        >>> print(squared_error(jnp.array(2.0), 5.0))
+        9.0
     """
     if not callable(psi):
         raise TypeError(f"`psi` must be a potential or a convex function, got {psi!r}.")
@@ -32,6 +44,8 @@ def bregman(psi: Potential | Callable[[Array], Array]) -> ScoringRule:
 
 
 class _Bregman(ScoringRule):
+    """A Bregman loss. Its divergence is that of ψ between the two means, and needs no integral."""
+
     def __init__(self, psi: Potential | Callable[[Array], Array]):
         self._psi = psi
         super().__init__(self._score)
@@ -51,6 +65,7 @@ class _Bregman(ScoringRule):
         )
 
     def _score(self, p: Distribution | Array, y: Array) -> Array:
+        """Return the loss, by a built-in potential's closed form or else by autodiff of ψ."""
         psi = self._psi
         mean, y = jnp.broadcast_arrays(_mean(p), y)
         if isinstance(psi, Potential):
@@ -63,6 +78,7 @@ class _Bregman(ScoringRule):
 
 
 def _mean(p: Distribution | Array) -> Array:
+    """Return a prediction's mean: the array itself, or its `mean` attribute or method."""
     if isinstance(p, IntervalCensored):
         raise TypeError(
             "A Bregman loss compares a mean with a value, but an IntervalCensored observes only "

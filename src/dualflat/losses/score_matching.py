@@ -1,6 +1,9 @@
-"""Hyvärinen's score (2005, 2007), which needs no normaliser."""
+"""Score matching (Hyvärinen, 2005 and 2007), which fits a density without its normaliser.
 
-import math
+The loss Δ log p(y) + ½ |∇ log p(y)|² is proper only if ∇ log p is continuous. Autodiff cannot see a
+kink, so a density that is not known to be smooth is searched for one.
+"""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,14 +28,22 @@ from dualflat.numerics.kinks import find_kink
 from dualflat.numerics.linalg import finite_part, generic
 from dualflat.numerics.quadrature import log_stretch, onto, to_line
 
-_SEARCHED = 8
-"""The most members of a batch that are searched for kinks."""
+_SEARCH_CHUNK = 64
+"""The observations that are searched for kinks at once. More take more memory, and less time."""
 
 
 class _Hyvarinen(IntegralRule):
+    """Hyvärinen's score, whose divergence is Fisher's.
+
+    Examples:
+        >>> print(dfl.losses.hyvarinen(lambda y: -y**2 / 2, 3.0))  # −1 + 3² / 2
+        3.5
+    """
+
     needs_smooth_density = True
 
     def divergence(self, p: Any, q: Any) -> Array:
+        """Return Fisher's divergence, after checking that truncated densities share their ends."""
         if is_modified((p, q)):
             _check_smooth(p)
             _check_smooth(q)
@@ -44,7 +55,7 @@ class _Hyvarinen(IntegralRule):
         return super().divergence(p, q)
 
     def excess(self, p: Distribution, q: Distribution, is_close: bool) -> Array:
-        """Fisher's divergence ½ E[(∇ log p − ∇ log q)²], with the weight that the score has."""
+        """Return Fisher's divergence ½ E[w² (∇ log p − ∇ log q)²], with the score's weight w."""
         if isinstance(p, Normal) and isinstance(q, Normal):
             narrowing = p.scale / q.scale**2 - 1 / p.scale
             return (((p.loc - q.loc) / q.scale**2) ** 2 + narrowing**2) / 2
@@ -57,22 +68,18 @@ class _Hyvarinen(IntegralRule):
         return over_members(_on_circle if p.support.is_periodic else _on_line, p, q)
 
     def kink_search(self, p: Any) -> Callable[[Any, Array], Array] | None:
-        """Return the search for kinks in the log-density, if it needs one.
+        """Return the search for kinks in the log-density, or `None` for a built-in family.
 
         At a kink, the Laplacian has a point mass that no observation would meet.
         """
-        # The families that the library exports are smooth. A user's own, or a function, may not be.
-        is_ours = type(innermost(p)) in vars(distributions).values()
-        return None if is_ours else _kinks
+        is_built_in = type(innermost(p)) in vars(distributions).values()
+        return None if is_built_in else _kinks
 
 
 def _kinks(p: Distribution, y: Array) -> Array:
+    """Search near every observation. Each row of the result is the place of a kink, or NaN."""
     if not isinstance(p, Distribution):
         return _kink_near(getattr(p, "log_prob", p), y)[None]
-    batch = jnp.broadcast_shapes(p.batch_shape, y.shape[: y.ndim - len(p.event_shape)])
-    members = p.broadcast_to(batch), jnp.broadcast_to(y, batch + p.event_shape)
-    chosen = np.unique(np.linspace(0, math.prod(batch) - 1, _SEARCHED).astype(int))
-    members = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(batch) :])[chosen], members)
 
     def of_member(p: Distribution, y: Array) -> Array:
         if (bounds := p.support.bounds) is None:
@@ -80,7 +87,16 @@ def _kinks(p: Distribution, y: Array) -> Array:
         place = _kink_near(p.log_density_on_line, to_line(bounds, y))
         return onto(bounds, place)[0]
 
-    return jax.vmap(of_member)(*members)
+    return _over_observations(of_member, p, y, chunk=_SEARCH_CHUNK).reshape(-1, *p.event_shape)
+
+
+def _over_observations(
+    function: Callable[[Any, Array], Array], p: Distribution, y: Array, **options: int
+) -> Array:
+    """Map a function of one member and one observation over batches that broadcast."""
+    batch = jnp.broadcast_shapes(p.batch_shape, y.shape[: y.ndim - len(p.event_shape)])
+    members = p.broadcast_to(batch), jnp.broadcast_to(y, batch + p.event_shape)
+    return map_batch(function, batch, *members, **options)
 
 
 def _kink_near(log_density: Callable[[Array], Array], y: Array) -> Array:
@@ -92,20 +108,24 @@ def _kink_near(log_density: Callable[[Array], Array], y: Array) -> Array:
 
 
 def _on_circle(p: Distribution, q: Distribution) -> Array:
+    """Return Fisher's divergence between two densities of an angle."""
     rule = rule_for(p, q)
     gaps = slope(p.log_density)(rule.nodes) - slope(q.log_density)(rule.nodes)
     return rule.total(node_masses(p, rule) * gaps**2) / 2
 
 
 def _on_line(p: Distribution, q: Distribution) -> Array:
-    """The weight on an interval makes the score that of log x or logit x, but for a constant."""
+    """Return Fisher's divergence between two densities on the line or on an interval.
+
+    On an interval, the weight makes it that of log x or logit x, up to a constant factor.
+    """
     p, q = centred(p, q)
     rule, logs = line_rule(p, q)
     rule, log_masses = jax.tree.map(jnp.ravel, (rule, logs[0] + rule.log_weights))
     # The gaps can grow exponentially, so terms count as outer well before the masses underflow.
-    reach = np.log(jnp.finfo(log_masses.dtype).max)
-    is_used = ~(log_masses < -0.95 * reach)
-    rule = rule._replace(is_outer=rule.is_outer | (logs[0].ravel() < -0.5 * reach))
+    log_max = np.log(jnp.finfo(log_masses.dtype).max)
+    is_used = ~(log_masses < -0.95 * log_max)
+    rule = rule._replace(is_outer=rule.is_outer | (logs[0].ravel() < -0.5 * log_max))
     nodes = jnp.where(is_used, rule.nodes, rule.nodes[log_masses.argmax()])
     gaps = slope(p.log_density_on_line)(nodes) - slope(q.log_density_on_line)(nodes)
     terms = jnp.where(is_used, jnp.exp(log_masses / 2) * gaps, 0) ** 2
@@ -113,7 +133,7 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
 
 
 def _within_limits(p: Distribution, q: Distribution) -> Array:
-    """The divergence of truncated densities, whose weight vanishes at their common limits."""
+    """Return Fisher's divergence of truncated densities, whose weight vanishes at their limits."""
 
     def half_square(y: Array) -> Array:
         low, high = (jnp.where(jnp.isinf(end), 1, abs(y - finite_part(end))) for end in ends(p))
@@ -127,11 +147,12 @@ def _have_same_ends(p: Distribution, q: Distribution) -> Array:
 
 
 def _check_smooth(p: object) -> None:
+    """Raise `TypeError` if `p` has atoms, or a support for which the score has no weight."""
     if isinstance(p, Distribution):
-        whole = p
-        while isinstance(whole, Truncated):
-            whole = whole.base
-        is_smooth = not is_modified(whole) and not is_discrete(whole)
+        untruncated = p
+        while isinstance(untruncated, Truncated):
+            untruncated = untruncated.base
+        is_smooth = not is_modified(untruncated) and not is_discrete(untruncated)
         is_allowed = is_smooth and (p.support.bounds is not None or p.support is VECTOR)
     else:
         is_allowed = "Real" in repr(getattr(p, "support", "Real"))  # As NumPyro names it.
@@ -143,27 +164,28 @@ def _check_smooth(p: object) -> None:
 
 
 def _score(p: Any, y: Array) -> Array:
+    """Return the score of each observation, for a distribution or a log-density function."""
     _check_smooth(p)
     if not isinstance(p, Distribution):
         return _on_vectors(getattr(p, "log_prob", p), y)
     if not p.event_shape:
         return over_members(_on_interval, p, y)
-    batch = jnp.broadcast_shapes(p.batch_shape, y.shape[:-1])
-    members = p.broadcast_to(batch), jnp.broadcast_to(y, batch + y.shape[-1:])
-    return map_batch(lambda p, y: _on_vectors(p.log_prob, y), batch, *members)
+    return _over_observations(lambda p, y: _on_vectors(p.log_prob, y), p, y)
 
 
 def _on_vectors(log_density: Callable[[Array], Array], y: Array) -> Array:
+    """Return the Laplacian of the log-density at `y`, plus half its squared gradient."""
     gradient, push = jax.linearize(jax.grad(lambda y: jnp.sum(log_density(y))), y)
     axes = jnp.eye(y.size, dtype=y.dtype).reshape(y.size, *y.shape)
     return jnp.sum(jax.vmap(push)(axes) * axes) + jnp.sum(gradient**2) / 2
 
 
 def _on_interval(p: Distribution, y: Array) -> Array:
-    """∂(w² ∂ log p) + ½ (w ∂ log p)², where w(y) is the product of the distances to finite ends.
+    """Return ∂(w² ∂ log p) + ½ (w ∂ log p)², where w is the product of the distances to the ends.
 
-    The weight w vanishes at the ends, so no boundary term is left. A circle has no ends. On the
-    line of log y or logit y, this is the plain score less that of the map's slope.
+    The weight w vanishes at each finite end, so integration by parts leaves no boundary term. A
+    circle has no ends. In u = log y or logit y, this is the plain score of u's density, minus that
+    of the Jacobian dy/du.
     """
     bounds = ends(p)
     if p.support.is_periodic:
@@ -176,16 +198,32 @@ def _on_interval(p: Distribution, y: Array) -> Array:
 
 
 def _plain_score(log_density: Callable[[Array], Array], y: Array) -> Array:
+    """Return the unweighted score (log p)″ + ½ (log p)′² of a scalar."""
     first, second = jax.jvp(slope(log_density), (y,), (jnp.ones_like(y),))
     return second + first**2 / 2
 
 
 def _squared_width(p: Distribution) -> Array:
-    """The square of the ratio of the weight to the slope of the map from the line."""
+    """Return (w / (dy/du))², which is the squared length of a finite interval, and otherwise 1."""
     low, high = ends(p)
     width = jnp.asarray(high - low, p.dtype)
     return jnp.where(width < jnp.inf, width, 1) ** 2
 
 
 hyvarinen = _Hyvarinen(_score)
-"""Δ log p(y) + ½ |∇ log p(y)|². The model may return a function: any unnormalised log-density."""
+"""Hyvärinen's score-matching loss Δ log p(y) + ½ |∇ log p(y)|², which needs no normaliser.
+
+It is a `ScoringRule`: pass it as `fit(..., loss=hyvarinen)`, or call `hyvarinen(p, y)`. Here `p` is
+a continuous distribution, or a function that gives an unnormalised log-density on Rⁿ. For
+dualflat's distributions on an interval, truncated ones included, the score is weighted to vanish at
+the ends, so `divergence` needs the same ends on both sides. Atoms raise `TypeError`.
+
+The loss is not proper if the log-density has a kink, a jump or an edge, as `abs` and `relu` give
+it. Unless `p` is a built-in family, each call searches a line through each observation for one, and
+raises `DomainError`, or gives NaN under `jit` or `vmap`. That takes some 1,300 evaluations of the
+density for each observation. `hyvarinen.score(p, y)` skips it, for a density known to be smooth.
+
+Examples:
+    >>> print(dfl.losses.hyvarinen(lambda y: -y**2 / 2, 3.0))  # −1 + 3² / 2
+    3.5
+"""
