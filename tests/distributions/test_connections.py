@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.pullback import christoffel, fisher_root
 
 GRID, SPACING = np.linspace(-4, 4, 2001, retstep=True)
@@ -43,7 +44,7 @@ def test_metric_and_connection(name):
     point = jnp.array(point)
     v = jnp.array([0.7, -1.1, 0.4])[: point.size]
 
-    @jax.jit
+    @lazy_jit
     def derivatives(point):
         def log_prob(t):
             return chart(t).log_prob(x)
@@ -56,28 +57,37 @@ def test_metric_and_connection(name):
     log_prob, score, second = derivatives(point)
     mass = weights * np.exp(log_prob)
     assert_allclose(mass.sum(), 1, rtol=1e-12)
-    root = jax.jit(lambda t: fisher_root(chart, t))(point)
+    root = lazy_jit(lambda t: fisher_root(chart, t))(point)
     assert_allclose(root.T @ root, score.T * mass @ score, rtol=1e-8, atol=1e-12)
     expected = mass * (second + (1 - alpha) / 2 * (score @ v) ** 2) @ score
-    lowered = jax.jit(jax.grad(lambda w: christoffel(chart, point, v, w)))(v)
+    lowered = lazy_jit(jax.grad(lambda w: christoffel(chart, point, v, w)))(v)
     if name == "negative binomial":  # For speed, its fits bend by a closed form that is only close.
         assert_allclose(lowered, expected, rtol=0.25)
         lowered = dfl.Geometry.from_model(chart).connection(point, v, alpha)
     assert_allclose(lowered, expected, rtol=1e-7, atol=1e-12)
 
 
+@lazy_jit
+def root_in_concentration(mean, r):
+    return fisher_root(lambda t: dfl.NegativeBinomial(mean, t[0]), r)
+
+
 @pytest.mark.parametrize("mean", [1e-6, 0.3, 40.0, 1e5])
 @pytest.mark.parametrize("r", [1e-2, 0.4, 7.0, 1e4, 1e12])
 def test_negative_binomial_information_at_extremes(mean, r):
-    with mp.workdps(90):  # ψ′(r) − E ψ′(r + Y) − mean / (r (r + mean)), by the generating function.
+    # ψ′(r) − E ψ′(r + Y) − mean / (r (r + mean)), by the generating function. In units of the
+    # last term, the result is as small as mean / r², so that many digits cancel.
+    with mp.workdps(22 + max(0, round(np.log10(r**2 / mean)))):
         m, k = mp.mpf(mean), mp.mpf(r)
+        unit = m / (k * (k + m))
 
         def integrand(s):
             u = -mp.expm1(-s / k)
-            return mp.exp(-s) * s / k**2 / u * (1 - (1 + m * u / k) ** -k)
+            return mp.exp(-s) * s / k**2 / u * -mp.expm1(-k * mp.log1p(m * u / k)) / unit
 
-        exact = mp.quad(integrand, [0, *np.geomspace(1e-8, 1e3, 12)]) - m / (k * (k + m))
-    root = fisher_root(lambda t: dfl.NegativeBinomial(mean, t[0]), jnp.array([r]))
+        ends = [0, *np.geomspace(1e-8, 1e3, 12)]
+        exact = unit * (mp.quad(integrand, ends, method="gauss-legendre") - 1)
+    root = root_in_concentration(mean, jnp.array([r]))
     assert_allclose((root**2).sum(), float(exact), rtol=1e-8)
 
 

@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import dualflat as dfl
 from dualflat.distributions import draws
+from dualflat.execution.policy import lazy_jit
 
 KEY = jax.random.key(0)
 EXTREMES = {  # The family, its peer, and a batch of each parameter
@@ -114,7 +115,7 @@ def test_a_gamma_draw_moves_as_its_quantile_does(dtype, rtol):
         expected = np.array(
             [exact(mp.mpf(float(s)), mp.mpf(float(t))) for s, t in zip(a, y, strict=True)], float
         )
-    slopes = jax.jit(jax.grad(lambda a: draws._at_fixed_quantile(a, y).sum()))(a)
+    slopes = lazy_jit(jax.grad(lambda a: draws._at_fixed_quantile(a, y).sum()))(a)
     assert_allclose(slopes + 1 / a, expected + 1 / a.astype(float), rtol=rtol)
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 
 POWERS = np.array([0.5, 1, 3])
 DATA = np.array([0, 0.5, 1, 2, 4])
@@ -58,7 +59,7 @@ def test_a_family_of_ones_own():
 
 
 def test_derivatives():
-    @jax.jit
+    @lazy_jit
     def slopes(a):
         def log_prob(family, x):
             return jax.grad(lambda a, b, x: family(a, b).log_prob(x), (0, 1, 2))(a, 2.0, x)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.pullback import fisher_root
 
 MATRIX = np.array([[2.0, 0.6], [0.6, 1.0]])
@@ -63,7 +64,7 @@ def test_the_metric_is_the_second_derivative_of_kl(name):
         point, chart = ravel_pytree(p)
     v = jnp.linspace(1, -0.5, len(point))
 
-    @jax.jit
+    @lazy_jit
     def both(point):
         def slope(f):
             return lambda s: jax.jvp(f, (s,), (1.0,))[1]
@@ -107,7 +108,9 @@ def test_zero_and_saturated_probabilities():
     assert_allclose(dfl.kl(p, q), 0.258518441883, rtol=1e-11)
     assert dfl.kl(q, p) == np.inf
     assert dfl.kl(dfl.Categorical(logits=p.logits), p) < 1e-30
-    to_even = jax.value_and_grad(lambda a: dfl.kl(dfl.Bernoulli(logits=a), dfl.Bernoulli(logits=0)))
+    to_even = lazy_jit(
+        jax.value_and_grad(lambda a: dfl.kl(dfl.Bernoulli(logits=a), dfl.Bernoulli(logits=0)))
+    )
     assert_allclose(to_even(45.0), [np.log(2), 45 * np.exp(-45)], rtol=1e-12)
     assert_allclose(dfl.kl(dfl.Poisson([0, 0, 2]), dfl.Poisson([0, 3, 0])), [0, 3, np.inf])
     assert_allclose(
@@ -217,7 +220,7 @@ def test_inversions_over_the_whole_range_and_their_derivatives():
     def round_trip(a):
         return dfl.Gamma.from_expectation(dfl.Gamma(a, 2).expectation).concentration ** 2
 
-    assert_allclose(jax.grad(jax.grad(round_trip))(3.0), 2, rtol=1e-10)
+    assert_allclose(lazy_jit(jax.grad(jax.grad(round_trip)))(3.0), 2, rtol=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -284,4 +287,4 @@ def test_the_negative_binomials_connection_is_levi_civitas():
     p = dfl.NegativeBinomial(6, 2)
     v = jax.tree.unflatten(jax.tree.structure(p), [jnp.zeros(()), jnp.ones(())])
     exact = (information(2 + 1e-4) - information(2 - 1e-4)) / 4e-4
-    assert_allclose(jax.jit(type(p).connection)(p, v, v), exact, rtol=1e-7)
+    assert_allclose(lazy_jit(type(p).connection)(p, v, v), exact, rtol=1e-7)

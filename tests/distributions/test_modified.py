@@ -8,6 +8,7 @@ import scipy.stats as st
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.questions.residuals import quantile_residuals
 
 
@@ -92,7 +93,7 @@ def test_a_quantile_on_a_limit_moves_with_that_limit():
     def quantile(t):
         return dfl.Censored(dfl.Normal(t[0], 1), lower=t[1]).quantile(0.2)
 
-    assert jax.jit(jax.grad(quantile))(np.zeros(2)).tolist() == [0, 1]
+    assert lazy_jit(jax.grad(quantile))(np.zeros(2)).tolist() == [0, 1]
 
 
 def test_a_family_of_the_users_has_tails_and_atoms():

@@ -10,6 +10,7 @@ import scipy.stats as st
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.execution.policy import lazy_jit
 
 
 def gamma(a, x):
@@ -37,9 +38,10 @@ def inverse_gaussian(mean, shape, x):
 
 def von_mises(loc, k, x):
     def density(t):
-        return mp.exp(k * mp.cos(t - loc)) / (2 * mp.pi * mp.besseli(0, k))
+        return mp.exp(k * mp.cos(t - loc)) / normaliser
 
     with mp.workdps(25):
+        normaliser = 2 * mp.pi * mp.besseli(0, k)
         return [mp.quad(density, mp.linspace(*ends, 9)) for ends in [(-mp.pi, x), (x, mp.pi)]]
 
 
@@ -162,7 +164,7 @@ def test_tails_their_derivatives_and_quantiles(name):
         first, h = mp.mpf(parameters[0]), mp.mpf(1e-7)
         low, middle, high = (logs(first + k * h, x[0])[1] for k in (-1, 0, 1))
         wanted = [float((high - low) / (2 * h)), float((high - 2 * middle + low) / h**2)]
-    found = jax.jvp(jax.grad(log_sf), (float(first),), (1.0,))
+    found = lazy_jit(lambda a: jax.jvp(jax.grad(log_sf), (a,), (1.0,)))(float(first))
     assert_allclose(found, wanted, rtol=1e-6, atol=1e-10)
 
 
@@ -183,7 +185,9 @@ def test_beyond_the_support_and_at_its_ends():
 
 def test_a_quantile_has_derivatives():
     wanted = (st.gamma.ppf(0.3, 2 + 1e-6) - st.gamma.ppf(0.3, 2 - 1e-6)) / 2e-6
-    assert_allclose(jax.grad(lambda a: dfl.Gamma(a, 1).quantile(0.3))(2.0), wanted, rtol=1e-7)
+    assert_allclose(
+        lazy_jit(jax.grad(lambda a: dfl.Gamma(a, 1).quantile(0.3)))(2.0), wanted, rtol=1e-7
+    )
 
 
 def test_a_batch_is_indexed_like_an_array():

@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 import dualflat as dfl
 from dualflat import Geometry
 from dualflat import divergences as D
+from dualflat.execution.policy import lazy_jit
 
 PAIRS = {
     "closed": (lambda: (dfl.Gamma(4, 2), dfl.Gamma(3, 1)), stats.gamma(4, 0, 0.5), stats.gamma(3)),
@@ -79,7 +80,7 @@ def test_close_far_and_infinite():
     p = dfl.Normal(0, 1)
     assert_allclose(D.hellinger_squared(p, dfl.Normal(1e-9, 1)), 1e-18 / 8)
     assert_allclose(D.renyi(p, dfl.Normal(1e3, 1), 1 + 1e-12), 5e5)
-    slope = jax.grad(lambda order: D.renyi(p, dfl.Normal(1, 1), order))
+    slope = lazy_jit(jax.grad(lambda order: D.renyi(p, dfl.Normal(1, 1), order)))
     assert_allclose([slope(0.9), slope(1.0)], 0.5)
     assert D.chi_squared(p, dfl.Normal(0, 0.5)) == np.inf
     assert_allclose(D.jensen_shannon(p, dfl.Normal([1e-7, 1e4], 1)), [1e-14 / 8, np.log(2)])
@@ -122,7 +123,7 @@ def test_derivatives_in_the_order_where_the_divergence_is_kl(name):
     exact = [lambda a: overlap(a) / (a - 1), lambda a: mp.expm1(overlap(a)) / (a * (a - 1))]
     with mp.workdps(50):
         slopes = [[float(mp.diff(f, a, h=mp.mpf(1e-18))) for f in exact] for a in orders]
-    assert_allclose(jax.jit(jax.vmap(jax.jacrev(both)))(np.array(orders)), slopes, rtol=1e-8)
+    assert_allclose(lazy_jit(jax.vmap(jax.jacrev(both)))(np.array(orders)), slopes, rtol=1e-8)
 
 
 def test_higher_derivatives_in_alpha_at_both_ends():
@@ -135,7 +136,7 @@ def test_higher_derivatives_in_alpha_at_both_ends():
 
     with mp.workdps(60):
         bends = [float(mp.diff(exact, end + mp.mpf(1e-20), 2, h=1e-9)) for end in (-1, 1)]
-    assert_allclose(jax.jit(jax.vmap(jax.hessian(divergence)))(np.array([-1.0, 1])), bends)
+    assert_allclose(lazy_jit(jax.vmap(jax.hessian(divergence)))(np.array([-1.0, 1])), bends)
 
 
 def categorical(t):
@@ -200,7 +201,8 @@ def test_wasserstein_on_the_line():
         D.wasserstein_squared(dfl.Gamma(0.5, 1), dfl.StudentT(5, 1, 2)), exact, rtol=1e-7
     )
     u = (np.arange(400_000) + 0.5) / 400_000
-    exact = np.mean((stats.poisson(3).ppf(u) - stats.binom(20, 0.4).ppf(u)) ** 2)
+    cdfs = stats.poisson(3).cdf(np.arange(40)), stats.binom(20, 0.4).cdf(np.arange(21))
+    exact = np.mean((np.searchsorted(cdfs[0], u) - np.searchsorted(cdfs[1], u)) ** 2)
     assert_allclose(D.wasserstein_squared(dfl.Poisson(3), dfl.Binomial(20, 0.4)), exact, rtol=1e-4)
     g = Geometry.from_divergence(lambda a, b: D.wasserstein_squared(logistic(a), logistic(b)) / 2)
     assert_allclose(g.metric([0.4, 1.3]).dense(), np.diag([1, np.pi**2 / 3]), atol=1e-8)
@@ -219,5 +221,5 @@ def test_the_beta_geometry_of_densities_whose_tails_are_tiny(beta):
 
 @pytest.mark.parametrize("beta", [1.5, 2, 2.5])
 def test_the_beta_divergence_has_its_slope_at_zero(beta):
-    slope = jax.grad(D.beta_divergence)(np.zeros(1), np.array([4.0]), beta)
+    slope = lazy_jit(jax.grad(lambda x: D.beta_divergence(x, np.array([4.0]), beta)))(np.zeros(1))
     assert_allclose(slope, -(4 ** (beta - 1)) / (beta - 1))
