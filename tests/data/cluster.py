@@ -45,6 +45,8 @@ def work(mesh, checkpoint=None):
     y = rng.poisson(np.exp(x @ [0.9, 0.2, 0, -0.1]))
     (x, y), weights = dfl.shard((own_rows(x), own_rows(y)), mesh)
     *_, (_, _, params) = train(mesh, STEPS, checkpoint, np.float64)
+    if mesh.size == 1:  # The reference has plain arrays, which also spares most of its compiling.
+        x, y, weights, params = jax.device_get((x, y, weights, params))
     fit = dfl.fit(poisson, jnp.zeros(4), x, y, weights=weights, chunk_size=20)
     options = {"structure": dfl.Kronecker(), "estimator": "sampled", "key": key, "weights": weights}
     metric = dfl.fisher(distributed.model, params, x, **options)

@@ -1,4 +1,4 @@
-import os
+import runpy
 import subprocess
 import sys
 
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dualflat as dfl
+from dualflat.execution import switch
 from dualflat.execution.policy import lazy_jit
 
 pytestmark = pytest.mark.jax_version
@@ -47,12 +48,13 @@ def test_the_switch_holds_within_its_context_only(compilations):
     assert (float(later(1.0)), len(compilations)) == (2, 1)
 
 
-@pytest.mark.parametrize(("value", "printed"), [("1", "True"), ("maybe", "must be 0 or 1")])
-def test_the_environment_sets_the_switch_for_a_program(value, printed):
-    code = "from dualflat.execution.switch import must_compile; print(must_compile.get())"
-    environment = os.environ | {"DUALFLAT_ALWAYS_COMPILE": value}
-    run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
-    assert printed in (run.stdout + run.stderr).decode()
+def test_the_environment_sets_the_switch_for_a_program(monkeypatch):
+    code = "from dualflat.execution.switch import must_compile; assert must_compile.get()"
+    monkeypatch.setenv("DUALFLAT_ALWAYS_COMPILE", "1")
+    subprocess.run([sys.executable, "-c", code], check=True)
+    monkeypatch.setenv("DUALFLAT_ALWAYS_COMPILE", "maybe")
+    with pytest.raises(ValueError, match="must be 0 or 1"):
+        runpy.run_path(switch.__file__)
 
 
 def test_a_primitive_without_a_rule_is_compiled_alone(compilations):

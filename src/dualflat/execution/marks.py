@@ -26,7 +26,7 @@ _ALL_FRAMES = 1000
 class Mark(StrEnum):
     """A promise that a library function makes to the analyses. Its value is the suffix."""
 
-    OWN = ".dualflat"
+    LIBRARY = ".dualflat"
     """The function belongs to the library, and handles its dtypes and singular points itself."""
     OWN_INDICES = ".own_indices"
     """The function reads only at indices that it has computed to be in range."""
@@ -58,13 +58,13 @@ def source_of(call: Operation) -> str:
     return call.body.jaxpr.debug_info.func_src_info
 
 
-def own_code() -> AbstractContextManager:
+def library_code() -> AbstractContextManager:
     """Return a context that marks the equations traced within it as the library's."""
     return extend_name_stack(_SCOPE)
 
 
-def is_own_code(equation: Equation) -> bool:
-    """Return whether an equation was traced within `own_code`."""
+def is_library_code(equation: Equation) -> bool:
+    """Return whether an equation was traced within `library_code`."""
     return any(scope.name == _SCOPE for scope in equation.source_info.name_stack.stack)
 
 

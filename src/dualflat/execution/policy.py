@@ -86,7 +86,7 @@ class _Routine:
     ) -> None:
         output_layout: list[Hashable] = [None]  # Closing over `self` would make a cycle.
 
-        @marked(Mark.OWN)
+        @marked(Mark.LIBRARY)
         @wraps(function)
         def flat(*leaves: Any) -> list[Any]:
             args, options = _unflatten(leaves, layout)

@@ -235,7 +235,7 @@ class Metric(Printable):
             raise ValueError(f"`v` must have shape ({size},), got {v.shape}. Use `jax.vmap`.")
         return v
 
-    def _vetted(self, result: Array, damping: ArrayLike) -> Array:
+    def _nan_if_invalid(self, result: Array, damping: ArrayLike) -> Array:
         """Return the result, or NaN if an entry or the damping is invalid.
 
         The decompositions replace NaN by 0 so as not to hang, and so would hide it.

@@ -65,7 +65,8 @@ class DenseMetric(Metric):
         is_definite, frame, (positive, negative) = self._factors(damping)
         direct = matmul(frame, matmul(v, frame))
         singular = RootMetric(positive).solve(v, damping=damping)
-        solution = self._vetted(namespace(direct).where(is_definite, direct, singular), damping)
+        solution = namespace(direct).where(is_definite, direct, singular)
+        solution = self._nan_if_invalid(solution, damping)
         rounding = rounding_tolerance(self.matrix) * abs(self.diagonal()).sum()
         return unless_failed(solution, (negative**2).sum() > rounding, DomainError(INDEFINITE))
 
@@ -75,7 +76,7 @@ class DenseMetric(Metric):
         xp = namespace(frame)
         direct = -2 * xp.log(frame.diagonal()).sum()
         singular = xp.where(negative.any(), xp.nan, RootMetric(positive).log_det(damping=damping))
-        return self._vetted(xp.where(is_definite, direct, singular), damping)
+        return self._nan_if_invalid(xp.where(is_definite, direct, singular), damping)
 
     def _factors(self, damping: ArrayLike) -> tuple[Array, Array, tuple[Array, Array]]:
         """Return whether the damped matrix is definite, its `frame` if so, and `roots` if not.

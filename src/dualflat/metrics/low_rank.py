@@ -58,13 +58,13 @@ class LowRankMetric(Metric):
         return RootMetric(self.root).dense() + namespace(self.shift).diag(self.shift)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        v = self._vetted(self._read(v, self.root.shape[1]), damping)
+        v = self._nan_if_invalid(self._read(v, self.root.shape[1]), damping)
         error = SingularMetricError("The metric is not positive definite. Pass `damping`.")
         solution, is_singular = self._solve(v, damping)
         return unless_failed(solution, is_singular, error)
 
     def log_det(self, *, damping: ArrayLike = 0.0) -> Array:
-        return self._vetted(self._log_det(check_damping(damping)), damping)
+        return self._nan_if_invalid(self._log_det(check_damping(damping)), damping)
 
     @lazy_jit
     def _log_det(self, damping: ArrayLike) -> Array:

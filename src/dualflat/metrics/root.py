@@ -69,7 +69,8 @@ class RootMetric(Metric):
         return matmul(self.root.T, self.root)
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
-        return self._solve(self._vetted(self._read(v, self.root.shape[1]), damping), damping)
+        v = self._nan_if_invalid(self._read(v, self.root.shape[1]), damping)
+        return self._solve(v, damping)
 
     def _solver(self, damping: ArrayLike) -> Solve:
         """Decompose the root, and return the map from v to (G + damping I)⁻¹ v.
@@ -106,7 +107,7 @@ class RootMetric(Metric):
         values = triangle._spectrum(or_one(triangle.norms())).values
         is_definite = xp.greater(damping, 0) | (values > 0).all()
         logs = xp.log(xp.abs(is_definite * triangle.root.diagonal()))
-        return self._vetted(2 * logs.sum(), damping)
+        return self._nan_if_invalid(2 * logs.sum(), damping)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
         spectrum = self._spectrum(scale)

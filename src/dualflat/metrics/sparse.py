@@ -4,7 +4,7 @@ Each row of the data reads a few *shared* parameters, such as slopes, and looks 
 others, such as its group's intercept. So the metric has an arrow shape: a sparse *interior* block,
 and dense rows and columns for the shared parameters. It lives on NumPy, and cannot be traced.
 
-`Factorisation` solves it by sparse Cholesky, and `Iteration` by conjugate gradients.
+`Factorisation` solves it by sparse Cholesky, and `IterativeSolver` by conjugate gradients.
 """
 
 from collections.abc import Callable
@@ -117,11 +117,10 @@ class SparseMetric(Metric):
         """
         return Factorisation(self, plan or self.sparsity.elimination, like)
 
-    def solver(self) -> "Factorisation | Iteration":
+    def solver(self) -> "Factorisation | IterativeSolver":
         """Return the direct factorisation if it fits in memory, and else conjugate gradients."""
-        return (
-            self.factor() if self.sparsity.dense_entries <= MAX_DENSE_ENTRIES else Iteration(self)
-        )
+        fits_in_memory = self.sparsity.dense_entries <= MAX_DENSE_ENTRIES
+        return self.factor() if fits_in_memory else IterativeSolver(self)
 
     def solve(self, v: Any, *, damping: Any = 0.0) -> Any:
         return self.plus_diagonal(damping).solver().solve(v)
@@ -138,7 +137,7 @@ class SparseMetric(Metric):
                 return self.plus_diagonal(damping * scale**2).factor().step
             # The ridge keeps a singular matrix's solutions short.
             ridge = 16 * self.sparsity.size**0.5 * epsilon(scale) * abs(self.diagonal())
-            return Iteration(self.plus_diagonal(ridge + damping * scale**2)).step
+            return IterativeSolver(self.plus_diagonal(ridge + damping * scale**2)).step
 
         return with_damping
 
@@ -292,7 +291,7 @@ class Factorisation:
         return rank, abs(projected[:, 0]) > acceptance_tolerance(projected)
 
 
-class Iteration:
+class IterativeSolver:
     """Conjugate gradients with a diagonal preconditioner, for a metric too large to factor."""
 
     def __init__(self, metric: SparseMetric):
@@ -345,7 +344,7 @@ class Iteration:
         """
         is_zero, scale = self.unit.diagonal() == 0, self.scale[:, None]
         tolerance = acceptance_tolerance(scale) ** 0.5
-        projected, nullity, count = scale[:, :0], 0, _PROBES
+        projected, nullity, count = np.zeros((len(scale), 0)), 0, _PROBES
         while not projected.size or 2 * nullity > projected.shape[1]:
             remedy = "Drop the redundant parameters, or give them a prior."
             check_size(len(scale), count, "The search for the metric's null space", remedy)

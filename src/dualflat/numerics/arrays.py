@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from dualflat.execution.marks import own_code
+from dualflat.execution.marks import library_code
 from dualflat.execution.policy import is_plain, lazy_jit
 from dualflat.execution.values import owned
 from dualflat.numerics.containers import integers_in, to_ndarray
@@ -91,7 +91,7 @@ def with_exact_integers(array: Any, dtype: DTypeLike, name: str) -> Any:
     if jnp.iinfo(array.dtype).max <= limit:
         return array
     if not is_readable(array):
-        with own_code():
+        with library_code():
             new = array.astype(dtype)
             return jnp.where(new.astype(array.dtype) == array, new, jnp.nan) if is_float else array
     given = np.asarray(array)

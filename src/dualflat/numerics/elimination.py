@@ -176,7 +176,7 @@ class DenseFactor:
         dropped_pivots = diagonal[order[rank:] - 1] - np.sum(lower[rank:, :rank] ** 2, axis=1)
         self.pivots = np.zeros(self.size)
         self.pivots[self.kept] = self.lower.diagonal() ** 2
-        self.pivots[order[rank:] - 1] = resolved(np.minimum(dropped_pivots, 0))
+        self.pivots[order[rank:] - 1] = zero_tiny_pivots(np.minimum(dropped_pivots, 0))
 
     def whiten(self, v: np.ndarray) -> np.ndarray:
         """Return L⁻¹ v, for a matrix of columns."""
@@ -204,7 +204,7 @@ class DenseFactor:
         return result
 
 
-def resolved(pivots: np.ndarray) -> np.ndarray:
+def zero_tiny_pivots(pivots: np.ndarray) -> np.ndarray:
     """Set pivots that are rounding error to 0. A negative one that is left shows indefiniteness."""
     is_rounding = (pivots <= rank_tolerance(pivots)) & (pivots > -rounding_tolerance(pivots))
     return np.where(is_rounding, 0, pivots)
@@ -256,7 +256,7 @@ class SparseFactor(DirectFactor):
         self.plan, self.pivots, self._stages = plan, np.zeros(plan.size), []
         values = np.concatenate([matrix, np.zeros(plan.length - plan.given)])
         for stage in plan.stages:
-            pivots = self.pivots[stage.pivots] = resolved(values[stage.pivots])
+            pivots = self.pivots[stage.pivots] = zero_tiny_pivots(values[stage.pivots])
             reciprocals = (pivots > 0) / np.where(pivots > 0, pivots, 1)
             links, (first, second, targets) = stage.couplings, stage.updates
             couplings = values[links.data]

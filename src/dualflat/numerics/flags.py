@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 import jax
 
-from dualflat.execution.marks import own_code
+from dualflat.execution.marks import library_code
 
 _DEFAULTS: list[tuple[Any, Any]] = [
     (jax.numpy_rank_promotion, "allow"),
@@ -39,7 +39,7 @@ def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         changed = [(flag, default) for flag, default in _DEFAULTS if flag.value != default]
-        with own_code(), _set_to(changed) if changed else _UNCHANGED:
+        with library_code(), _set_to(changed) if changed else _UNCHANGED:
             result = function(*args, **options)
         is_optimizer = getattr(type(result), "_fields", ()) == ("init", "update")
         return type(result)(*map(unchecked, result)) if is_optimizer else result

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from dualflat.numerics.elimination import DenseFactor, resolved
+from dualflat.numerics.elimination import DenseFactor, zero_tiny_pivots
 from dualflat.numerics.lanczos import Lanczos, Product
 from dualflat.numerics.linalg import or_one
 
@@ -155,7 +155,7 @@ class ProbedFactor:
         eliminated = np.bincount(plan.across.rows, self._across.data**2, len(plan.rest))
         self.pivots = matrix[: plan.size].copy()
         """These are the diagonals of the first block and of S. An indefinite S solves to NaN."""
-        self.pivots[plan.rest] = resolved(self._diagonal - eliminated)
+        self.pivots[plan.rest] = zero_tiny_pivots(self._diagonal - eliminated)
         self._is_first_kept = self.pivots[plan.first, None] > 0
         self._scale = np.sqrt(abs(self.pivots[plan.rest]))
         self._inverse_scale = ((self.pivots[plan.rest] > 0) / or_one(self._scale))[:, None]

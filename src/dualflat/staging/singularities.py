@@ -84,7 +84,7 @@ class _Varying(NamedTuple):
 
 def _is_users(call: Operation) -> bool:
     """Return whether a called function is not one of the library's."""
-    return not has_mark(call, Mark.OWN)
+    return not has_mark(call, Mark.LIBRARY)
 
 
 def _is_singular(jaxpr: Jaxpr) -> bool:

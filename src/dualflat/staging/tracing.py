@@ -118,7 +118,7 @@ def _with_all_arrays_outside(closed: ClosedJaxpr) -> ClosedJaxpr:
 
 def _holds_arrays(call: Operation) -> bool:
     """Return whether a call of the user's, or one within it, closes over a NumPy array."""
-    if not call.is_a(Kind.TRANSPARENT) or has_mark(call, Mark.OWN):
+    if not call.is_a(Kind.TRANSPARENT) or has_mark(call, Mark.LIBRARY):
         return False
     body, constants = opened(call.body)
     if any(isinstance(a, np.ndarray) for a in constants):
@@ -204,7 +204,8 @@ def paired_inputs(function: Callable[..., PyTree], *args: PyTree) -> set[tuple[i
         for equation in jaxpr.eqns:
             operation, operands = Operation(equation), origins(equation.invars)
             if operation.is_a(Kind.DOT, Kind.MULTIPLY):
-                pairs.update(product(*operands), product(*operands[::-1]))
+                left, right = operands
+                pairs.update(product(left, right), product(right, left))
             if operation.is_a(Kind.TRANSPARENT):
                 results = follow(opened(operation.body)[0], operands)
                 sources.update(zip(equation.outvars, results, strict=True))

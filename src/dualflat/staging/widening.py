@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, Literal
 from jax.extend.source_info_util import summarize
 
 from dualflat.execution.equations import inner_traces
-from dualflat.execution.marks import Mark, has_mark, is_own_code, is_part_of_jax
+from dualflat.execution.marks import Mark, has_mark, is_library_code, is_part_of_jax
 from dualflat.execution.primitives import MODULAR_FUNCTIONS, Equation, Kind, Operation
 
 
@@ -56,7 +56,7 @@ def _expressions(jaxpr: Jaxpr) -> dict[str, list[Operation]]:
     def walk(body: Jaxpr) -> None:
         for equation in body.eqns:
             operation = Operation(equation)
-            if is_own_code(equation) or has_mark(operation, Mark.OWN):
+            if is_library_code(equation) or has_mark(operation, Mark.LIBRARY):
                 continue
             if not _is_promotion(operation):
                 by_location[summarize(equation.source_info)].append(operation)
