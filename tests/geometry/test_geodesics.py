@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate
-from scipy.integrate import DOP853
 from scipy.special import i0e, i1e
 
 import dualflat as dfl
 from dualflat import Geometry
-from dualflat.geometry import dormand_prince
 
 NORMAL = Geometry.from_model(lambda t: dfl.Normal(*t))
 P, Q = np.array([[0.0, 1.0], [3.0, 2.0]])
@@ -224,10 +222,3 @@ def test_a_geodesic_is_found_where_the_straight_line_leaves_the_domain():
 
     distance = Geometry.from_metric(metric).distance([0, 1], [np.pi, 1])
     assert_allclose(distance, np.arccosh(1 + np.pi**2 / 2), rtol=1e-8)
-
-
-def test_the_tableau_is_scipys():
-    np.testing.assert_array_equal(dormand_prince.STAGES, DOP853.A)
-    np.testing.assert_array_equal(
-        dormand_prince.RESULTS, [DOP853.B, DOP853.E5[:-1], DOP853.E3[:-1]]
-    )

@@ -10,7 +10,7 @@ from jax import Array
 
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.construction import from_divergence
-from dualflat.geometry.faults import examine
+from dualflat.geometry.faults import defect_and_metric
 from dualflat.geometry.local import Defect
 from dualflat.geometry.report import Check, Report, identity_tolerance
 from dualflat.numerics.arrays import Numbers, as_floats
@@ -39,7 +39,7 @@ def check_divergence(
     source: Any = from_divergence(divergence)(jnp.asarray, t[0])
     report = Report("The divergence")
     pairwise = lazy_jit(jax.vmap(source.divergence))
-    codes, metrics = zip(*(examine(source, point) for point in t), strict=True)
+    codes, metrics = zip(*(defect_and_metric(source, point) for point in t), strict=True)
     for defect, condition in _CONDITIONS.items():
         places = np.flatnonzero(np.array(codes) == defect)
         detail = f"not at {t[places[0]]}" if len(places) else "at every point"

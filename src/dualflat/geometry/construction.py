@@ -95,14 +95,16 @@ def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Bui
                 lambda s: in_frame(tensor(field, name, indices, s), jax.jacfwd(flat)(s)), point
             )
 
-        def approach(s: Array, other: Array) -> tuple[Array, Array]:
+        def descent_towards(s: Array, other: Array) -> tuple[Array, Array]:
             here, pull = jax.vjp(flat, s)
             step = flat(other) - here
             lowered = matmul(tensor(metric, "metric", 2, s), step)
             return pull(lowered)[0], matmul(lowered, step)
 
         cubic = None if cubic_tensor is None else pulled_back(cubic_tensor, "cubic_tensor", 3)
-        return MetricSource(pulled_back(metric, "metric", 2), cubic, stage(approach, point, point))
+        return MetricSource(
+            pulled_back(metric, "metric", 2), cubic, stage(descent_towards, point, point)
+        )
 
     return build
 

@@ -16,6 +16,7 @@ from dualflat.divergences import renyi
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry import embedding
 from dualflat.geometry.construction import stage
+from dualflat.geometry.evaluation import evaluate
 from dualflat.geometry.geometry import Geometry
 from dualflat.numerics.arrays import Numbers, as_point
 from dualflat.numerics.control import is_concrete
@@ -38,7 +39,7 @@ def statistical_curvature(
     support are those of `Geometry.from_model`, and t may have batch axes.
     """
     geometry = Geometry.from_model(model, x, **support)
-    return geometry._apply(embedding.statistical_curvature, {"t": t})
+    return evaluate(geometry._source, embedding.statistical_curvature, {"t": t})
 
 
 def curved_projection(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.geometry.local import Embedded, LocalGeometry
+from dualflat.geometry.local import EmbeddedLocal, LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import epsilon, generic, matmul
@@ -59,7 +59,7 @@ class DensitySource(Source):
         def embed(t: Array) -> tuple[Array, Array]:
             return jax.tree.map(jnp.ravel, jax.vmap(at_nodes, (None, 0, 0))(t, self.rows, rules))
 
-        return Embedded(embed, point, smooth.all(), len(indices))
+        return EmbeddedLocal(embed, point, smooth.all(), len(indices))
 
     def divergence(self, a: Array, b: Array) -> Array:
         def of_row(row: PyTree, index: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 
 from dualflat.distributions import ExponentialFamily
 from dualflat.geometry.local import LocalGeometry
-from dualflat.geometry.operations import Alpha, frame_of, raise_index
+from dualflat.geometry.operations import Alpha, orthonormal_frame, raise_index
 from dualflat.geometry.sources import FamilyLocal, FamilySource, Source
 from dualflat.numerics.derivatives import Map, directional, value_and_jacobian
 from dualflat.numerics.domains import poison
@@ -46,7 +46,7 @@ def embedding_curvature(source: Submanifold, s: Array, *, alpha: Alpha) -> Array
 def statistical_curvature(source: Source, t: Array) -> Array:
     """The variance of the second derivatives of log p that no regression on the scores explains."""
     local = source.at(t)
-    frame = frame_of(local.metric())
+    frame = orthonormal_frame(local.metric())
     logs = _whitened_logs(source, t)
     scores, bends = _jets(lambda z: logs(t + matmul(frame, z)), jnp.zeros_like(t))
     inverse = jnp.linalg.inv(matmul(scores.T, scores))

@@ -20,10 +20,10 @@ from dualflat.distributions.dirichlet import Proportions
 from dualflat.distributions.gamma import GammaShaped
 from dualflat.distributions.normal import NormalShaped
 from dualflat.distributions.wishart import log_multigamma_gap
-from dualflat.geometry.flow import Spray
+from dualflat.geometry.flow import GeodesicEquation
 from dualflat.geometry.normal_distance import squared_normal_distance
 from dualflat.geometry.routes import straight
-from dualflat.geometry.shooting import joining, shoot, squared_length
+from dualflat.geometry.shooting import shoot, squared_length, with_derivatives
 from dualflat.geometry.sources import FamilySource, PotentialSource, Source
 from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.derivatives import safe_sqrt, slope
@@ -127,14 +127,14 @@ squared_distance.register(d.MultivariateNormal, squared_normal_distance)
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _solved(make: Callable[[], Source], start: Array, end: Array) -> Array:
-    spray = Spray(make())
+    spray = GeodesicEquation(make())
     return squared_length(spray, shoot(spray, straight(start, end)))
 
 
 @_solved.defjvp
 def _first_variation(make: Callable[[], Source], ends: Any, moves: Any) -> tuple[Array, Array]:
-    spray = Spray(make())
-    nodes = joining(spray, shoot(spray, straight(*ends)), *ends)
+    spray = GeodesicEquation(make())
+    nodes = with_derivatives(spray, shoot(spray, straight(*ends)), *ends)
     outer = nodes[np.array([0, -1])]
     first, last = jax.vmap(lambda node: matmul(spray.metric(node[0]), node[1]))(outer)
     return squared_length(spray, nodes), 2 * jnp.sum(last * moves[1] - first * moves[0])

@@ -1,4 +1,7 @@
-"""Why a geometry gave no number at a point. This runs only after a failure."""
+"""The errors that explain why a user's function gives no geometry at a point.
+
+These functions read concrete values, so they run outside `jit`, usually after a result was NaN.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,61 +29,76 @@ _REASONS = {
 
 
 @lazy_jit
-def examine(source: Source, point: Array) -> tuple[Array, Metric]:
+def defect_and_metric(source: Source, point: Array) -> tuple[Array, Metric]:
+    """Return the code of the point's `Defect`, and the metric there."""
     local = source.at(point)
     return local.defect(), local.metric()
 
 
 @lazy_jit
 def has_kink(source: Source, point: Array) -> Array:
+    """Return whether a log-density has a kink, which makes its connections wrong in autodiff."""
     return jnp.logical_not(source.at(point).is_smooth)
 
 
 def raise_for_point(source: Source, point: Array, *, needs_inverse: bool) -> None:
+    """Raise an error if the source gives no usable geometry at a point, and otherwise do nothing.
+
+    Raises:
+        DomainError: If the point has a `Defect`.
+        SingularMetricError: If `needs_inverse` is true and the metric is singular.
+    """
     if isinstance(source, Submanifold):
         raise_for_point(source.ambient, source.function(point), needs_inverse=True)
-    code, metric = examine(source, point)
+    code, metric = defect_and_metric(source, point)
     if defect := Defect(int(code)):
-        reason = _REASONS[defect]
-        if isinstance(source, DensitySource):
-            reason = (
-                "The model has no Fisher metric that can be computed here. Its parameters may be "
-                "invalid, its information infinite, or its support moving or another (give "
-                "`points`, `interval` or `counts`, or a `key` for Monte Carlo)"
-            )
-        elif defect == Defect.OUTSIDE and isinstance(source, DivergenceSource):
-            reason = "This point lies outside the domain: D(t, t) is not finite"
-        elif defect == Defect.OUTSIDE and isinstance(source, MetricSource) and source.cubic:
-            reason = "This point lies outside the domain: the metric or cubic tensor is not finite"
-        elif defect == Defect.INDEFINITE and isinstance(source, MetricSource):
-            reason = "The metric is indefinite"
-        raise DomainError(f"{reason}, at t = {point}.")
+        raise DomainError(f"{_reason(source, defect)}, at t = {point}.")
     if needs_inverse and len(directions := null_directions(metric)):
         raise SingularMetricError(
             f"The metric is singular at t = {point}. These directions cannot be identified: "
-            f"{describe(directions)}. Remove them with `pullback`.",
+            f"{format_directions(directions)}. Remove them with `pullback`.",
             directions,
         )
 
 
+def _reason(source: Source, defect: Defect) -> str:
+    """Return the description of a defect, in terms of the kind of function that the user gave."""
+    if isinstance(source, DensitySource):
+        return (
+            "The model has no Fisher metric that can be computed here. Its parameters may be "
+            "invalid, its information infinite, or its support may move or differ from the one "
+            "assumed (give `points`, `interval` or `counts`, or a `key` for Monte Carlo)"
+        )
+    if defect == Defect.OUTSIDE and isinstance(source, DivergenceSource):
+        return "This point lies outside the domain: D(t, t) is not finite"
+    if defect == Defect.OUTSIDE and isinstance(source, MetricSource) and source.cubic:
+        return "This point lies outside the domain: the metric or cubic tensor is not finite"
+    if defect == Defect.INDEFINITE and isinstance(source, MetricSource):
+        return "The metric is indefinite"
+    return _REASONS[defect]
+
+
 def null_directions(metric: Metric) -> np.ndarray:
-    """A sparse basis of the directions that have no length, with largest entry 1."""
-    from scipy.linalg import qr
+    """Return a basis of the metric's null space as sparse rows, each with a largest entry of 1."""
+    from scipy.linalg import qr  # It is slow to import.
 
     matrix, scale = np.asarray(metric.dense()), np.asarray(or_one(metric.norms()))
     count = len(matrix) - int(metric.invert().rank)
     if not count:
         return np.zeros((0, len(matrix)))
     basis = np.linalg.eigh(matrix / scale / scale[:, None])[1][:, :count].T
+    # In echelon form each direction involves few coordinates, which makes it easy to read.
     pivots = np.sort(qr(basis, pivoting=True)[-1][:count])
     basis = np.linalg.solve(basis[:, pivots], basis)
     directions = np.where(np.abs(basis) > 1e-6, basis, 0) / scale
     return directions / np.take_along_axis(directions, np.abs(directions).argmax(1)[:, None], 1)
 
 
-def describe(directions: np.ndarray) -> str:
-    def one(direction: np.ndarray) -> str:
+def format_directions(directions: np.ndarray) -> str:
+    """Return rows as text such as "+1 t[0] -0.5 t[2]", with at most 8 rows of at most 8 terms."""
+
+    def format_row(direction: np.ndarray) -> str:
         terms = [f"{direction[i]:+.3g} t[{i}]" for i in np.flatnonzero(direction)]
         return " ".join(terms[:8] + ["..."] * (len(terms) > 8))
 
-    return "; ".join([*map(one, directions[:8])] + ["..."] * (len(directions) > 8))
+    return "; ".join([*map(format_row, directions[:8])] + ["..."] * (len(directions) > 8))

@@ -1,50 +1,66 @@
-"""How far a geometry is from being dually flat at a point, and its coordinates from affine."""
+"""The test of whether a geometry is dually flat at a point, and whether its coordinates are affine.
+
+A geometry is dually flat if the curvature of its exponential connection vanishes. Coordinates are
+affine for a flat connection if its Christoffel symbols vanish. Both are judged up to rounding.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry.local import LocalGeometry
-from dualflat.geometry.operations import frame_of
+from dualflat.execution.policy import lazy_jit
+from dualflat.geometry.operations import orthonormal_frame
+from dualflat.geometry.sources import Source
 from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.tolerances import rounding_tolerance
 
 
-class Departures(NamedTuple):
+class Flatness(NamedTuple):
     """The largest components of three tensors, in a frame that is orthonormal in the metric."""
 
     curvature: Array
     """The Riemann tensor for α = +1. It vanishes exactly where that for α = −1 does."""
     exponential: Array
-    """The connection for α = +1."""
+    """The Christoffel symbols for α = +1."""
     mixture: Array
-    """The connection for α = −1."""
-    size: Array
-    """The reciprocal of the shortest length that matters: that of the region of interest, or that
-    over which the coordinates bend. The curvature is a sum of terms as large as its square."""
+    """The Christoffel symbols for α = −1."""
+    inverse_length: Array
+    """1 over the shortest length that matters: that of the region of interest, or that over which
+    the coordinates bend. The curvature is a sum of terms as large as its square."""
     tolerance: Array
-    """The share of a term that is put down to rounding."""
+    """The relative error of such a term that is put down to rounding."""
 
     @property
     def is_flat(self) -> Array:
-        return self.curvature <= self.tolerance * self.size**2
+        """Whether the curvature is 0 up to rounding."""
+        return self.curvature <= self.tolerance * self.inverse_length**2
 
     @property
     def is_resolved(self) -> Array:
         """Whether rounding leaves enough digits, about five in float64, to see a curvature."""
-        return jnp.isfinite(self.curvature) & (self.tolerance < epsilon(self.size) ** (1 / 3))
+        return jnp.isfinite(self.curvature) & (self.tolerance < epsilon(self.tolerance) ** (1 / 3))
+
+    def is_affine(self, alpha: int) -> Array:
+        """Return whether the Christoffel symbols for α = ±1 are 0 up to rounding."""
+        symbols = self.exponential if alpha > 0 else self.mixture
+        return symbols <= self.tolerance * self.inverse_length
 
 
-def departures(local: LocalGeometry, reach: Array | float = 1.0) -> Departures:
-    """The departures at a point of a region whose length in the metric is `reach`."""
+@lazy_jit
+def measure_flatness(source: Source, point: Array, extent: Array | float = 1.0) -> Flatness:
+    """Return the `Flatness` at a point of a region whose length in the metric is `extent`.
+
+    In a larger region, a fainter curvature adds up to an error, and so counts as curved.
+    """
+    local = source.at(point)
     metric = local.metric()
-    frame = frame_of(metric)
+    frame = orthonormal_frame(metric)
     tensors, riemann = local.riemann(frame, jnp.ones((), frame.dtype))
     curvature, exponential, mixture = (
         jnp.abs(a).max() for a in (riemann, tensors.exponential, tensors.mixture)
     )
-    # The trace of the inverse times that of the metric, once each coordinate has length 1.
+    # tr g · tr g⁻¹, with each coordinate scaled to length 1, bounds the condition number.
     condition = len(frame) * jnp.sum(metric.diagonal()[:, None] * frame**2)
     tolerance = rounding_tolerance(frame) + 100 * epsilon(frame) * condition
-    return Departures(curvature, exponential, mixture, 1 / reach + exponential + mixture, tolerance)
+    return Flatness(curvature, exponential, mixture, 1 / extent + exponential + mixture, tolerance)

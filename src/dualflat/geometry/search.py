@@ -1,8 +1,13 @@
-"""Which geodesic joins two points: the routes that `shoot` follows, and the choice among results.
+"""The choice among the geodesics that join two points.
 
-There are up to three attempts. The first follows the straight line, if that stays in the domain.
-The second follows a detour, if the first failed or found a geodesic that the detour undercuts. The
-third is the straight line again, on whatever terms have not been tried.
+`shooting.shoot` finds a geodesic by moving its far end along a route, and different routes can lead
+to different geodesics. This module makes up to four attempts, and keeps the shortest result:
+
+1. The straight line, if it stays in the domain.
+2. A detour, if the first attempt failed or found a geodesic that is longer than the detour.
+3. If both failed, the short way from the end of a geodesic that `aiming.aim` has found.
+4. If all failed, the straight line on terms not yet tried: although it seems to leave the domain,
+   or with conjugate points allowed.
 """
 
 from typing import Any
@@ -11,67 +16,111 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry import routes
-from dualflat.geometry.flow import Spray
-from dualflat.geometry.shooting import MAX_TURNS, SEGMENTS, joining, shoot, squared_length
+from dualflat.geometry import aiming, routes, shooting
+from dualflat.geometry.flow import GeodesicEquation, position_noise
+from dualflat.geometry.periodic import as_equivalent, find_equivalent
+from dualflat.geometry.sources import Source
 from dualflat.numerics.control import select
+from dualflat.numerics.domains import poison
 
-_FIRST_STRIDE = 0.25
+_FIRST_DETOUR_STRIDE = 0.25
 """The share of a detour that is tried first. Given all of it, Newton's method would ignore it."""
-_RIVAL_TURNS = 50
-"""The steps along the straight line when a geodesic to a twin is known, since most such searches
-fail. If one ends too soon, the length of the line still bounds the distance."""
-_MARGIN = 1.02
+_RIVAL_ITERATIONS = 50
+"""The Newton iterations along the straight line when a geodesic is already known, since most such
+attempts fail. If one ends too soon, the length of the line still bounds the distance."""
+_LENGTH_MARGIN = 1.02
 """A route must be shorter by this factor to refute a geodesic, as its length is only sampled."""
 
 
-def connect(spray: Spray, start: Array, end: Array) -> Array:
-    """The states of a geodesic at the times k / `SEGMENTS`, or NaN, differentiated implicitly.
+def connect(equation: GeodesicEquation, start: Array, end: Array) -> Array:
+    """Return the nodes of a geodesic from `start` to `end`, with derivatives, or NaN if none.
 
-    For Levi-Civita's connection it is the shortest one, if that is found.
+    For Levi-Civita's connection it is the shortest that is found, and otherwise the first.
     """
-    nodes, _ = _search(*jax.lax.stop_gradient((spray, start, end)), jnp.inf, must_be_minimal=False)
-    return joining(spray, nodes, start, end)
+    nodes, _ = _search(*jax.lax.stop_gradient((equation, start, end)), jnp.inf, is_distance=False)
+    return shooting.with_derivatives(equation, nodes, start, end)
 
 
-def shortest(spray: Spray, start: Array, end: Array, known: Array) -> tuple[Array, Array]:
-    """The states of a locally shortest Levi-Civita geodesic or NaN, and a bound on the distance.
+def squared_distance(source: Source, start: Array, end: Array) -> Array:
+    """Return the squared length of the shortest geodesic that is found, or NaN.
 
-    The bound comes from the routes that were measured, so a longer geodesic is not the shortest.
-    Only a geodesic shorter than the length `known` is returned. Neither result has derivatives.
+    Periodic coordinates can give the end a second name, and both are tried. The result is NaN if no
+    geodesic without conjugate points is found, or if one of the routes was shorter.
     """
-    return _search(*jax.lax.stop_gradient((spray, start, end)), known, must_be_minimal=True)
+    fixed, first, last = jax.lax.stop_gradient((GeodesicEquation(source), start, end))
+    has_equivalent, equivalent = find_equivalent(fixed.source, first, last)
+
+    def search_to(shortest: Array, goal: tuple[Array, Array]) -> tuple[Array, Any]:
+        point, is_real = goal
+        nodes, bound = _search(fixed, first, point, shortest, is_distance=True)
+        length = jnp.sqrt(shooting.squared_length(fixed, nodes))
+        return jnp.where(is_real, jnp.fmin(shortest, length), shortest), (nodes, bound)
+
+    # A scan compiles the search once for both goals. The equivalent point comes first, as it is
+    # usually the nearer. Without one the goal is the start itself, which takes no time to reach.
+    points = jnp.stack([jnp.where(has_equivalent, equivalent, first), last])
+    goals = points, jnp.append(has_equivalent, True)
+    results: Any = jax.lax.scan(search_to, jnp.full((), jnp.inf, end.dtype), goals)[1]
+    (to_equivalent, to_end), bounds = results
+
+    # The second search returns a geodesic only if it is shorter than that of the first.
+    uses_equivalent = has_equivalent & jnp.isnan(to_end).any()
+    equivalent = as_equivalent(source, end, jnp.where(uses_equivalent, equivalent, last))
+    end = jnp.where(uses_equivalent, equivalent, end)
+    equation, nodes = GeodesicEquation(source), jnp.where(uses_equivalent, to_equivalent, to_end)
+    nodes = shooting.with_derivatives(equation, nodes, start, end)
+    square = shooting.squared_length(equation, nodes)
+    bound = jnp.where(has_equivalent, bounds.min(), bounds[1])
+    return poison(square, square <= (bound + position_noise(fixed.metric(last), last)) ** 2)
 
 
 def _search(
-    spray: Spray, start: Array, end: Array, known: Array | float, *, must_be_minimal: bool
+    equation: GeodesicEquation,
+    start: Array,
+    end: Array,
+    known_length: Array | float,
+    *,
+    is_distance: bool,
 ) -> tuple[Array, Array]:
-    line = routes.straight(start, end)
-    line_length = routes.length(spray.source, line)
-    is_clear = line_length < jnp.inf
-    is_metric = jnp.array(True) if spray.alpha is None else spray.alpha == 0
-    is_relaxed = is_metric & (not must_be_minimal)
+    """Return the nodes of the best geodesic, and the bound on the distance that the routes give.
+
+    The nodes are NaN unless a geodesic is shorter than `known_length`. For a distance, a geodesic
+    with a conjugate point is never accepted. Neither result has derivatives.
+    """
+    line_length = routes.length(equation.source, routes.straight(start, end))
+    is_line_inside = line_length < jnp.inf
+    is_levi_civita = jnp.array(True) if equation.alpha is None else equation.alpha == 0
 
     def attempt(best: tuple[Array, Array, Array], index: Array) -> tuple[Any, None]:
         nodes, length, bound = best
-        is_open = length == jnp.inf
-        is_detour = (index == 1) & (is_open | is_metric)
-        route, route_length = routes.detour(spray.source, start, end, is_detour)
-        reasons = [
-            is_clear,
-            (route_length < jnp.inf) & (_MARGIN * route_length < length),
-            is_open & (~is_clear | is_relaxed),
+        has_none = length == jnp.inf
+        wants_detour = (index == 1) & (has_none | is_levi_civita)
+        detour, route_length = routes.detour(equation.source, start, end, wants_detour)
+        wants_aim = (index == 2) & has_none & (bound < jnp.inf)
+        guess = aiming.aim(equation, start, end, jnp.where(wants_aim, bound, jnp.inf))
+        has_untried_terms = ~is_line_inside | (is_levi_civita & (not is_distance))
+        strides = [
+            is_line_inside,
+            (_LENGTH_MARGIN * route_length < length) * _FIRST_DETOUR_STRIDE,
+            wants_aim,
+            has_none & has_untried_terms,
         ]
-        stride = jnp.stack(reasons)[index] * jnp.array([1, _FIRST_STRIDE, 1], end.dtype)[index]
-        is_minimal = is_metric & ((index < 2) | must_be_minimal)
-        turns = jnp.where(is_open | (index == 1), MAX_TURNS, _RIVAL_TURNS)
-        found = shoot(spray, route, stride=stride, is_minimal=is_minimal, turns=turns)
-        found_length = jnp.sqrt(squared_length(spray, found))
-        is_better = (found_length < length) & jnp.isfinite(found).all()
-        nodes, length = select(is_better, (found, found_length), (nodes, length))
+        candidate = shooting.shoot(
+            equation,
+            jnp.where(wants_detour, detour, routes.straight(guess[-1, 0], end)),
+            guess,
+            stride=jnp.array(strides, end.dtype)[index],
+            must_be_minimal=is_levi_civita & ((index < 3) | is_distance),
+            max_iterations=jnp.where(
+                has_none | (index == 1), shooting.MAX_ITERATIONS, _RIVAL_ITERATIONS
+            ),
+        )
+        candidate_length = jnp.sqrt(shooting.squared_length(equation, candidate))
+        is_better = (candidate_length < length) & jnp.isfinite(candidate).all()
+        nodes, length = select(is_better, (candidate, candidate_length), (nodes, length))
         return (nodes, length, jnp.minimum(bound, route_length)), None
 
-    blank = jnp.full((SEGMENTS + 1, 2, end.size), jnp.nan, end.dtype)
-    first = blank, jnp.asarray(known, end.dtype), line_length
-    (nodes, _, bound), _ = jax.lax.scan(attempt, first, jnp.arange(3))
-    return nodes, _MARGIN * bound
+    no_nodes = jnp.full((shooting.SEGMENTS + 1, 2, end.size), jnp.nan, end.dtype)
+    first = no_nodes, jnp.asarray(known_length, end.dtype), line_length
+    (nodes, _, bound), _ = jax.lax.scan(attempt, first, jnp.arange(4))
+    return nodes, _LENGTH_MARGIN * bound

@@ -1,8 +1,14 @@
-"""The geodesic between two points, by multiple shooting.
+"""The geodesic between two points, by multiple shooting with continuation.
 
-The path is cut into segments, so that errors cannot grow exponentially along it, and Newton's
-method joins them up. If that fails, the far end is first moved only part of the way from the start,
-along a route. `search.py` chooses the routes.
+The geodesic is cut into `SEGMENTS` pieces of equal duration, so that errors cannot grow
+exponentially along it. The unknowns are the *nodes*: the position and the velocity at each end of
+each piece, in an array of shape (SEGMENTS + 1, 2, dimension). Newton's method closes the gaps
+between the pieces, and moves the outer positions onto the two given points.
+
+Newton's method needs a good guess. So the far end starts at the near one, and moves in strides
+along a *route*, a polygon that leads to the true end. Each geodesic on the way is the guess for the
+next. A stride is cut after a failure and doubled after a success. The geodesics on the way are
+solved loosely, and only the last is *polished* to full accuracy. `search.py` chooses the routes.
 """
 
 from typing import NamedTuple
@@ -15,11 +21,11 @@ from jax import Array
 from dualflat.geometry import routes
 from dualflat.geometry.flow import (
     MAX_STEPS,
-    Spray,
+    GeodesicEquation,
     flow,
     integrate,
     lengths,
-    rounding,
+    position_noise,
 )
 from dualflat.numerics.control import any_in_batch, select, when
 from dualflat.numerics.derivatives import differentiated_as, solve_linear
@@ -29,219 +35,293 @@ from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.tolerances import acceptance_tolerance, solve_tolerance
 
 SEGMENTS = 6
-MAX_DIMENSION = 200
-MAX_TURNS = 800
-_MAX_BUDGET = MAX_STEPS // 8
-_MAX_TRIES = 8
-_LOOSE_TOLERANCE = 1e-4
-"""The relative error of the geodesics on the way. A smaller move of the far end is no progress."""
+"""More pieces would be more stable on long geodesics, but Newton's matrix grows as their square."""
+MAX_ITERATIONS = 800
+"""The most Newton iterations along one route. It bounds the time that a failure takes."""
+_MAX_DIMENSION = 200
+"""Newton's matrix is dense, with 14 rows for each dimension."""
+_MAX_RETRIES = 8
+"""The most Newton iterations that follow the first of one stride. A shorter stride is cheaper."""
+GUESS_STEPS = MAX_STEPS // 4
+"""The integration steps that one piece of a given guess may take before polishing."""
+_ROUTE_STEPS = MAX_STEPS // 8
+"""The same without a guess. It is lower, since a geodesic that needs more has usually followed
+its route towards a singularity, and every further iteration there is slow."""
+LOOSE_TOLERANCE = 1e-4
+"""The relative error of integration before polishing. A smaller move of the far end is noise."""
+_LOOSE_CORRECTION = 0.05
+"""The largest relative Newton correction that ends a stride. A smaller one takes more iterations,
+and gives the next stride a better guess."""
 
 
-def _as_root(spray: Spray, nodes: Array, start: Array, end: Array) -> Array:
-    duration = jnp.asarray(1 / SEGMENTS, start.dtype)
+class _Continuation(NamedTuple):
+    """The state of `shoot`. A place on the route is a pair: the shares before it and after it."""
 
-    def mismatch(nodes: Array) -> Array:
-        arrivals = jax.vmap(flow, (None, 0, None))(spray, nodes[:-1], duration)
-        return _mismatch(nodes, arrivals - nodes[:-1], start, end)
+    nodes: Array
+    """Newton's current iterate."""
+    accepted: Array
+    """The nodes of the last geodesic that was solved, from which a failed stride starts again."""
+    fallback: Array
+    """`accepted` before its last correction, which may have made it too hard to integrate."""
+    places: Array
+    """The places on the route at which `accepted` and `fallback` end."""
+    stride: Array
+    """The share of the rest of the route that is being tried. 0 ends the search."""
+    last_correction: Array
+    """The size of the previous correction within this stride, or ∞ before the first."""
+    retries: Array
+    """The number of iterations that this stride has already taken."""
+    max_steps: Array
+    """The integration steps that each piece may take."""
+    step_limit: Array
+    """The constant up to which `max_steps` may grow."""
+    is_polishing: Array
+    checks_every_stride: Array
+    """Whether the geodesics on the way are tested for conjugate points, like the last. Their loose
+    tolerance can fake one, so this is set only once a search has ended in a long way round."""
+    iterations: Array
+    is_solved: Array
 
-    return jax.lax.custom_root(mismatch, nodes, lambda _, nodes: nodes, solve_linear)
+
+class _NewtonStep(NamedTuple):
+    """One Newton iteration, towards the end of the current stride."""
+
+    nodes: Array
+    """The corrected nodes."""
+    place: Array
+    """The place on the route at which they end."""
+    size: Array
+    """The largest length of the correction in the metric, or NaN if an integration failed."""
+    steps: Array
+    """The most integration steps that a piece took."""
+    jacobians: Array
+    """The derivative of each piece's last state with respect to its first."""
+    metrics: Array
+    """The metric at each node, before the correction."""
 
 
-@differentiated_as(_as_root)
-def joining(spray: Spray, nodes: Array, start: Array, end: Array) -> Array:
-    """The `nodes` that were found, with the derivatives that keep them on the geodesic."""
-    return nodes
+def shoot(
+    equation: GeodesicEquation,
+    route: Array,
+    guess: Array | None = None,
+    *,
+    stride: Array | float = 1.0,
+    must_be_minimal: Array | bool = True,
+    max_iterations: Array | int = MAX_ITERATIONS,
+) -> Array:
+    """Return the nodes of a geodesic that ends where a route does, or NaN if none is found.
+
+    The nodes have no derivatives until they have passed through `with_derivatives`.
+
+    Args:
+        equation: The geodesic equation.
+        route: The vertices of the polygon along which the far end moves.
+        guess: The nodes of a geodesic that ends where the route begins. Its start stays fixed. By
+            default it rests at the beginning of the route.
+        stride: The share of the route that is tried first. With 0 the search fails at once.
+        must_be_minimal: Whether to reject a Levi-Civita geodesic that passes a conjugate point, and
+            so is longer than some paths near it. The search then starts again with shorter strides.
+        max_iterations: The most Newton iterations, over the whole route.
+    """
+    guess = at_rest(route[0]) if guess is None else guess
+    equation, route, guess = jax.lax.stop_gradient((equation, route, guess))
+    if route.shape[1] > _MAX_DIMENSION:
+        raise SizeError(f"A geodesic between points is limited to {_MAX_DIMENSION} dimensions.")
+    first, true = _initial_state(guess, stride), jnp.array(True)
+
+    def unfinished(now: _Continuation) -> Array:
+        return ~now.is_solved & (now.iterations < max_iterations) & (now.stride > epsilon(route))
+
+    def iterate(now: _Continuation) -> _Continuation:
+        # Under `vmap` an iteration costs what its slowest member needs, so all polish together.
+        others_search = any_in_batch(unfinished(now) & ~now.is_polishing)
+        is_idle = ~unfinished(now) | (now.is_polishing & others_search)
+        step = _newton_step(equation, route, now, is_idle)
+
+        has_converged = _has_converged(now, step)
+        is_tested = has_converged & must_be_minimal & (now.is_polishing | now.checks_every_stride)
+        is_long_way = when(is_tested, lambda: _has_conjugate_point(step), ~true)
+        is_diverging = ~(step.size < 0.9 * now.last_correction) | (now.retries == _MAX_RETRIES)
+        has_failed = is_long_way | (is_diverging & ~has_converged)
+
+        after = now._replace(nodes=step.nodes, last_correction=step.size, retries=now.retries + 1)
+        after = select(has_converged, _after_success(now, step), after)
+        after = select(has_failed, _after_failure(equation, now, step, is_long_way), after)
+        restarted = first._replace(stride=first.stride / 3, checks_every_stride=true)
+        after = select(is_long_way & ~now.checks_every_stride, restarted, after)
+        return select(is_idle, now, after._replace(iterations=now.iterations + 1))
+
+    last = jax.lax.while_loop(unfinished, iterate, first)
+    return poison(last.nodes, last.is_solved)
 
 
-def squared_length(spray: Spray, nodes: Array) -> Array:
-    x, v = nodes[SEGMENTS // 2]
-    return jnp.sum(v[:, None] * spray.metric(x) * v)
+def at_rest(start: Array) -> Array:
+    """Return the nodes of the geodesic that stays at `start`."""
+    return jnp.zeros((SEGMENTS + 1, 2, start.size), start.dtype).at[:, 0].set(start)
 
 
-def _mismatch(nodes: Array, moves: Array, start: Array, end: Array) -> Array:
-    """Row 0 holds the misses at the two ends, and row k the gap before node k."""
+def _initial_state(guess: Array, stride: Array | float) -> _Continuation:
+    zero, false, is_moving = jnp.int32(0), jnp.array(False), guess[:, 1].any()
+    return _Continuation(
+        nodes=guess,
+        accepted=guess,
+        fallback=guess,
+        places=jnp.array([[0, 1], [0, 1]], guess.dtype),
+        stride=jnp.asarray(stride, guess.dtype),
+        last_correction=jnp.full((), jnp.inf, guess.dtype),
+        retries=zero,
+        max_steps=zero + jnp.where(is_moving, GUESS_STEPS, 3),
+        step_limit=zero + jnp.where(is_moving, GUESS_STEPS, _ROUTE_STEPS),
+        is_polishing=false,
+        checks_every_stride=false,
+        iterations=zero,
+        is_solved=false,
+    )
+
+
+def _newton_step(
+    equation: GeodesicEquation, route: Array, now: _Continuation, is_idle: Array
+) -> _NewtonStep:
+    """Integrate each piece with its Jacobian, and correct the nodes. If idle, integrate nothing."""
+    tolerance = jnp.where(now.is_polishing, solve_tolerance(route), LOOSE_TOLERANCE)
+    max_steps = jnp.where(is_idle, 0, jnp.where(now.is_polishing, MAX_STEPS, now.max_steps))
+
+    def piece(state: Array) -> tuple[Array, tuple[Array, Array]]:
+        end = integrate(equation, state, 1 / SEGMENTS, tolerance, max_steps)
+        return end.state, (poison(end.change, end.remaining == 0), end.steps)
+
+    jacobians, (changes, steps) = jax.vmap(jax.jacfwd(piece, has_aux=True))(now.nodes[:-1])
+    metrics = jax.vmap(equation.metric)(now.nodes[:, 0])
+    before, after = now.places[0]
+    place = jnp.stack([before + now.stride * after, (1 - now.stride) * after])
+    start, target = now.nodes[0, 0], routes.point_at(route, place)
+    units = jnp.sqrt(jnp.diagonal(metrics, 0, -2, -1))
+    correction = _solve_newton(_residuals(now.nodes, changes, start, target), jacobians, units)
+    nodes = (now.nodes + correction).at[0, 0].set(start).at[-1, 0].set(target)
+    # An error in a velocity counts by the distance that it makes within one piece.
+    size = jnp.max(lengths(metrics[:, None], correction) / np.array([1, SEGMENTS], route.dtype))
+    return _NewtonStep(nodes, place, size, steps.max(), jacobians, metrics)
+
+
+def _has_converged(now: _Continuation, step: _NewtonStep) -> Array:
+    """Return whether the correction is small enough to end this stride, or the polishing."""
+    tolerance = jnp.where(now.is_polishing, acceptance_tolerance(step.size), _LOOSE_CORRECTION)
+    scale = jnp.minimum(1, lengths(step.metrics[0], step.nodes[0, 1]))
+    return step.size <= tolerance * scale + position_noise(step.metrics, step.nodes[:, 0]).max()
+
+
+def _new_stride(now: _Continuation, nodes: Array) -> _Continuation:
+    """Return the state in which Newton's method begins afresh from `nodes`."""
+    infinite = jnp.full_like(now.last_correction, jnp.inf)
+    return now._replace(nodes=nodes, last_correction=infinite, retries=0 * now.retries)
+
+
+def _after_success(now: _Continuation, step: _NewtonStep) -> _Continuation:
+    """Accept the geodesic and double the stride. At the end of the route, polish it or finish."""
+    state = _new_stride(now, step.nodes)
+    at_end = state._replace(is_polishing=jnp.array(True), is_solved=now.is_polishing)
+    on_the_way = state._replace(
+        accepted=step.nodes,
+        fallback=now.nodes,
+        places=jnp.stack([step.place, jnp.where(now.retries == 0, now.places[0], step.place)]),
+        stride=jnp.minimum(2 * now.stride, 1),
+        max_steps=jnp.minimum(2 * step.steps + 1, now.step_limit),
+    )
+    return select(now.stride == 1, at_end, on_the_way)
+
+
+def _after_failure(
+    equation: GeodesicEquation, now: _Continuation, step: _NewtonStep, is_long_way: Array
+) -> _Continuation:
+    """Go back to the accepted geodesic with a third of the stride, or give up if that is noise."""
+    # A failure in the first iteration means that the accepted geodesic itself ran out of steps.
+    lacks_steps = (now.retries == 0) & ~now.is_polishing & ~is_long_way
+    accepted = jnp.where(lacks_steps, now.fallback, now.accepted)
+    max_steps = jnp.where(lacks_steps, 2 * now.max_steps, now.max_steps + 1)
+
+    far_end = now.accepted[-1, 0]
+    move = lengths(equation.metric(far_end), step.nodes[-1, 0] - far_end)
+    scale = jnp.minimum(1, lengths(step.metrics[0], now.accepted[0, 1]))
+    can_add_steps = lacks_steps & (now.max_steps < now.step_limit)
+    has_stalled = ~can_add_steps & (now.stride < 1) & (move < LOOSE_TOLERANCE * scale)
+    return _new_stride(now, accepted)._replace(
+        accepted=accepted,
+        places=jnp.where(lacks_steps, now.places[1], now.places),
+        stride=jnp.where(has_stalled, 0, now.stride / 3),
+        max_steps=jnp.minimum(max_steps, now.step_limit),
+        is_polishing=jnp.array(False),
+    )
+
+
+def _residuals(nodes: Array, changes: Array, start: Array, end: Array) -> Array:
+    """Return the equations that the nodes must solve, given each piece's change of state.
+
+    Row 0 holds the misses of the two given points, and row k the gap just before node k.
+    """
     misses = jnp.stack([nodes[0, 0] - start, nodes[-1, 0] - end])
-    return jnp.concatenate([misses[None], jnp.diff(nodes, axis=0) - moves])
+    return jnp.concatenate([misses[None], jnp.diff(nodes, axis=0) - changes])
 
 
-def _correction(mismatch: Array, jacobians: Array, units: Array) -> Array:
-    """Newton's step. `units` are the lengths of the coordinates at each node."""
-    count, size = len(mismatch), mismatch[0].size
+def _solve_newton(residuals: Array, jacobians: Array, units: Array) -> Array:
+    """Return Newton's correction of the nodes.
+
+    The matrix has identities on its block diagonal and minus the pieces' Jacobians below them,
+    except that the second half of the first block row reads the last position. It is equilibrated
+    by `units`, the length of each coordinate at each node.
+    """
+    count, size = len(residuals), residuals[0].size
     half, scales = size // 2, jnp.tile(units, 2)
     blocks = jacobians.reshape(-1, size, size) * scales[1:, :, None] / scales[:-1, None, :]
     constant = np.eye(count * size, dtype=units.dtype)
     constant[half:size] = np.roll(constant[half:size], (count - 1) * size - half, axis=1)
     subdiagonal = np.eye(count, k=-1, dtype=units.dtype)[:, None, :, None]
     below = subdiagonal * jnp.pad(blocks, ((1, 0), (0, 0), (0, 0)))[:, :, None]
-    rows = scales.at[0, half:].set(units[-1])
+    row_scales = scales.at[0, half:].set(units[-1])
     matrix = constant - below.reshape(constant.shape)
-    solution = jnp.linalg.solve(matrix, (mismatch.reshape(count, size) * rows).ravel())
-    return -(solution.reshape(count, size) / scales).reshape(mismatch.shape)
+    solution = jnp.linalg.solve(matrix, (residuals.reshape(count, size) * row_scales).ravel())
+    return -(solution.reshape(count, size) / scales).reshape(residuals.shape)
 
 
-class _Linearised(NamedTuple):
-    """A geodesic to first order."""
+def _has_conjugate_point(step: _NewtonStep) -> Array:
+    """Return whether the geodesic fails Jacobi's condition, so that a nearby path is shorter.
 
-    jacobians: Array
-    """The Jacobian of each segment's last state in its first."""
-    metrics: Array
-    """The metric at each node."""
-
-
-def _has_no_conjugate_point(path: _Linearised) -> Array:
-    """Jacobi's condition: the energy's Hessian in the inner nodes has positive definite pivots.
-
-    Along the Jacobi fields that vanish at the start, δv = `spread` δx obeys Riccati's equation.
+    The condition holds if the energy's Hessian in the inner nodes has positive definite pivots.
+    They follow from the Jacobi fields that vanish at the start, along which δv = S δx for a matrix
+    S that obeys a Riccati recursion.
     """
 
-    def divide(a: Array, b: Array) -> Array:
+    def right_divide(a: Array, b: Array) -> Array:
         return jnp.linalg.solve(b.T, a.T).T
 
-    def advance(spread: Array, segment: tuple[Array, Array]) -> tuple[Array, Array]:
-        jacobian, metric = segment
-        x, v = jacobian[:, :, 0] + matmul(jacobian[:, :, 1], spread)
-        pivot = matmul(metric, jnp.linalg.solve(jacobian[0, :, 1], x))
-        return divide(v, x), jnp.isfinite(jnp.linalg.cholesky(pivot)).all()
+    def advance(riccati: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+        jacobian, metric = piece
+        dx, dv = jacobian[:, :, 0] + matmul(jacobian[:, :, 1], riccati)
+        pivot = matmul(metric, jnp.linalg.solve(jacobian[0, :, 1], dx))
+        return right_divide(dv, dx), jnp.isfinite(jnp.linalg.cholesky(pivot)).all()
 
-    x, v = path.jacobians[0, :, :, 1]
-    return jax.lax.scan(advance, divide(v, x), (path.jacobians[1:], path.metrics[1:-1]))[1].all()
-
-
-class _Search(NamedTuple):
-    nodes: Array
-    reached: Array
-    """The last geodesic that was found, to some point on the way."""
-    followed: Array
-    """The same before its last correction, which may have led where it cannot be integrated."""
-    shares: Array
-    """Where `reached` and `followed` end: for each, the shares of the route before and after."""
-    stride: Array
-    """The fraction of the rest of the way that is being tried."""
-    size: Array
-    """The size of the last correction."""
-    tries: Array
-    budget: Array
-    """The integrator's steps per segment. A bad guess must not use many."""
-    is_polishing: Array
-    is_wary: Array
-    """Whether the geodesics on the way are tested for conjugate points too. Their loose tolerance
-    can fake one, so they are tested only after the search has once ended the long way round."""
-    turns: Array
-    done: Array
+    dx, dv = step.jacobians[0, :, :, 1]
+    later_pieces = step.jacobians[1:], step.metrics[1:-1]
+    return ~jax.lax.scan(advance, right_divide(dv, dx), later_pieces)[1].all()
 
 
-def shoot(
-    spray: Spray,
-    route: Array,
-    *,
-    stride: Array | float = 1.0,
-    is_minimal: Array | bool = True,
-    turns: Array | int = MAX_TURNS,
-) -> Array:
-    """The states at the times k / `SEGMENTS` of a geodesic between the ends of a route, or NaN.
+def _as_root(equation: GeodesicEquation, nodes: Array, start: Array, end: Array) -> Array:
+    """Return `nodes` as a root of the shooting equations, which JAX differentiates implicitly."""
+    duration = jnp.asarray(1 / SEGMENTS, start.dtype)
 
-    They have no derivatives until they have passed through `joining`.
+    def residuals(nodes: Array) -> Array:
+        arrivals = jax.vmap(flow, (None, 0, None))(equation, nodes[:-1], duration)
+        return _residuals(nodes, arrivals - nodes[:-1], start, end)
 
-    Args:
-        stride: The fraction of the route that is tried first. With 0 the search fails at once.
-        is_minimal: Whether to reject a Levi-Civita geodesic that passes a conjugate point, and so
-            is longer than some paths near it. The search then starts again with shorter strides.
-        turns: The most steps of Newton's method, over the whole route.
-    """
-    spray, route = jax.lax.stop_gradient((spray, route))
-    start, end = route[0], route[-1]
-    if start.size > MAX_DIMENSION:
-        raise SizeError(f"A geodesic between points is limited to {MAX_DIMENSION} dimensions.")
+    return jax.lax.custom_root(residuals, nodes, lambda _, nodes: nodes, solve_linear)
 
-    def turn(now: _Search) -> _Search:
-        tolerance = jnp.where(now.is_polishing, solve_tolerance(end), _LOOSE_TOLERANCE)
-        budget = jnp.where(now.is_polishing, MAX_STEPS // 4, now.budget)
-        # Under `vmap` a turn costs what its slowest pair needs, so the pairs polish together.
-        others_search = any_in_batch(unfinished(now) & ~now.is_polishing)
-        waits = ~unfinished(now) | (now.is_polishing & others_search)
-        budget = jnp.where(waits, 0, budget)
 
-        def segment(state: Array) -> tuple[Array, tuple[Array, Array]]:
-            run = integrate(spray, state, 1 / SEGMENTS, tolerance, budget)
-            return run.state, (poison(run.moved, run.left == 0), run.trials)
+@differentiated_as(_as_root)
+def with_derivatives(equation: GeodesicEquation, nodes: Array, start: Array, end: Array) -> Array:
+    """Return solved `nodes` unchanged, with their derivatives in the geometry and the two ends."""
+    return nodes
 
-        jacobians, (moves, trials) = jax.vmap(jax.jacfwd(segment, has_aux=True))(now.nodes[:-1])
-        metrics = jax.vmap(spray.metric)(now.nodes[:, 0])
-        is_last = now.stride == 1
-        covered, left = now.shares[0]
-        goal = jnp.stack([covered + now.stride * left, (1 - now.stride) * left])
-        target = routes.point_at(route, goal)
-        units = jnp.sqrt(jnp.diagonal(metrics, 0, -2, -1))
-        correction = _correction(_mismatch(now.nodes, moves, start, target), jacobians, units)
-        nodes = (now.nodes + correction).at[0, 0].set(start).at[-1, 0].set(target)
 
-        size = jnp.max(lengths(metrics[:, None], correction) / np.array([1, SEGMENTS], end.dtype))
-        scale = jnp.minimum(1, lengths(metrics[0], nodes[0, 1]))
-        noise = 16 * rounding(metrics, nodes[:, 0]).max()
-        tolerable = jnp.where(now.is_polishing, acceptance_tolerance(end), 0.05)
-        settled = size <= tolerable * scale + noise
-        failed = ~settled & (~(size < 0.9 * now.size) | (now.tries == _MAX_TRIES))
-        path = _Linearised(jacobians, metrics)
-        is_judged = settled & is_minimal & (now.is_polishing | now.is_wary)
-        is_long = when(is_judged, lambda: ~_has_no_conjugate_point(path), no)
-        settled, failed = settled & ~is_long, failed | is_long
-        moves_on, restarts = settled & ~is_last, failed | (settled & ~now.is_polishing)
-        # Then even the last geodesic was not followed, for want of steps.
-        failed_at_once = failed & (now.tries == 0) & ~now.is_polishing & ~is_long
-        reached = jnp.where(failed_at_once, now.followed, now.reached)
-        shares = jnp.where(failed_at_once, now.shares[1], now.shares)
-        move = lengths(spray.metric(now.reached[-1, 0]), target - now.reached[-1, 0])
-        so_far = jnp.minimum(1, lengths(metrics[0], now.reached[0, 1]))
-        can_retry = failed_at_once & (now.budget < _MAX_BUDGET)
-        is_stalled = failed & ~can_retry & ~is_last & (move < _LOOSE_TOLERANCE * so_far)
-        before_last = jnp.where(now.tries == 0, now.shares[0], goal)
-        after = _Search(
-            nodes=jnp.where(failed, reached, nodes),
-            reached=jnp.where(moves_on, nodes, reached),
-            followed=jnp.where(moves_on, now.nodes, now.followed),
-            shares=jnp.where(moves_on, jnp.stack([goal, before_last]), shares),
-            stride=jnp.select(
-                [is_stalled, failed, moves_on],
-                [0, now.stride / 3, jnp.minimum(2 * now.stride, 1)],
-                now.stride,
-            ),
-            size=jnp.where(restarts, jnp.inf, size),
-            tries=jnp.where(restarts, 0, now.tries + 1),
-            budget=jnp.select(
-                [failed_at_once, failed, moves_on],
-                [2 * now.budget, now.budget + 1, 2 * trials.max() + 1],
-                now.budget,
-            ).clip(0, _MAX_BUDGET),
-            is_polishing=(now.is_polishing | (settled & is_last)) & ~failed,
-            is_wary=now.is_wary,
-            turns=now.turns + 1,
-            done=settled & now.is_polishing,
-        )
-        anew = first._replace(stride=first.stride / 3, is_wary=~no, turns=after.turns)
-        return select(waits, now, select(is_long & ~now.is_wary, anew, after))
-
-    def unfinished(now: _Search) -> Array:
-        return ~now.done & (now.turns < turns) & (now.stride > epsilon(end))
-
-    one = jnp.ones((), end.dtype)
-    zero = jnp.int32(0)
-    no = jnp.array(False)
-    state = jnp.stack([start, jnp.zeros_like(start)])
-    at_rest = jnp.broadcast_to(state, (SEGMENTS + 1, *state.shape))
-    whole = jnp.array([[0, 1], [0, 1]], end.dtype)
-    first = _Search(
-        at_rest,
-        at_rest,
-        at_rest,
-        whole,
-        stride * one,
-        jnp.inf * one,
-        zero,
-        zero + 3,
-        no,
-        no,
-        zero,
-        no,
-    )
-    last = jax.lax.while_loop(unfinished, turn, first)
-    return poison(last.nodes, last.done)
+def squared_length(equation: GeodesicEquation, nodes: Array) -> Array:
+    """Return the squared length of a Levi-Civita geodesic, which is its constant squared speed."""
+    x, v = nodes[SEGMENTS // 2]
+    return jnp.sum(v[:, None] * equation.metric(x) * v)

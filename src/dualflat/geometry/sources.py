@@ -17,7 +17,7 @@ from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import logs_at, rule_for
 from dualflat.distributions.modified import Modified
 from dualflat.distributions.validity import is_poisoned
-from dualflat.geometry.local import Contrast, Embedded, LocalGeometry, Tensors
+from dualflat.geometry.local import DivergenceLocal, EmbeddedLocal, LocalGeometry, Tensors
 from dualflat.geometry.pullback import (
     Chart,
     christoffel,
@@ -53,7 +53,7 @@ class DivergenceSource(Source):
     function: Callable[[Array, Array], Array]
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
-        return Contrast(self.function, point)
+        return DivergenceLocal(self.function, point)
 
     def divergence(self, a: Array, b: Array) -> Array:
         return self.function(a, b)
@@ -68,7 +68,7 @@ class PotentialSource(Source):
             x = self.potential.domain.guard(self.chart(t), "The point")
             return to_vector(self.potential._gradient(x), dual=True), to_vector(x)
 
-        return Embedded(embed, point)
+        return EmbeddedLocal(embed, point)
 
     def divergence(self, a: Array, b: Array) -> Array:
         return self.potential._divergence(self.chart(b), self.chart(a))
@@ -113,11 +113,11 @@ class FamilyLocal(LocalGeometry):
     def secant(self, other: Array, alpha: float) -> Array:
         return self.embedded.secant(other, alpha)
 
-    def approach(self, other: Array) -> tuple[Array, Array]:
+    def descent_towards(self, other: Array) -> tuple[Array, Array]:
         if isinstance(self.anchor, Independent):
-            return self.unpacked.approach(other)
+            return self.unpacked.descent_towards(other)
         if isinstance(self.anchor, ExponentialFamily):
-            return self.embedded.approach(other)
+            return self.embedded.descent_towards(other)
         # The other families' own parameters tell their members apart, and need no quadrature.
         p, pull = jax.vjp(self.chart, self.point)
         gap = jax.tree.map(jnp.subtract, self.chart(other), p)
@@ -143,8 +143,8 @@ class FamilyLocal(LocalGeometry):
     def tensors(self, frame: Array) -> Tensors:
         return self.embedded.tensors(frame)
 
-    def bending(self, frame: Array) -> tuple[Tensors, Array]:
-        return self.embedded.bending(frame)
+    def curvature_terms(self, frame: Array) -> tuple[Tensors, Array]:
+        return self.embedded.curvature_terms(frame)
 
     @property
     def unpacked(self) -> "FamilyLocal":
@@ -154,7 +154,7 @@ class FamilyLocal(LocalGeometry):
         return FamilyLocal(lambda t: self.chart(t).entries, self.point, self.parts)  # type: ignore[attr-defined]
 
     @cached_property
-    def embedded(self) -> Embedded:
+    def embedded(self) -> EmbeddedLocal:
         if isinstance(self.anchor, Independent):
             return self.unpacked.embedded
         anchor, batch = self.anchor, self.anchor.batch_shape
@@ -162,9 +162,11 @@ class FamilyLocal(LocalGeometry):
         def member(t: Array) -> Any:
             return self.chart(t).relative_to(anchor)
 
-        def embedding(pair: Callable[[Array], tuple[Array, Array]]) -> Embedded:
+        def embedding(pair: Callable[[Array], tuple[Array, Array]]) -> EmbeddedLocal:
             count = math.prod(batch)
-            return Embedded(lambda t: jax.tree.map(jnp.ravel, pair(t)), self.point, True, count)
+            return EmbeddedLocal(
+                lambda t: jax.tree.map(jnp.ravel, pair(t)), self.point, True, count
+            )
 
         if isinstance(anchor, ExponentialFamily):
             return embedding(lambda t: member(t).dual_coordinates())

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry.local import Defect, LocalGeometry, Tensors, check_cube
+from dualflat.geometry.local import Defect, LocalGeometry, Tensors, check_tensor_size
 from dualflat.geometry.sources import Source
 from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.derivatives import Map, directional, value_and_jacobian
@@ -21,8 +21,8 @@ from dualflat.numerics.matrices import symmetric
 class MetricSource(Source):
     metric: Map
     cubic: Map | None
-    approach: Callable[[Array, Array], tuple[Array, Array]]
-    """`LocalGeometry.approach`, along the straight line in the coordinates that the metric was
+    descent_towards: Callable[[Array, Array], tuple[Array, Array]]
+    """`LocalGeometry.descent_towards`, along the straight line in the coordinates that the metric was
     given in. Those show which points a later chart names twice."""
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
@@ -55,8 +55,8 @@ class Intrinsic(LocalGeometry):
         step = other - self.point
         return self.metric().mv(step) + self.connection(step, jnp.asarray(alpha, step.dtype)) / 2
 
-    def approach(self, other: Array) -> tuple[Array, Array]:
-        return self.source.approach(self.point, other)
+    def descent_towards(self, other: Array) -> tuple[Array, Array]:
+        return self.source.descent_towards(self.point, other)
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
         source, t = self.source, self.point
@@ -69,7 +69,7 @@ class Intrinsic(LocalGeometry):
     def tensors(self, frame: Array) -> Tensors:
         return self._tensors_at(frame, jnp.zeros(frame.shape[1], frame.dtype))
 
-    def bending(self, frame: Array) -> tuple[Tensors, Array]:
+    def curvature_terms(self, frame: Array) -> tuple[Tensors, Array]:
         # This differs from B by a part that is symmetric in i and j, which the curvature omits.
         def exponential(z: Array) -> tuple[Array, Tensors]:
             tensors = self._tensors_at(frame, z)
@@ -92,7 +92,7 @@ class Intrinsic(LocalGeometry):
 
     def _tensors_at(self, frame: Array, z: Array) -> Tensors:
         """Return the tensors at the displacement z in the frame."""
-        check_cube(frame.shape[1])
+        check_tensor_size(frame.shape[1])
 
         def metric(z: Array) -> Array:
             return symmetric(in_frame(self.source.metric(self.point + matmul(frame, z)), frame))
