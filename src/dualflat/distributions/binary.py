@@ -64,10 +64,6 @@ class Trials(ExponentialFamily):
     domains: ClassVar[dict[str, Domain]] = {"_probs": PROBABILITY, "_logits": EXTENDED_REAL}
     dimension: ClassVar = 1
 
-    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
-        check_one_of(probs, logits)
-        self.assign(_probs=probs, _logits=logits)
-
     @property
     def probs(self) -> Array:
         return self._probabilities()[0]
@@ -205,6 +201,10 @@ class Bernoulli(Successes):
 
     support: ClassVar = BINARY
 
+    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
+        check_one_of(probs, logits)
+        self.assign(_probs=probs, _logits=logits)
+
     def log_density(self, x: Array) -> Array:
         if self._probs is None:
             return log_sigmoid((2 * x - 1) * self.logits)
@@ -293,6 +293,10 @@ class Geometric(Trials):
     }
     support: ClassVar = COUNT
     feasible: ClassVar = "a nonnegative mean"
+
+    def __init__(self, probs: Numbers | None = None, *, logits: Numbers | None = None):
+        check_one_of(probs, logits)
+        self.assign(_probs=probs, _logits=logits)
 
     @property
     def mean(self) -> Array:

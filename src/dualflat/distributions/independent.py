@@ -35,12 +35,12 @@ class Independent(Distribution):
     entries: Distribution
     domains: ClassVar = {}
 
-    def __check_init__(self) -> None:
-        entries = self.entries
+    def __init__(self, entries: Distribution):
         if not isinstance(entries, Distribution) or entries.event_shape or not entries.batch_shape:
             raise ValueError(
                 f"`entries` must be a batch of univariate distributions, got {entries}."
             )
+        self.entries = entries
 
     @property
     def has_smooth_draws(self) -> bool:  # type: ignore[override]

@@ -143,7 +143,7 @@ def chernoff(p: ExponentialFamily, q: ExponentialFamily) -> Chernoff:
 
     Returns:
         A named tuple of the `information`, the `exponent` a, and the `point` ∝ pᵃ q¹⁻ᵃ, whose KL
-        to both members equals the information.
+            to both members equals the information.
 
     Raises:
         TypeError: If `p` and `q` are not of one exponential family.
