@@ -117,7 +117,7 @@ def test_format_2_and_the_present_one_open_from_orbax(name, tmp_path):
     orbax, like = pytest.importorskip("orbax.checkpoint"), blank(name)
     new = dfl.load_state(path := STORED / "2" / f"{name}.eqx", like)
     old = eqx.tree_deserialise_leaves(
-        path, jax.tree.map(states._as_format_2, like, is_leaf=states._is_course)
+        path, jax.tree.map(states._as_format_2, like, is_leaf=states._is_leaf_state)
     )
     for folder, saved in {"old": old, "new": new}.items():
         with orbax.StandardCheckpointer() as checkpointer:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import dualflat as dfl
 from dualflat.networks import whitened
 from dualflat.preconditioning import whitening
+from dualflat.preconditioning.momentum import nesterov, restarted
 from dualflat.preconditioning.stacks import Stacks, as_matrix
 
 X = np.random.default_rng(0).normal(size=(512, 6)).astype("f4")
@@ -53,11 +54,11 @@ def train(optimizer, params, steps, loss=loss, factors=None):
 
 
 def test_the_direction_is_that_of_the_nearest_kronecker_product(rng, monkeypatch):
-    monkeypatch.setattr(whitening, "MEMORY", 0.999)
+    monkeypatch.setattr(whitening, "FACTOR_DECAY", 0.999)
     left, right = (scipy.linalg.expm(a + a.T) for a in (rng.normal(0, 0.2, (n, n)) for n in (6, 4)))
     state = whitening.init(np, np.zeros((1, 6, 4)))
     for call in range(4000):
-        state = whitening.realign(np, state) if whitening.is_due(call) else state
+        state = whitening.update_bases(np, state) if whitening.are_bases_due(call) else state
         state = whitening.whiten(
             np, state, (left @ rng.normal(size=(6, 4)) @ right)[None], 1.0, 1e-9
         )[1]
@@ -147,6 +148,22 @@ def test_noise_goes_nowhere_and_a_signal_goes_far(rng):
     noise = rng.normal(size=(500, 8, 8))
     idle, led = (np.sqrt(np.mean(moves_on(noise + a).sum(0) ** 2)) for a in (0, noise[0]))
     assert idle < 3 < 10 < led
+
+
+def test_steps_turn_as_soon_as_a_steady_gradient_does(rng):
+    """Plain momentum would go on uphill for five steps, which makes a GAN's players circle."""
+    gradient, signs = rng.normal(size=(8, 8)), np.where(np.arange(500) < 250, 1.0, -1.0)
+    slopes = np.sum(moves_on(signs[:, None, None] * gradient) * gradient, (1, 2))
+    assert (signs * slopes < 0).all()
+
+
+def test_bouncing_across_a_valley_keeps_some_momentum_along_it():
+    along, across, momentum = *np.eye(2).reshape(2, 1, 2, 1), np.zeros((1, 2, 1))
+    for step in range(200):
+        gradient = 0.01 * along + (-1) ** step * across
+        momentum, _ = nesterov(restarted(np, momentum, gradient), gradient, 1.0)
+    # A restart in each step would leave 0.001, and plain momentum has 0.01.
+    assert momentum[0, 0, 0] > 0.0035
 
 
 def test_steps_follow_a_gradient_that_fades(rng):
@@ -379,7 +396,7 @@ def test_the_bases_stay_orthogonal_in_a_long_run():
 
 def test_only_a_gpu_takes_cholesky_qr_and_at_full_precision():
     state = whitening.init(jnp, jnp.zeros((9, 32, 32), "f4"))
-    traced = jax.jit(whitened._realigned).trace(state)
+    traced = jax.jit(whitened._with_new_bases).trace(state)
     cpu, gpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
     assert ("geqrf" in cpu, "potrf" in cpu, "geqrf" in gpu) == (True, False, False)
     assert {"HIGHEST" in line for line in gpu.splitlines() if "dot_general" in line} == {True}

@@ -19,8 +19,8 @@ from dualflat.networks.scores import Batch, Estimator, check_estimator
 from dualflat.networks.steps import (
     StepOptions,
     check_shapes,
-    first_pace,
     flags_like,
+    init_step_rule,
     placeholder,
     pool_of,
     read_mask,
@@ -34,14 +34,18 @@ from dualflat.numerics.domains import check_positive, poison
 from dualflat.numerics.linalg import or_one
 from dualflat.numerics.sharding import automatically
 from dualflat.preconditioning import step_rule
-from dualflat.preconditioning.stacks import length
-from dualflat.preconditioning.step_rule import Pace
+from dualflat.preconditioning.momentum import nesterov, restarted
+from dualflat.preconditioning.stacks import inner, norm
+from dualflat.preconditioning.step_rule import StepRuleState
 from dualflat.solve.transformations.base import is_empty
 
 
 class NaturalGradientState(NamedTuple):
+    """The state of `natural_gradient`."""
+
     momentum: Array
-    pace: Pace
+    """The moving average of the normalized gradients, as one vector."""
+    pace: StepRuleState
     fisher: FisherState
     stretch: Array
     """The logarithm of how far beyond the natural gradient a step may go."""
@@ -76,11 +80,6 @@ def natural_gradient(
 ) -> optax.GradientTransformationExtraArgs:
     """Natural gradient with momentum, which sizes its own steps and its own damping.
 
-    ```python
-    optimizer = dfl.natural_gradient(model, x[0])
-    updates, state = optimizer.update(grads, optimizer.init(params), params, inputs=x)
-    ```
-
     `grads` are those of the mean, over the examples, of their negative log-likelihood. If the mean
     is weighted, as for a padded batch, pass `weights=` to `update`. The options that are not listed
     here are those of `whitened_gradient`, and so are the state's diagnostics, with `kl` besides.
@@ -95,12 +94,28 @@ def natural_gradient(
             square root is added to each factor.
         mask: A pytree of booleans like the parameters or their upper levels, or a function that
             gives one. Leaves that are `False` are frozen.
+
+    Returns:
+        An optax transformation. Its `update` needs the parameters, and the batch as `inputs=`.
+
+    Raises:
+        TypeError: If `update` lacks those, or `optax.masked` hides parameters from the model.
+        SizeError: If the `structure` is too large for the network.
+
+    Examples:
+        >>> model = lambda w, x: dfl.Normal(x @ w, 1.0)
+        >>> x, w = np.array([[1.0, 0.0], [1.0, 1.0]]), jnp.zeros(2)
+        >>> loss = lambda w: -model(w, x).log_prob(np.array([1.0, 3.0])).mean()
+        >>> optimizer = dfl.natural_gradient(model, x[0])
+        >>> updates, state = optimizer.update(jax.grad(loss)(w), optimizer.init(w), w, inputs=x)
+        >>> print(loss(w + updates) < loss(w))
+        True
     """
     options = StepOptions.checked(total_steps, learning_rate, weight_decay)
     preconditioner = Preconditioner(structure, damping)
 
     def init(leaves: list[Array], fisher: FisherState) -> NaturalGradientState:
-        pace = first_pace(leaves)
+        pace = init_step_rule(leaves)
         flat = jax.ShapeDtypeStruct((sum(leaf.size for leaf in leaves),), pace.rate.dtype)
         return NaturalGradientState(zeros(flat), pace, fisher, zeros(pace.rate), zeros(pace.rate))
 
@@ -108,45 +123,50 @@ def natural_gradient(
         grads: list[Array], state: NaturalGradientState, batch: Batch, decays: list[Any]
     ) -> tuple[list[Array], NaturalGradientState]:
         stacks, dtype = stacks_of(grads), batch.network.dtype
-        gradients, is_taken, pace = step_rule.tame(jnp, state.pace, stacks.stack(jnp, grads, dtype))
+        gradients, is_taken, pace = step_rule.normalize_gradients(
+            jnp, state.pace, stacks.stack(jnp, grads, dtype)
+        )
         # Momentum comes first, so that old gradients are measured in the present metric.
         gradient, unravel = ravel_pytree(stacks.unstack(jnp, gradients, grads))
-        momentum, ahead = step_rule.with_momentum(state.momentum, gradient, is_taken)
+        old = stacks.stack(jnp, unravel(state.momentum), dtype)
+        kept = [restarted(jnp, *pair) for pair in zip(old, gradients, strict=True)]
+        kept_momentum, _ = ravel_pytree(stacks.unstack(jnp, kept, grads))
+        momentum, look_ahead = nesterov(kept_momentum, gradient, is_taken)
         # One batch's Fisher matrix knows nothing of the directions that older gradients had.
-        ahead = ahead if structure.is_averaged else gradient
-        covectors = unravel(poison(ahead, is_taken > 0))
+        look_ahead = look_ahead if structure.is_averaged else gradient
+        covectors = unravel(poison(look_ahead, is_taken > 0))
         layout = structure.layout(batch.network)
         directions, fisher = preconditioner.apply(layout, covectors, state.fisher, batch)
-        is_sound = fisher.skipped == state.fisher.skipped
+        is_finite = fisher.skipped == state.fisher.skipped
         before = state.momentum, state.pace._replace(skipped=state.pace.skipped + 1)
-        momentum, pace = select(is_sound, (momentum, pace), before)
+        momentum, pace = select(is_finite, (momentum, pace), before)
 
-        is_taken = is_sound.astype(dtype)
+        is_taken = is_finite.astype(dtype)
         directions = stacks.stack(jnp, directions, dtype)
-        pace = step_rule.adapt(jnp, pace, gradients, is_taken, total_steps)
-        momenta = stacks.stack(jnp, unravel(ahead), dtype)
-        gradient_lengths = [is_taken * length(jnp, stack) for stack in gradients]
-        momentum_lengths = [is_taken * length(jnp, stack) for stack in momenta]
+        pace = step_rule.adapt_rate(jnp, pace, gradients, is_taken, total_steps)
+        momenta = stacks.stack(jnp, unravel(look_ahead), dtype)
+        gradient_norms = [is_taken * norm(jnp, stack) for stack in gradients]
+        momentum_norms = [is_taken * norm(jnp, stack) for stack in momenta]
         pool = pool_of(stacks, [block.leaves for block in layout.blocks] or [range(len(grads))])
-        signals, pace = step_rule.signals(jnp, pace, gradient_lengths, momentum_lengths, pool)
+        signals, pace = step_rule.signal_to_noise(jnp, pace, gradient_norms, momentum_norms, pool)
         # Clipped gradients make the natural gradient too short, and then go on agreeing.
-        is_short = abs(step_rule.agreement(jnp, pace)) > step_rule.AGREEMENT
+        is_short = abs(step_rule.agreement(jnp, pace)) > step_rule.SIGNIFICANT_AGREEMENT
         stretch = jnp.clip(state.stretch + is_taken * (is_short - 0.5) / 2, 0, 30).astype(dtype)
         # The loss may be a mean, and not a sum, over the values that one example predicts.
         natural = pace.usual_length * batch.network.variables
-        longest = natural * jnp.exp(stretch) * pace.rate / step_rule.CEILING
-        steps, adam_rate, new = step_rule.sized(
+        max_gain = natural * jnp.exp(stretch) * pace.rate / step_rule.MAX_RATE
+        steps, adam_rate, new = step_rule.scale_directions(
             jnp,
             pace,
             gradients,
             directions,
             signals,
-            [options.share(pace)] * len(signals),
+            [options.multiplier(pace)] * len(signals),
             is_taken,
-            longest=longest,
+            max_gain=max_gain,
             pool=pool,
         )
-        kl = sum(map(_half_square, steps, directions, momenta))
+        kl = sum(map(_kl_of_steps, steps, directions, momenta))
         moves = stacks.unstack(jnp, steps, grads)
         updates = options.updates(moves, batch.network.leaves, decays, adam_rate, pace)
         return updates, NaturalGradientState(momentum, new, fisher, stretch, jnp.asarray(kl))
@@ -164,13 +184,10 @@ def natural_gradient(
     )
 
 
-def _half_square(steps: Array, directions: Array, covectors: Array) -> Array:
-    """½ stepᵀ F step, for steps that are multiples of the directions F⁻¹ covectors."""
-    along, overlap, square = (
-        jnp.sum(a * b, (1, 2))
-        for a, b in [(steps, covectors), (steps, directions), (directions, directions)]
-    )
-    return jnp.sum(along * overlap / or_one(square)) / 2
+def _kl_of_steps(steps: Array, directions: Array, covectors: Array) -> Array:
+    """Return ½ stepᵀ F step, for steps that are multiples of the directions F⁻¹ covectors."""
+    gains = inner(jnp, steps, directions) / or_one(inner(jnp, directions, directions))
+    return jnp.sum(gains * inner(jnp, steps, covectors)) / 2
 
 
 def scale_by_fisher(
@@ -185,6 +202,18 @@ def scale_by_fisher(
     """Multiply by the damped inverse of the Fisher matrix, with no momentum, step size or sign.
 
     The arguments are those of `natural_gradient`.
+
+    Returns:
+        An optax transformation to chain with others. Its `update` needs the batch as `inputs=`.
+
+    Examples:
+        The Fisher information of a normal's mean is 1 / 2² here, so the gradient grows fourfold.
+
+        >>> model, x = lambda w, x: dfl.Normal(w * x, 2.0), np.ones(3)
+        >>> scale = dfl.scale_by_fisher(model, x[0], estimator="exact", damping=1e-9)
+        >>> w = jnp.array(0.0)
+        >>> print(scale.update(jnp.array(1.0), scale.init(w), w, inputs=x)[0].round(2))
+        4.0
     """
     preconditioner = Preconditioner(structure, damping)
 
@@ -210,7 +239,7 @@ def _transformation(
     weight_decay_mask: PyTree = True,
     total_steps: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """optax's protocol, with its checks, around functions of lists of leaves."""
+    """Wrap `start` and `advance`, which work on lists of leaves, as an optax transformation."""
     check_structure(preconditioner.structure)
     check_positive(preconditioner.damping, "damping")
     default = "sampled" if preconditioner.structure.is_averaged else "exact"

@@ -1,4 +1,8 @@
-"""Opening optimizer states that were saved, by this release or an earlier one."""
+"""Opening optimizer states that were saved, by this release or an earlier one.
+
+Format 1 is that of dualflat 0.1.0, and format 2 that of 0.2.0. A file is read into the layout of
+its own format, whose classes end in that number, and is then converted.
+"""
 
 from os import PathLike
 from pathlib import Path
@@ -14,7 +18,7 @@ from jaxtyping import PyTree
 from dualflat.networks.optimizer import NaturalGradientState
 from dualflat.networks.preconditioner import FisherState
 from dualflat.numerics.linalg import or_one
-from dualflat.preconditioning.step_rule import Course
+from dualflat.preconditioning.step_rule import LeafState
 
 
 class _Pace1(NamedTuple):
@@ -38,7 +42,7 @@ class _NaturalGradient1(NamedTuple):
     fisher: _Fisher1
 
 
-class _Course2(NamedTuple):
+class _LeafState2(NamedTuple):
     travel: Array
     start_size: Array
     room: Array
@@ -47,30 +51,38 @@ class _Course2(NamedTuple):
 def load_state(path: str | PathLike, like: PyTree) -> PyTree:
     """Open what `eqx.tree_serialise_leaves` or Orbax's `StandardCheckpointer` saved.
 
-    ```python
-    eqx.tree_serialise_leaves("run.eqx", (params, state))
-    params, state = dfl.load_state("run.eqx", (params, optimizer.init(params)))
-    ```
-
     A state from an earlier release keeps all that it holds, and what it lacks starts anew. One of
     dualflat 0.1.0 keeps its momentum, statistics and counts, and its steps start gently.
 
     Args:
         path: Equinox's file, or Orbax's folder.
         like: A pytree with the structure that was saved, in which optimizers' states are new.
+
+    Returns:
+        The pytree `like`, with the saved values.
+
+    Examples:
+        >>> import equinox as eqx, tempfile
+        >>> optimizer, params = dfl.whitened_gradient(), jnp.ones(2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     eqx.tree_serialise_leaves(f"{folder}/run.eqx", (params, optimizer.init(params)))
+        ...     like = jnp.zeros(2), optimizer.init(params)
+        ...     params, state = dfl.load_state(f"{folder}/run.eqx", like)
+        >>> print(params)
+        [1. 1.]
     """
     path = Path(path)
     layouts = (
         like,
-        jax.tree.map(_as_format_2, like, is_leaf=_is_course),
+        jax.tree.map(_as_format_2, like, is_leaf=_is_leaf_state),
         jax.tree.map(_as_format_1, like, is_leaf=_has_changed),
     )
     if path.is_dir():
         import orbax.checkpoint as orbax
 
         with orbax.StandardCheckpointer() as checkpointer:
-            saved = _marks(checkpointer.metadata(path.resolve()).item_metadata)
-            layout = next((a for a in layouts if _marks(a) == saved), like)
+            saved = _telling_fields(checkpointer.metadata(path.resolve()).item_metadata)
+            layout = next((a for a in layouts if _telling_fields(a) == saved), like)
             loaded = checkpointer.restore(path.resolve(), layout)
     else:
         path = path if path.suffix else path.with_suffix(".eqx")
@@ -81,20 +93,21 @@ def load_state(path: str | PathLike, like: PyTree) -> PyTree:
     if layout is like:
         return loaded
     if layout is layouts[1]:
-        return jax.tree.map(_from_format_2, like, loaded, is_leaf=_is_course)
+        return jax.tree.map(_from_format_2, like, loaded, is_leaf=_is_leaf_state)
     return jax.tree.map(_from_format_1, like, loaded, is_leaf=_has_changed)
 
 
-def _is_course(node: object) -> bool:
-    return isinstance(node, Course)
+def _is_leaf_state(node: object) -> bool:
+    return isinstance(node, LeafState)
 
 
 def _has_changed(node: object) -> bool:
+    """Whether a node is a state whose layout differed in format 1."""
     return isinstance(node, NaturalGradientState | FisherState)
 
 
-def _marks(tree: PyTree) -> list[int]:
-    """How many of its leaves have each of the names that tell the formats apart."""
+def _telling_fields(tree: PyTree) -> list[int]:
+    """Count the leaves with each of the field names that tell the formats apart."""
     names = [
         jax.tree_util.keystr(keys[-1:], simple=True) for keys, _ in jax.tree.leaves_with_path(tree)
     ]
@@ -102,6 +115,7 @@ def _marks(tree: PyTree) -> list[int]:
 
 
 def _count_arrays(path: Path) -> int:
+    """Count the arrays in Equinox's file, which holds no names to tell its format by."""
     count = 0
     with path.open("rb") as file:
         while file.peek(1):
@@ -123,7 +137,7 @@ def _from_format_1(new: Any, old: Any) -> Any:
         return FisherState(*(getattr(old, name) for name in FisherState._fields))
     if not isinstance(new, NaturalGradientState):
         return old
-    # It was a sum of gradients with the weights 0.85ᵏ, and is now their mean over their length.
+    # Format 1 holds a sum of gradients with the weights 0.85ᵏ. We hold their normalized mean.
     length = 0.15 * jnp.linalg.norm(old.momentum)
     counts = {"steps": old.fisher.steps, "skipped": old.fisher.skipped}
     return new._replace(
@@ -134,8 +148,8 @@ def _from_format_1(new: Any, old: Any) -> Any:
 
 
 def _as_format_2(node: Any) -> Any:
-    return _Course2(node.travel, node.start_size, node.room) if _is_course(node) else node
+    return _LeafState2(node.travel, node.start_size, node.room) if _is_leaf_state(node) else node
 
 
 def _from_format_2(new: Any, old: Any) -> Any:
-    return new._replace(**old._asdict()) if _is_course(new) else old
+    return new._replace(**old._asdict()) if _is_leaf_state(new) else old

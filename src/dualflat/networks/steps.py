@@ -1,4 +1,4 @@
-"""What the optax optimizers for networks share, around the step rule."""
+"""The options, masks and checks that `whitened_gradient` and `natural_gradient` share."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -19,17 +19,20 @@ from dualflat.numerics.domains import NONNEGATIVE
 from dualflat.numerics.errors import check_count
 from dualflat.preconditioning import advice, step_rule
 from dualflat.preconditioning.stacks import Stacks
-from dualflat.preconditioning.step_rule import Pace, Pool
+from dualflat.preconditioning.step_rule import Pool, StepRuleState
 from dualflat.solve.transformations.base import at_step
 
 
 class StepOptions(NamedTuple):
+    """The user's options that scale a step after the step rule has sized it."""
+
     total_steps: Any
     learning_rate: optax.ScalarOrSchedule
     weight_decay: optax.ScalarOrSchedule
 
     @classmethod
     def checked(cls, total_steps: Any, learning_rate: Any, weight_decay: Any) -> "StepOptions":
+        """Return the options, or raise if one is out of range."""
         if total_steps is not None and is_concrete(total_steps):
             check_count(np.asarray(total_steps).item(), "total_steps")
         for name, value in [("`learning_rate`", learning_rate), ("`weight_decay`", weight_decay)]:
@@ -38,10 +41,10 @@ class StepOptions(NamedTuple):
         _warn_if_adam_rate(learning_rate)
         return cls(total_steps, learning_rate, weight_decay)
 
-    def share(self, pace: Pace) -> Array:
-        """Return the share of the rate that this step takes."""
+    def multiplier(self, pace: StepRuleState) -> Array:
+        """Return the user's `learning_rate` at this step, times the linear decay."""
         rate = jnp.asarray(at_step(self.learning_rate, pace.steps), pace.rate.dtype)
-        return rate * step_rule.decay(jnp, pace, self.total_steps)
+        return rate * step_rule.linear_decay(jnp, pace, self.total_steps)
 
     def updates(
         self,
@@ -49,9 +52,10 @@ class StepOptions(NamedTuple):
         leaves: Sequence[Array],
         decays: Sequence[Any],
         adam_rate: Array,
-        pace: Pace,
+        pace: StepRuleState,
     ) -> list[Array]:
-        shrinkage = self.share(pace) * adam_rate * at_step(self.weight_decay, pace.steps)
+        """Return what to add to each leaf: minus its step, and its weight decay if it has one."""
+        shrinkage = self.multiplier(pace) * adam_rate * at_step(self.weight_decay, pace.steps)
         if isinstance(self.weight_decay, int | float) and not self.weight_decay:
             return [-step for step in steps]
         return [-s - shrinkage * flag * a for s, a, flag in zip(steps, leaves, decays, strict=True)]
@@ -77,7 +81,7 @@ def warn_if_overrun(state: Any, total_steps: Any) -> None:
 
 
 def placeholder() -> Any:
-    """One leaf, which stands for the parts of an empty tree's state that follow the parameters.
+    """Return the one leaf that stands for the state by parameter, if there are no parameters.
 
     `optax.tree_utils.tree_map_params` needs that state to be a tree prefix of every other.
     """
@@ -89,7 +93,7 @@ def stacks_of(leaves: Sequence[Array]) -> Stacks:
 
 
 def pool_of(stacks: Stacks, blocks: Sequence[Sequence[int]]) -> Pool:
-    """The pool in which the leaves that share a block of the metric are one group.
+    """Return the `Pool` in which the leaves that share a block of the metric are one group.
 
     A layer's kernel and bias share one. If each had a multiplier of its own, their step could go
     uphill.
@@ -108,7 +112,8 @@ def pool_of(stacks: Stacks, blocks: Sequence[Sequence[int]]) -> Pool:
 
 
 @lazy_jit
-def first_pace(leaves: list[Array]) -> Pace:
+def init_step_rule(leaves: list[Array]) -> StepRuleState:
+    """Return the step rule's first state, in float32 or the leaves' wider dtype."""
     if not leaves:
         return step_rule.init(jnp, [jnp.zeros((1, 1, 1), jnp.float32)])._replace(
             courses=placeholder()
@@ -118,16 +123,17 @@ def first_pace(leaves: list[Array]) -> Pace:
 
 
 def zeros(like: Any) -> Array:
-    """`jnp.zeros` would compile a program for each shape."""
+    """Return zeros like an array, from NumPy, since `jnp.zeros` compiles for each shape."""
     return jax.device_put(np.zeros(like.shape, like.dtype))
 
 
 def read_mask(mask: Any, params: PyTree) -> PyTree:
+    """Return a mask as a pytree, if it was given as a function of the parameters."""
     return mask(params) if callable(mask) and not isinstance(mask, eqx.Module) else mask
 
 
 def flags_like(mask: PyTree, params: PyTree, trained: PyTree) -> list[Any]:
-    """A mask of the parameters or their upper levels, as a flag for each leaf of `trained`."""
+    """Return a flag for each leaf of `trained`, from a mask that is a tree prefix of `params`."""
     flags = jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), mask, params)
     kept = jax.tree.map(
         lambda a, flag: a if a is None else flag, trained, flags, is_leaf=lambda a: a is None
@@ -136,6 +142,7 @@ def flags_like(mask: PyTree, params: PyTree, trained: PyTree) -> list[Any]:
 
 
 def check_shapes(given: PyTree, expected: PyTree, problem: str) -> None:
+    """Raise an error that starts with `problem`, unless the leaves have the expected shapes."""
     shapes = ([leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (given, expected))
     for got, wanted in zip_longest(*shapes):
         if got != wanted:

@@ -14,8 +14,8 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.networks.steps import (
     StepOptions,
     check_shapes,
-    first_pace,
     flags_like,
+    init_step_rule,
     placeholder,
     read_mask,
     stacks_of,
@@ -25,15 +25,18 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.matrices import solve_lower
 from dualflat.numerics.sharding import automatically
 from dualflat.preconditioning import cholesky_qr, whitening
+from dualflat.preconditioning.momentum import DEFAULT_DECAY
 from dualflat.preconditioning.stacks import as_real, from_real
-from dualflat.preconditioning.step_rule import MOMENTUM, Pace
+from dualflat.preconditioning.step_rule import StepRuleState
 from dualflat.preconditioning.whitening import Whitening
 from dualflat.solve.transformations.base import is_empty
 from dualflat.staging.tracing import full_precision
 
 
 class WhitenedGradientState(NamedTuple):
-    pace: Pace
+    """The state of `whitened_gradient`: that of the step rule, and each stack's statistics."""
+
+    pace: StepRuleState
     whitenings: list[Whitening]
 
     @property
@@ -55,14 +58,9 @@ def whitened_gradient(
     learning_rate: optax.ScalarOrSchedule = 1.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: PyTree = True,
-    momentum: float = MOMENTUM,
+    momentum: float = DEFAULT_DECAY,
 ) -> optax.GradientTransformationExtraArgs:
     """An optimizer for any network and loss, which needs only gradients and sizes its own steps.
-
-    ```python
-    optimizer = dfl.whitened_gradient(total_steps=1000)
-    updates, state = optimizer.update(grads, optimizer.init(params), params)
-    ```
 
     Each matrix's momentum is whitened by the Kronecker product that is nearest in KL to its
     gradients' second moment. That is no natural gradient: it divides by the square root of that
@@ -72,8 +70,8 @@ def whitened_gradient(
     what `jax.grad` returns.
 
     The state has `skipped`, the number of steps whose gradient was not finite; `bounded`, the
-    number whose gradient was wild and was scaled down; and `relative_step`, the length of the last
-    step over the size of the parameters.
+    number whose gradient was unusually long and was clipped; and `relative_step`, the length of
+    the last step over the size of the parameters.
 
     Args:
         total_steps: The length of the run, over which steps decay to nothing. Without it they decay
@@ -83,7 +81,25 @@ def whitened_gradient(
         weight_decay: As AdamW's: it is multiplied by the rate at which Adam would step as far.
         weight_decay_mask: A pytree of booleans like the parameters or their upper levels, or a
             function that gives one. Leaves that are `False` do not decay.
-        momentum: The share of the momentum that each step keeps, as Adam's `b1`.
+        momentum: The share of the momentum that each step keeps, as Adam's `b1`. Less is kept when
+            the gradient turns against the momentum.
+
+    Returns:
+        An optax transformation, whose updates are to be added to the parameters.
+
+    Raises:
+        ValueError: If `total_steps` or `momentum` is out of range.
+        DomainError: If `learning_rate` or `weight_decay` is negative.
+
+    Examples:
+        >>> import optax
+        >>> optimizer, params = dfl.whitened_gradient(total_steps=200), jnp.zeros(2)
+        >>> state, target = optimizer.init(params), np.array([1.0, 10.0])
+        >>> for _ in range(200):
+        ...     updates, state = optimizer.update(params - target, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(params.round(1))
+        [ 1. 10.]
     """
     options = StepOptions.checked(total_steps, learning_rate, weight_decay)
     if is_concrete(momentum) and not 0 <= momentum < 1:
@@ -91,7 +107,7 @@ def whitened_gradient(
 
     def init(params: PyTree) -> WhitenedGradientState:
         if is_empty(params):
-            return WhitenedGradientState(first_pace([]), placeholder())
+            return WhitenedGradientState(init_step_rule([]), placeholder())
         leaves = jax.tree.leaves(split_parameters(_as_real(params))[0])
         check_trainable(leaves)
         return automatically(_first_state, leaves)
@@ -107,14 +123,14 @@ def whitened_gradient(
         travels = [course.travel for course in pace.courses]
         check_shapes(gradients, travels, "The state was made for other parameters")
         states = jax.lax.cond(
-            whitening.is_due(pace.steps + pace.skipped),
-            lambda: [*map(_realigned, state.whitenings)],
+            whitening.are_bases_due(pace.steps + pace.skipped),
+            lambda: [*map(_with_new_bases, state.whitenings)],
             lambda: state.whitenings,
         )
-        memory = jnp.asarray(momentum, pace.rate.dtype)
-        shares, memories = ([value] * len(gradients) for value in (options.share(pace), memory))
+        multipliers = [options.multiplier(pace)] * len(gradients)
+        momenta = [jnp.asarray(momentum, pace.rate.dtype)] * len(gradients)
         steps, adam_rate, new, states = whitening.step(
-            jnp, pace, states, gradients, shares, memories, total_steps
+            jnp, pace, states, gradients, multipliers, momenta, total_steps
         )
         points, decays = leaves, [0] * len(leaves)
         if params is not None:
@@ -154,20 +170,22 @@ def _as_real(tree: PyTree) -> PyTree:
 
 
 def _from_real(tree: PyTree, like: PyTree) -> PyTree:
-    """The tree with a complex leaf wherever `like` has one. It undoes `_as_real`."""
+    """Undo `_as_real`: return the tree with a complex leaf wherever `like` has one."""
     return jax.tree.map(lambda a, b: from_real(jnp, a, b) if _is_complex(b) else a, tree, like)
 
 
-def _realigned(state: Whitening) -> Whitening:
+def _with_new_bases(state: Whitening) -> Whitening:
     with full_precision():
-        return whitening.realign(jnp, state, _orthogonalise)
+        return whitening.update_bases(jnp, state, _orthogonalise)
 
 
 def _orthogonalise(matrices: Array) -> Array:
+    """Return the Q of each matrix's QR factorisation, by the method that suits the device."""
+
     def householder(matrices: Array) -> Array:
         return jnp.linalg.qr(matrices)[0]
 
-    if not cholesky_qr.pays(matrices.shape):
+    if not cholesky_qr.is_quicker(matrices.shape):
         return householder(matrices)
     return jax.lax.platform_dependent(matrices, cuda=_cholesky_qr, default=householder)
 
@@ -182,5 +200,5 @@ def _cholesky_qr(matrices: Array) -> Array:
 
 @lazy_jit
 def _first_state(leaves: list[Array]) -> WhitenedGradientState:
-    pace = first_pace(leaves)
-    return WhitenedGradientState(pace, [whitening.init(jnp, own.travel) for own in pace.courses])
+    pace = init_step_rule(leaves)
+    return WhitenedGradientState(pace, [whitening.init(jnp, a.travel) for a in pace.courses])

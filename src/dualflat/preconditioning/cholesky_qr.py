@@ -12,27 +12,30 @@ from array_api_compat import device
 
 from dualflat.preconditioning.stacks import Array, Shape
 
-_FEW_ROWS = 256
+_MIN_ROWS = 256
+"""A stack with fewer rows in all is quicker by Householder's method, which has fewer calls."""
 _SHIFT = 8
 """The diagonal shift, in units of the rounding error of a Gram matrix."""
 
 
-def pays(shape: Shape) -> bool:
+def is_quicker(shape: Shape) -> bool:
     """Whether a GPU is quicker this way than by Householder's, for a stack of this shape."""
-    return prod(shape[:-1]) > _FEW_ROWS
+    return prod(shape[:-1]) > _MIN_ROWS
 
 
 def orthogonalise(xp: Any, matrices: Array, divide: Callable[[Array, Array], Array]) -> Array:
-    """Q for each square matrix, or the identity if it is singular. Products need full precision.
+    """Return each square matrix's Q, or the identity if it is singular.
+
+    The products must be at full precision.
 
     Args:
-        divide: From A and G to A R⁻¹, for the upper triangle with RᵀR = G. It must not raise.
+        divide: Maps A and G to A R⁻¹, where R is triangular and RᵀR = G. It must not raise.
     """
     precision = xp.finfo(matrices.dtype)
     identity = xp.eye(matrices.shape[-1], dtype=matrices.dtype, device=device(matrices))
 
     def norm(a: Array) -> Array:
-        """A bound on the largest eigenvalue."""
+        """Return a bound on the largest eigenvalue."""
         return xp.max(xp.sum(xp.abs(a), axis=-1, keepdims=True), axis=-2, keepdims=True)
 
     # A shifted pass multiplies the condition number by about √eps. Together they undo 1e7.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dualflat.preconditioning.stacks import Array
 
-STRIDE = 2.0
+STEP_FACTOR = 2.0
 """A sparse table's rows step this many times as far as a matrix's, as they are idle in between. At
 1, word vectors learn too slowly. Longer steps overfit a matrix factorisation sooner."""
 ROW_DAMPING = 1.0
@@ -21,20 +21,20 @@ a rare row memorises its few examples. With more, it learns much more slowly tha
 
 
 class TableRows(NamedTuple):
-    """The part that each matrix of a stack, and each of its rows, takes in this step."""
+    """Which matrices of a stack are sparse tables in this step, and which rows are active."""
 
     is_sparse: Array
     """For each matrix, 1 if it is a sparse table and 0 if it is not."""
-    moving: Array
+    active: Array
     """For each row, 1 if it takes part and 0 if it is idle."""
 
 
 def is_sparse(touched: Any, height: int) -> Any:
-    """Whether a matrix of `height` rows is a sparse table, if so many have a gradient."""
+    """Whether a matrix of `height` rows is a sparse table, if `touched` have a gradient."""
     return 2 * touched < height
 
 
-def of(xp: Any, gradient: Array, height: int) -> TableRows:
+def rows_of(xp: Any, gradient: Array, height: int) -> TableRows:
     """Return the `TableRows` for a stack of gradients. It may leave out rows that are zero."""
     is_touched = xp.any(gradient != 0, axis=2, keepdims=True)
     sparse = is_sparse(xp.sum(is_touched, axis=1, keepdims=True), height)

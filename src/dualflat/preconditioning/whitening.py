@@ -14,43 +14,51 @@ from typing import Any, NamedTuple
 from array_api_compat import device
 
 from dualflat.preconditioning import step_rule, tables
-from dualflat.preconditioning.stacks import Array, blend, length, quotient
-from dualflat.preconditioning.step_rule import MOMENTUM, Pace, with_momentum
+from dualflat.preconditioning.momentum import DEFAULT_DECAY, nesterov, restarted
+from dualflat.preconditioning.stacks import Array, blend, norm, quotient
+from dualflat.preconditioning.step_rule import StepRuleState
 from dualflat.preconditioning.tables import TableRows
 
-MEMORY = 0.95
+FACTOR_DECAY = 0.95
+"""The share of a factor that one step keeps. More is less noisy, and lags further behind."""
 DAMPING = 1e-4
-"""The least, as a share of a factor's mean eigenvalue."""
-INTERVAL = 20
-"""The steps between renewals of the bases. At 40, autoencoders end 4% higher."""
+"""The least damping, as a share of a factor's mean eigenvalue."""
+BASIS_INTERVAL = 20
+"""The steps between updates of the eigenbases. At 40, autoencoders end 4% higher."""
 _MAX_WIDTH = 256
-_MAX_PIECES = 16
-_ASPECT = 1.5
+"""The widest block of a factor. A step's time is in proportion to the width."""
+_MAX_BLOCKS = 16
+"""A side that would need more blocks than this gets a diagonal factor."""
+_MAX_ASPECT = 1.5
+"""A block is at most this many times as wide as the matrix's other side, which bounds memory."""
 
 
 class Factor(NamedTuple):
-    """A block-diagonal matrix for each of a stack, with the axes (stack, block, row, column)."""
+    """A block-diagonal Kronecker factor for each leaf, with the axes (leaf, block, row, column)."""
 
     moments: Array
     """The gradients' second moments, in the `basis`. Their scale means nothing."""
     basis: Array | None
-    """`None` if the blocks are single numbers."""
+    """Approximate eigenvectors, as columns, or `None` if the factor is diagonal."""
 
 
 class Whitening(NamedTuple):
+    """The state of one stack: its momentum in the factors' bases, and the factors A and B."""
+
     momentum: Array
     left: Factor
     right: Factor
 
 
 def block_width(side: int, other: int) -> int:
-    """A block is not much wider than the matrix's other side, which bounds memory and time."""
-    widest = min(_ASPECT * other, _MAX_WIDTH)
-    widths = (side // pieces for pieces in range(1, _MAX_PIECES + 1) if side % pieces == 0)
+    """Return the width of the equal blocks of the factor for one side of a matrix."""
+    widest = min(_MAX_ASPECT * other, _MAX_WIDTH)
+    widths = (side // count for count in range(1, _MAX_BLOCKS + 1) if side % count == 0)
     return next((width for width in widths if width <= widest), 1)
 
 
 def init(xp: Any, stack: Array) -> Whitening:
+    """Return the state of a stack before its first gradient."""
     count, rows, columns = stack.shape
 
     def factor(side: int, other: int) -> Factor:
@@ -70,15 +78,15 @@ def whiten(
     gradient: Array,
     is_taken: Array,
     damping: Array,
-    memory: Any = MOMENTUM,
+    momentum_decay: Any = DEFAULT_DECAY,
     table: TableRows | None = None,
 ) -> tuple[Array, Whitening, Array]:
-    """Return the direction, the new statistics, and the length of the momentum that was whitened.
+    """Return A^(−½) M B^(−½), the new state, and the norm of the momentum M before whitening.
 
-    A gradient that is not taken must be zero.
+    If `is_taken` is 0, the gradient must be zero, and the state stays as it is.
     """
-    left, right, share = state.left, state.right, (1 - MEMORY) * is_taken
-    moving = None if table is None else table.moving
+    left, right, weight = state.left, state.right, (1 - FACTOR_DECAY) * is_taken
+    active = None if table is None else table.active
 
     def row_scales(values: Array) -> Array:
         extra = 0 if table is None else tables.ROW_DAMPING * table.is_sparse
@@ -90,56 +98,63 @@ def whiten(
 
     gradient = _rotated(xp, _transposed(left.basis), gradient, _transposed(right.basis))
     # A factor is divided by only once it has seen this gradient, so no quotient can be huge.
-    seen = ((row_scales(_diagonal(xp, left)) ** 2).mT @ gradient**2).mT
-    columns = column_scales(blend(_diagonal(xp, right), _unit(xp, seen), share))
-    left = _observe(xp, left, gradient * columns, share, moving)
+    column_squares = ((row_scales(_diagonal(xp, left)) ** 2).mT @ gradient**2).mT
+    columns = column_scales(blend(_diagonal(xp, right), _over_mean(xp, column_squares), weight))
+    left = _averaged_in(xp, left, gradient * columns, weight, active)
     rows = row_scales(_diagonal(xp, left))
-    right = _observe(xp, right, (gradient * rows).mT, share)
+    right = _averaged_in(xp, right, (gradient * rows).mT, weight)
 
-    is_fed = is_taken if moving is None else is_taken * moving
-    momentum, ahead = with_momentum(state.momentum, gradient, is_fed, memory)
-    if moving is not None:
-        ahead *= moving
-    before = length(xp, ahead)
-    ahead *= rows
-    ahead *= column_scales(_diagonal(xp, right))
-    return _rotated(xp, left.basis, ahead, right.basis), Whitening(momentum, left, right), before
+    is_fed = is_taken if active is None else is_taken * active
+    momentum = restarted(xp, state.momentum, gradient, is_fed)
+    momentum, look_ahead = nesterov(momentum, gradient, is_fed, momentum_decay)
+    if active is not None:
+        look_ahead *= active
+    momentum_norm = norm(xp, look_ahead)
+    look_ahead *= rows
+    look_ahead *= column_scales(_diagonal(xp, right))
+    direction = _rotated(xp, left.basis, look_ahead, right.basis)
+    return direction, Whitening(momentum, left, right), momentum_norm
 
 
 def step(
     xp: Any,
-    pace: Pace,
+    rule: StepRuleState,
     states: Sequence[Whitening],
     gradients: Sequence[Array],
-    shares: Sequence[Any],
-    memories: Sequence[Any],
+    multipliers: Sequence[Any],
+    decays: Sequence[Any],
     total_steps: Any,
     heights: Sequence[int] | None = None,
-) -> tuple[list[Array], Array, Pace, list[Whitening]]:
-    """Return what `step_rule.sized` does for the whitened gradients, and the new statistics.
+) -> tuple[list[Array], Array, StepRuleState, list[Whitening]]:
+    """Take one step of the whitened gradient for all stacks.
 
     Args:
-        shares: For each stack, the multiplier of its steps.
-        memories: For each stack, the coefficient of its momentum.
+        multipliers: For each stack, the multiplier of its steps.
+        decays: For each stack, the coefficient of its momentum.
         heights: For each stack, the number of rows of its matrices. It is needed if the arrays
             of a sparse table are cut down to the rows that have a gradient.
+
+    Returns:
+        The steps, Adam's equivalent rate and the step rule's state, as `scale_directions` returns
+        them, and then each stack's new `Whitening`.
     """
-    gradients, is_taken, pace = step_rule.tame(xp, pace, gradients)
-    pace = step_rule.adapt(xp, pace, gradients, is_taken, total_steps)
+    gradients, is_taken, rule = step_rule.normalize_gradients(xp, rule, gradients)
+    rule = step_rule.adapt_rate(xp, rule, gradients, is_taken, total_steps)
     # Near an optimum a gradient's weak directions are all noise, and must not be raised.
-    damping = DAMPING + 1 / (1 + (pace.reach / step_rule.GENTLE) ** 2)
+    damping = DAMPING + 1 / (1 + (rule.reach / step_rule.BASE_RATE) ** 2)
     heights = heights or [gradient.shape[1] for gradient in gradients]
-    found, moving, strides = [], [], []
-    for state, gradient, memory, height in zip(states, gradients, memories, heights, strict=True):
-        table = tables.of(xp, gradient, height) if may_be_table(state) else None
-        found.append(whiten(xp, state, gradient, is_taken, damping, memory, table))
-        moving.append(None if table is None else table.moving)
-        strides.append(1 if table is None else tables.STRIDE**table.is_sparse)
-    directions, states, momenta = zip(*found, strict=True)
-    signals, pace = step_rule.signals(xp, pace, [length(xp, a) for a in gradients], momenta)
-    signals = [*map(mul, signals, strides)]
-    steps = step_rule.sized(
-        xp, pace, gradients, directions, signals, shares, is_taken, moving=moving
+    whitened, active_rows, factors = [], [], []
+    for state, gradient, decay, height in zip(states, gradients, decays, heights, strict=True):
+        table = tables.rows_of(xp, gradient, height) if may_be_table(state) else None
+        whitened.append(whiten(xp, state, gradient, is_taken, damping, decay, table))
+        active_rows.append(None if table is None else table.active)
+        factors.append(1 if table is None else tables.STEP_FACTOR**table.is_sparse)
+    directions, states, momentum_norms = zip(*whitened, strict=True)
+    gradient_norms = [norm(xp, gradient) for gradient in gradients]
+    signals, rule = step_rule.signal_to_noise(xp, rule, gradient_norms, momentum_norms)
+    signals = [*map(mul, signals, factors)]
+    steps = step_rule.scale_directions(
+        xp, rule, gradients, directions, signals, multipliers, is_taken, active_rows=active_rows
     )
     return *steps, list(states)
 
@@ -149,31 +164,34 @@ def may_be_table(state: Whitening) -> bool:
     return state.left.basis is None
 
 
-def is_due(calls: Any) -> Any:
-    """Whether to `realign` before this call: at first after 1, 2 and 4 of them."""
-    return (calls > 0) & ((calls % INTERVAL == 0) | ((calls <= 4) & (calls != 3)))
+def are_bases_due(calls: Any) -> Any:
+    """Whether to update the bases after this many steps. The first updates come sooner."""
+    return (calls > 0) & ((calls % BASIS_INTERVAL == 0) | ((calls <= 4) & (calls != 3)))
 
 
-def realign(
+def update_bases(
     xp: Any,
     state: Whitening,
     orthogonalise: Callable[[Array], Array] | None = None,
     dtype: Any = None,
 ) -> Whitening:
-    """The same statistics, in bases that are one step of QR iteration nearer their eigenvectors.
+    """Return the same state in bases that are one step of QR iteration nearer the eigenvectors.
 
-    A basis is the product of all its turns, so their rounding errors add up over a run. Call this
-    with products at full precision, or else with a wider `dtype` for the factors' arithmetic.
+    A basis is the product of all its rotations, so their rounding errors add up over a run. Call
+    this with products at full precision, or with a wider `dtype` for the factors' arithmetic.
     """
     orthogonalise = orthogonalise or (lambda matrices: xp.linalg.qr(matrices)[0])
-    (left, first), (right, second) = (_realigned(xp, a, orthogonalise, dtype) for a in state[1:])
+    (left, first), (right, second) = (
+        _with_new_basis(xp, a, orthogonalise, dtype) for a in state[1:]
+    )
     momentum = _rotated(xp, _transposed(first), state.momentum, _transposed(second))
     return Whitening(momentum, left, right)
 
 
-def _realigned(
+def _with_new_basis(
     xp: Any, factor: Factor, orthogonalise: Callable[[Array], Array], dtype: Any
 ) -> tuple[Factor, Array | None]:
+    """Return one factor in its new basis, and the rotation from the old basis to the new."""
     moments, basis = factor
     if basis is None:
         return factor, None
@@ -184,16 +202,16 @@ def _realigned(
     columns = xp.take_along_axis(
         moments + DAMPING * identity, xp.broadcast_to(order, moments.shape), axis=-1
     )
-    turn = orthogonalise(columns)
-    found = turn.mT @ moments @ turn, basis @ turn, turn
-    moments, basis, turn = (xp.astype(a, factor.moments.dtype, copy=False) for a in found)
-    return Factor(moments, basis), turn
+    rotation = orthogonalise(columns)
+    rotated = rotation.mT @ moments @ rotation, basis @ rotation, rotation
+    moments, basis, rotation = (xp.astype(a, factor.moments.dtype, copy=False) for a in rotated)
+    return Factor(moments, basis), rotation
 
 
-def _observe(
-    xp: Any, factor: Factor, rows: Array, share: Array, moving: Array | None = None
+def _averaged_in(
+    xp: Any, factor: Factor, rows: Array, weight: Array, active: Array | None = None
 ) -> Factor:
-    """Return the factor with a gradient's rows in its average, or only those that are `moving`.
+    """Return the factor with a gradient's rows in its average, or only those that are `active`.
 
     Each gradient counts alike, whatever its size, as in Tyler's estimator of scatter.
     """
@@ -204,18 +222,19 @@ def _observe(
         moments = blocks @ blocks.mT
     diagonal = _diagonal(xp, factor._replace(moments=moments))
     mean = xp.mean(diagonal, axis=1, keepdims=True)[..., None]
-    if moving is not None:
-        mean = quotient(xp, mean, xp.mean(moving, axis=1, keepdims=True)[..., None])
-        share = share * moving[..., None]
-    moments = blend(factor.moments, quotient(xp, moments, mean), share * (mean > 0))
+    if active is not None:
+        mean = quotient(xp, mean, xp.mean(active, axis=1, keepdims=True)[..., None])
+        weight = weight * active[..., None]
+    moments = blend(factor.moments, quotient(xp, moments, mean), weight * (mean > 0))
     return factor._replace(moments=moments)
 
 
 def _diagonal(xp: Any, factor: Factor) -> Array:
+    """Return the factor's approximate eigenvalues, with the axes (leaf, row, 1)."""
     return xp.reshape(xp.linalg.diagonal(factor.moments), (len(factor.moments), -1, 1))
 
 
-def _unit(xp: Any, values: Array) -> Array:
+def _over_mean(xp: Any, values: Array) -> Array:
     return quotient(xp, values, xp.mean(values, axis=1, keepdims=True))
 
 
@@ -224,7 +243,7 @@ def _transposed(basis: Array | None) -> Array | None:
 
 
 def _rotated(xp: Any, left: Array | None, stack: Array, right: Array | None) -> Array:
-    """left · stack · rightᵀ."""
+    """Return left · stack · rightᵀ for block-diagonal matrices, where `None` is the identity."""
     shape = stack.shape
     if left is not None:
         stack = xp.reshape(left @ xp.reshape(stack, (*left.shape[:3], -1)), shape)

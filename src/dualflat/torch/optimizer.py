@@ -1,4 +1,4 @@
-"""PyTorch's protocol for optimizers, around `dualflat.preconditioning`."""
+"""The whitened gradient as a PyTorch optimizer. Its mathematics is in `preconditioning`."""
 
 import gc
 import warnings
@@ -15,19 +15,17 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.optim.optimizer import ParamsT
 
 from dualflat.preconditioning import advice, step_rule, whitening
+from dualflat.preconditioning.momentum import DEFAULT_DECAY
 from dualflat.torch import ranks
-from dualflat.torch.sparse import Excerpt, touched_part
+from dualflat.torch.sparse import TouchedRows, touched_part
 from dualflat.torch.state import ParameterStack, StackedState, overwrite
 
 
 class WhitenedGradient(torch.optim.Optimizer):
     """`dualflat.whitened_gradient`, for PyTorch. It needs neither hooks nor a learning rate.
 
-    ```python
-    optimizer = dualflat.torch.WhitenedGradient(model.parameters(), total_steps=1000)
-    ```
-
     Args:
+        params: The parameters, or their groups, as for any PyTorch optimizer.
         total_steps: The length of the run, over which steps decay to nothing. If a scheduler is
             attached, the decay is left to it. It is saved with the state, and a step beyond it
             gives a warning.
@@ -37,6 +35,21 @@ class WhitenedGradient(torch.optim.Optimizer):
         momentum: The share of the momentum that each step keeps, as AdamW's first beta.
         process_group: The ranks that have the same gradients, and so can share out the
             factorisations. For FSDP2, it is that of the parameters' mesh by default.
+
+    Raises:
+        ValueError: If an option is out of range, or groups differ in `total_steps`.
+
+    Examples:
+        >>> import torch
+        >>> from dualflat.torch import WhitenedGradient
+        >>> bias = torch.zeros(2, requires_grad=True)
+        >>> optimizer = WhitenedGradient([bias], total_steps=200)
+        >>> for _ in range(200):
+        ...     optimizer.zero_grad()
+        ...     (bias - torch.tensor([1.0, 10.0])).square().sum().backward()
+        ...     optimizer.step()
+        >>> bias.detach().round(decimals=1)
+        tensor([ 1., 10.])
     """
 
     def __init__(
@@ -46,15 +59,15 @@ class WhitenedGradient(torch.optim.Optimizer):
         lr: float = 1.0,
         weight_decay: float = 0.0,
         *,
-        momentum: float = step_rule.MOMENTUM,
+        momentum: float = DEFAULT_DECAY,
         process_group: Any = None,
     ) -> None:
         self.process_group = process_group
-        self._forget()
+        self._drop_caches()
         options = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, options | {"total_steps": total_steps})
 
-    def _forget(self) -> None:
+    def _drop_caches(self) -> None:
         """Drop what was derived from `state` and `param_groups`. The next step derives it again."""
         self._stacked: StackedState | None = None
         self._stacked_for: list[Any] = []
@@ -89,7 +102,7 @@ class WhitenedGradient(torch.optim.Optimizer):
         value = _read_total_steps(value)
         for options in (self.defaults, *self.param_groups):
             options["total_steps"] = value
-        self._forget()
+        self._drop_caches()
 
     @property
     def skipped(self) -> Tensor:
@@ -133,15 +146,17 @@ class WhitenedGradient(torch.optim.Optimizer):
         has_autocast = torch.amp.is_autocast_available(kind)
         with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
             stacks = [*map(touched_part, state.stacks)]
-            if whitening.is_due(int(state.calls)):
+            if whitening.are_bases_due(int(state.calls)):
                 # A sparse table's step is the same in any basis.
-                self._realign([stack for stack in stacks if not isinstance(stack, Excerpt)])
+                self._update_bases(
+                    [stack for stack in stacks if not isinstance(stack, TouchedRows)]
+                )
             self._descend(state.pace, stacks)
         state.calls += 1
         self._shard()
 
     def _current_state(self) -> StackedState:
-        """The stacks behind `state`. A parameter joins with its first gradient."""
+        """Return the stacks behind `state`. A parameter joins with its first gradient."""
         groups = [
             [p for p in dict.fromkeys(group["params"]) if p.grad is not None or self.state.get(p)]
             for group in self.param_groups
@@ -153,7 +168,7 @@ class WhitenedGradient(torch.optim.Optimizer):
         return self._stacked
 
     def _signature(self, groups: list[list[Tensor]]) -> list[Any]:
-        """All that the stacks depend on. `_stacked` keeps these objects, so no id is reused."""
+        """Return all that the stacks depend on. `_stacked` keeps the objects, so no id recurs."""
         return [
             (index, id(p), p.shape, p.dtype, p.device, *map(id, self.state.get(p, {}).values()))
             for index, group in enumerate(groups)
@@ -161,6 +176,7 @@ class WhitenedGradient(torch.optim.Optimizer):
         ]
 
     def _expose(self, state: StackedState) -> None:
+        """Make the entries of `self.state` views of the stacks."""
         for parameter, entry in state.entries.items():
             self.state[parameter].clear()
             self.state[parameter].update(entry)
@@ -175,6 +191,7 @@ class WhitenedGradient(torch.optim.Optimizer):
             self._stacked = None
 
     def _check_schedule(self, state: StackedState) -> None:
+        """Look for a scheduler once, and warn of a rate for Adam or a run past `total_steps`."""
         total = self.total_steps
         if self._has_plateau_scheduler is None:
             would_decay = total and any("initial_lr" not in group for group in self.param_groups)
@@ -188,7 +205,8 @@ class WhitenedGradient(torch.optim.Optimizer):
             self._has_warned_of_overrun = True
             advice.warn_of_overrun(total)
 
-    def _realign(self, stacks: list[ParameterStack]) -> None:
+    def _update_bases(self, stacks: list[ParameterStack]) -> None:
+        """Move the factors' bases towards their eigenvectors. The ranks share out the work."""
         for stack in stacks:
             group, mesh = self.process_group, getattr(stack.parameters[0], "device_mesh", None)
             if group is None and mesh is not None:
@@ -198,11 +216,14 @@ class WhitenedGradient(torch.optim.Optimizer):
             # TF32 or bfloat16, but it never touches float64. Other devices may lack that type.
             momentum = stack.whitening.momentum
             dtype = torch.float64 if momentum.is_cuda or momentum.is_cpu else None
-            overwrite(stack.whitening, whitening.realign(xp, stack.whitening, orthogonalise, dtype))
+            overwrite(
+                stack.whitening, whitening.update_bases(xp, stack.whitening, orthogonalise, dtype)
+            )
 
-    def _descend(self, pace: step_rule.Pace, stacks: list[ParameterStack]) -> None:
+    def _descend(self, pace: step_rule.StepRuleState, stacks: list[ParameterStack]) -> None:
+        """Compute the steps, write the new state in place, and move the parameters."""
         total, pace = self.total_steps, pace._replace(courses=[stack.course for stack in stacks])
-        decay = step_rule.decay(xp, pace, None if self._has_plateau_scheduler else total)
+        decay = step_rule.linear_decay(xp, pace, None if self._has_plateau_scheduler else total)
         rates = [
             group["lr"] * (1 if "initial_lr" in group else decay) for group in self.param_groups
         ]
@@ -213,7 +234,10 @@ class WhitenedGradient(torch.optim.Optimizer):
             whitenings,
             [stack.gradients() for stack in stacks],
             [rates[stack.group] for stack in stacks],
-            [_memory(stack, self.param_groups[stack.group]["momentum"]) for stack in stacks],
+            [
+                _momentum_decay(stack, self.param_groups[stack.group]["momentum"])
+                for stack in stacks
+            ],
             total,
             [stack.height for stack in stacks],
         )
@@ -268,7 +292,7 @@ class WhitenedGradient(torch.optim.Optimizer):
         for group in self.param_groups:
             for name in ("momentum", "total_steps"):  # Older state dicts have neither.
                 group.setdefault(name, self.defaults[name])
-        self._forget()
+        self._drop_caches()
 
 
 def _read_total_steps(value: Any) -> int | None:
@@ -289,8 +313,8 @@ def _has_plateau_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     return any(a is not None and a.param_groups is optimizer.param_groups for a in attached)
 
 
-def _memory(stack: ParameterStack, momentum: Any) -> Any:
-    """The share of its momentum that each member keeps: all if it has no gradient, as in AdamW."""
+def _momentum_decay(stack: ParameterStack, momentum: Any) -> Any:
+    """Return the share of its momentum that each leaf keeps: all if it has no gradient."""
     if all(p.grad is not None for p in stack.parameters):
         return momentum
     full = partial(stack.course.room.new_full, (1, 1))

@@ -10,6 +10,7 @@ from dualflat.preconditioning import cholesky_qr
 
 
 def whole(tensor: Tensor) -> Tensor:
+    """Return a tensor dense, and gathered from all ranks if it is sharded."""
     tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return tensor.to_dense() if tensor.is_sparse else tensor
 
@@ -26,7 +27,7 @@ def share_of(tensor: Tensor, parameter: DTensor) -> Tensor:
     if tensor.numel() <= 1:
         return tensor
     cut = Shard(tensor.shape.index(max(tensor.shape)))
-    placements = [own if own.is_replicate() else cut for own in parameter.placements]
+    placements = [a if a.is_replicate() else cut for a in parameter.placements]
     return _replicated(tensor, parameter).redistribute(placements=placements).clone()
 
 
@@ -36,25 +37,26 @@ def _replicated(tensor: Tensor, parameter: DTensor) -> DTensor:
 
 
 def orthogonalise(matrices: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """The Q of each matrix's QR factorisation. Each rank of a group factorises its share."""
+    """Return the Q of each matrix's QR factorisation. Each rank factorises its share."""
     if group is None:
         return _orthogonalise(matrices)
     flat, ranks = matrices.flatten(0, -3), group.size()
     share = -(-len(flat) // ranks)
-    own = flat.new_zeros(share, *flat.shape[1:])
-    found = _orthogonalise(flat[group.rank() * share :][:share])
-    own[: len(found)] = found
+    padded = flat.new_zeros(share, *flat.shape[1:])
+    factors = _orthogonalise(flat[group.rank() * share :][:share])
+    padded[: len(factors)] = factors
     gathered = flat.new_empty(ranks * share, *flat.shape[1:])
-    dist.all_gather(list(gathered.split(share)), own, group)
+    dist.all_gather(list(gathered.split(share)), padded, group)
     return gathered[: len(flat)].reshape(matrices.shape)
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
-    if matrices.is_cuda and cholesky_qr.pays(matrices.shape):
+    if matrices.is_cuda and cholesky_qr.is_quicker(matrices.shape):
         return cholesky_qr.orthogonalise(xp, matrices, _divide)
     return torch.linalg.qr(matrices).Q
 
 
 def _divide(matrices: Tensor, gram: Tensor) -> Tensor:
+    """Return A R⁻¹ for each matrix A, where R is the Cholesky factor with RᵀR = `gram`."""
     lower = torch.linalg.cholesky_ex(gram).L  # `cholesky` would wait for the device, to check.
     return torch.linalg.solve_triangular(lower.mT, matrices, upper=True, left=False)

@@ -10,7 +10,7 @@ from dualflat.torch.state import ParameterStack
 
 
 @dataclass
-class Excerpt(ParameterStack):
+class TouchedRows(ParameterStack):
     """A copy of some rows of a stack of tables. The state that is not by row is shared with it."""
 
     source: ParameterStack
@@ -37,7 +37,7 @@ class Excerpt(ParameterStack):
 
 
 def touched_part(stack: ParameterStack) -> ParameterStack:
-    """Return an `Excerpt` if the stack holds sparse tables with sparse gradients, or the stack."""
+    """Return the rows with a gradient if the stack holds sparse tables, or else the stack."""
     gradients = [p.grad for p in stack.parameters if p.grad is not None]
     shape, device = stack.course.travel.shape[1:], stack.course.travel.device
     are_by_row = (a.is_sparse and a.sparse_dim() == 1 and a.shape == shape for a in gradients)
@@ -53,8 +53,9 @@ def touched_part(stack: ParameterStack) -> ParameterStack:
         course=stack.course._replace(travel=travel),
         whitening=stack.whitening._replace(momentum=momentum, left=left),
     )
-    return Excerpt(**vars(part), source=stack, rows=rows)
+    return TouchedRows(**vars(part), source=stack, rows=rows)
 
 
 def _by_row(stack: ParameterStack) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the parts of a table's state that have an entry for each row."""
     return stack.course.travel, stack.whitening.momentum, stack.whitening.left.moments

@@ -16,13 +16,14 @@ from torch import Tensor
 
 from dualflat.preconditioning import step_rule, whitening
 from dualflat.preconditioning.stacks import Stacks, as_matrix, as_real, from_real, real_shape
-from dualflat.preconditioning.step_rule import Course
+from dualflat.preconditioning.step_rule import LeafState
 from dualflat.preconditioning.whitening import Whitening
 from dualflat.torch import ranks
 
 Entry = dict[str, Any]
 
-_CPU_ENTRIES = 2**21  # Memory for larger temporaries is mapped afresh each time, which is slow.
+_CPU_ENTRIES = 2**21
+"""The most entries of a stack on a CPU. Larger temporaries are mapped afresh, which is slow."""
 
 
 @dataclass
@@ -34,11 +35,11 @@ class ParameterStack:
     layout: Stacks
     height: int
     """The number of rows of each matrix."""
-    course: Course
+    course: LeafState
     whitening: Whitening
 
     def gradients(self) -> Tensor:
-        """The stacked gradients, with zeros for a parameter that has none."""
+        """Return the stacked gradients, with zeros for a parameter that has none."""
         return _stacked(self.layout, [p.grad for p in self.parameters], self.course.travel)
 
     def move(self, steps: Tensor, shrinkage: Tensor | None) -> None:
@@ -102,7 +103,7 @@ def overwrite(old: Any, new: Any) -> None:
 
 
 def _partition(parameters: Sequence[Tensor], device: torch.device) -> Iterator[list[Tensor]]:
-    """The members of each stack. They depend on no history, so a resumed run rounds alike."""
+    """Yield each stack's parameters. They depend on no history, so a resumed run rounds alike."""
     alike: dict[Any, list[Tensor]] = {}
     for p in filter(Tensor.numel, parameters):
         alike.setdefault((*sorted(as_matrix(real_shape(xp, p))), _precision(p)), []).append(p)
@@ -118,15 +119,17 @@ def _precision(parameter: Tensor) -> torch.dtype:
 def _first_stack(
     group: int, parameters: list[Tensor], old: Mapping[Tensor, Entry], device: torch.device
 ) -> ParameterStack:
+    """Return a stack with a fresh state. Those parameters that are in `old` are restored later."""
     layout = Stacks(tuple(real_shape(xp, p) for p in parameters))
     like = torch.empty((), dtype=_precision(parameters[0]), device=device)
     # Only a new parameter's values are read, since reading a shard makes all ranks communicate.
     start = _stacked(layout, [None if p in old else p.detach() for p in parameters], like)
-    states = step_rule.course(xp, start), whitening.init(xp, start)
+    states = step_rule.init_leaves(xp, start), whitening.init(xp, start)
     return ParameterStack(group, parameters, layout, start.shape[1], *states)
 
 
 def _stacked(layout: Stacks, tensors: Sequence[Tensor | None], like: Tensor) -> Tensor:
+    """Stack whole, real copies of the tensors, with zeros for each `None`."""
     leaves = [
         like.new_zeros(shape)
         if tensor is None
@@ -137,7 +140,7 @@ def _stacked(layout: Stacks, tensors: Sequence[Tensor | None], like: Tensor) -> 
 
 
 def _named(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in a nest of named tuples, with their dotted paths."""
+    """Yield the tensors in a nest of named tuples, with their dotted paths."""
     for name, child in node._asdict().items():
         if isinstance(child, Tensor):
             yield prefix + name, child
@@ -146,6 +149,7 @@ def _named(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def _restore(tensors: Mapping[str, Tensor], parameter: Tensor, entry: Entry) -> None:
+    """Copy a parameter's saved entry into the tensors of the same names."""
     for name, tensor in tensors.items():
         if name not in entry or (value := torch.as_tensor(entry[name])).shape != tensor.shape:
             raise ValueError(
@@ -156,7 +160,7 @@ def _restore(tensors: Mapping[str, Tensor], parameter: Tensor, entry: Entry) -> 
 
 
 def _upgraded(entry: Entry) -> Entry:
-    """The entry in the present format.
+    """Return the entry in the present format.
 
     Format 2 has `calls` for `step`, a stack's number, and no past length of the gradient.
     """
