@@ -21,8 +21,8 @@ Y = (X[:, 0] * X[:, 1] > 0).long()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def network():
-    torch.manual_seed(0)
+def network(seed=0):
+    torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Tanh(), nn.Linear(8, 2))
 
 
@@ -85,7 +85,7 @@ def test_a_scheduler_takes_over_the_decay():
 
 
 def test_groups_and_parameters_that_are_frozen_unused_or_added():
-    net, unused = network(), nn.Parameter(torch.ones(8))
+    net, unused = network(seed=2), nn.Parameter(torch.ones(8))
     net[0].bias.requires_grad_(False)
     before = copy.deepcopy(net)
     groups = [{"params": [*net[0].parameters(), unused]}, {"params": net[1].parameters(), "lr": 0}]
@@ -98,7 +98,8 @@ def test_groups_and_parameters_that_are_frozen_unused_or_added():
     assert len(optimizer.state_dict()["state"]) == 3
     net[0].bias.requires_grad_(True)
     optimizer.add_param_group({"params": net[3].parameters()})
-    assert train(net, optimizer, 100) < 0.3
+    assert train(net, optimizer, 100) < 0.1
+    assert not torch.equal(net[0].bias, before[0].bias)
     assert not torch.equal(net[0].bias, before[0].bias)
 
 

@@ -282,18 +282,24 @@ def test_the_rate_may_be_a_tensor(make):
 
 
 def test_momentum_is_nesterovs_for_each_group():
-    """Gradients of 1 and then −c reverse a step once c > β² / (1 + β), as the look ahead says."""
+    """After the gradients (1, 0) and (0, 1), the look-ahead is a multiple of (β², 1 + β).
+
+    The two are orthogonal, so the second drops none of the momentum.
+    """
     momenta = [0.0, 0.5, 0.6, 0.9]
-    tensors = [torch.zeros(()) for _ in momenta]
+    tensors = [torch.zeros(2) for _ in momenta]
     groups = [{"params": [p], "momentum": m} for p, m in zip(tensors, momenta, strict=True)]
     (steady := torch.zeros(())).grad = torch.tensor(1e3)  # It keeps the gradient's unit fixed.
     optimizer = WhitenedGradient([*groups, {"params": [steady]}])
-    for slope in (1.0, -0.2):
+    for slope in ([1.0, 0.0], [0.0, 1.0]):
         for p in tensors:
             p.grad = torch.tensor(slope)
         before = torch.stack(tensors)
         optimizer.step()
-    assert (torch.stack(tensors) > before).tolist() == [m**2 / (1 + m) < 0.2 for m in momenta]
+    old, new = (torch.stack(tensors) - before).T
+    # The whitening is the same for all groups, so it cancels in a ratio of two of them.
+    ratios, expected = old / new, torch.tensor([m**2 / (1 + m) for m in momenta])
+    torch.testing.assert_close(ratios / ratios[-1], expected / expected[-1], rtol=1e-3, atol=1e-3)
 
 
 def test_the_state_follows_a_model_whose_dtypes_change():
