@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal, norm
 
 import dualflat as dfl
-from dualflat.networks import chunks
+from dualflat.networks import chunks, comparison
 
 
 def problem():
@@ -218,8 +218,11 @@ def test_bad_input(changes, error, words):
 
 
 def test_a_solve_that_fails_says_so():
+    metric = dfl.fisher(classifier, PARAMS, X)
     with pytest.raises(dfl.ConvergenceError, match="damping"):
-        dfl.fisher(classifier, PARAMS, X).solve(FLAT)
+        metric.solve(FLAT)
+    with pytest.raises(dfl.ConvergenceError, match="damping"):
+        comparison._solve(metric, FLAT, 0.0)  # It is traced, and so would otherwise give NaN.
 
 
 @pytest.mark.parametrize("structure", [dfl.Dense(), dfl.LowRank(5)], ids=repr)

@@ -223,13 +223,13 @@ class _LayerInterpreter:
             del self.uses[first_use:]  # JAX may trace a body twice.
             self.scan_count = number + 1
             slices, self.perturbations = xs
-            slices = [
+            wrapped = [
                 _Weight(part, whole.view._replace(scans=(*whole.view.scans, depth)), whole.scalar)
                 if isinstance(whole, _Weight)
                 else part
                 for part, whole in zip(slices, sliced, strict=True)
             ]
-            outputs = interpret(body, constants, [*shared, *carry, *slices], self._evaluate)
+            outputs = interpret(body, constants, [*shared, *carry, *wrapped], self._evaluate)
             outputs = self._read(outputs, scan.name)
             layer_inputs = {i: self.inputs[i] for i in range(first_use, len(self.uses))}
             return outputs[:carry_count], (outputs[carry_count:], layer_inputs)
