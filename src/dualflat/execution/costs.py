@@ -74,7 +74,8 @@ def rent(operation: Operation) -> float:
     if operation.is_a(Kind.VIEW):
         return _RENT_PER_CALL
     equation = operation.equation
-    atoms: list[Any] = [] if operation.is_a(Kind.READ) else equation.invars
+    # A matrix product reads its operands no more slowly through BLAS than in compiled code.
+    atoms: list[Any] = [] if operation.is_a(Kind.READ, Kind.DOT) else equation.invars
     size = max(prod(atom.aval.shape) for atom in [*atoms, *equation.outvars])
     return _calls(operation.kinds) * (_RENT_PER_CALL + _RENT_PER_ENTRY * size)
 
