@@ -1,6 +1,7 @@
 """The one covariance of a result, and the errors that it withholds."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -135,8 +136,10 @@ def test_a_curved_ridge_is_unidentified_under_the_observed_information(wrapper, 
         "censored": lambda p: dfl.Censored(p, upper=5),
         "inflated": lambda p: dfl.ZeroInflated(p, 0.2),
     }[wrapper]
-    ridge = dfl.fit(lambda w, _: wrap(dfl.Poisson(w[0] * w[1])), rng.uniform(0.5, 3, 2), None, y)
-    plain = dfl.fit(lambda w, _: wrap(dfl.Poisson(w)), 1.0, None, y)
+    values, counts = np.unique(y, return_counts=True)
+    fit = partial(dfl.fit, x=None, y=values, weights=counts)
+    ridge = fit(lambda w, _: wrap(dfl.Poisson(w[0] * w[1])), rng.uniform(0.5, 3, 2))
+    plain = fit(lambda w, _: wrap(dfl.Poisson(w)), 1.0)
     assert (ridge.rank, len(ridge.unidentified)) == (1, 2)
     assert_allclose(ridge.aic, plain.aic)
 

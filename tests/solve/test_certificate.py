@@ -167,6 +167,36 @@ def test_a_quadratic_in_unix_time_is_right_or_blames_rounding(seconds, rng):
         assert "Centre" in result.message
 
 
+def fit_in_float32(seed, span, last_column):
+    """A logistic regression on a calendar year, and statsmodels' fit of it on centred columns."""
+    rng = np.random.default_rng(seed)
+    year, z = 2000 + rng.integers(0, span + 1, 200), rng.normal(size=200)
+    logits = 0.3 + 0.5 * stats.zscore(year) + 0.3 * z * (last_column != "square")
+    y = rng.random(200) < special.expit(logits)
+    last = {"normal": z, "square": year**2, "separating": z > 1}[last_column]
+    if last_column == "separating":
+        y &= ~last
+    model, x = lambda w, x: dfl.Bernoulli(logits=x @ w), np.c_[np.ones(200), year, last]
+    result = dfl.fit(model, np.zeros(3), x, y, dtype=jnp.float32, throw=False)
+    return result, sm.Logit(y, np.linalg.qr(x)[0])
+
+
+@pytest.mark.parametrize(
+    ("seed", "span", "last_column"),
+    [(2, 20, "normal"), (13, 20, "square"), (16, 20, "square"), (2, 60, "square")],
+)
+def test_a_calendar_year_in_float32_is_right_or_blames_rounding(seed, span, last_column):
+    result, peer = fit_in_float32(seed, span, last_column)
+    if result.converged:
+        assert result.log_likelihood == pytest.approx(peer.fit(disp=0).llf, abs=0.02)
+    else:
+        assert (result.cause, last_column) == (Cause.ROUNDING, "square")
+
+
+def test_separation_beside_a_calendar_year_is_found_in_float32():
+    assert fit_in_float32(0, 20, "separating")[0].cause == Cause.RUNAWAY
+
+
 def test_a_probability_that_rounds_to_one_is_a_precision_error():
     x, y, weights = [-1, -1, 1, 1, 10], [1, 0, 1, 0, 0], [100, 900, 850, 150, 1]
     model = lambda w, x: dfl.Bernoulli(jax.scipy.stats.norm.cdf(w[0] + w[1] * x))  # noqa: E731

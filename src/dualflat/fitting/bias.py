@@ -1,6 +1,7 @@
-"""The first-order bias of an estimate, and Firth's (1993) estimate, which has none.
+"""The first-order bias of a maximum-likelihood estimate, and Firth's (1993) bias reduction.
 
-The bias is −½ G⁻¹ tr(G⁻¹ Γ), for the Fisher metric G and the mixture connection Γ.
+The bias is −½ G⁻¹ tr(G⁻¹ Γ), for the Fisher metric G and the mixture connection Γ (Cox and Snell,
+1968). Firth's estimate is the root of the score plus ½ tr(G⁻¹ Γ), and has no bias of that order.
 """
 
 from typing import Any, NamedTuple, cast
@@ -13,7 +14,7 @@ from dualflat.fitting.observations import Likelihood, ObservedLikelihood
 from dualflat.fitting.scoring import DivergenceScore, Scored
 from dualflat.fitting.terms import RowSum
 from dualflat.losses import ScoringRule
-from dualflat.metrics import DenseMetric, Inverse, RootMetric
+from dualflat.metrics import DenseMetric, Metric, RootMetric
 from dualflat.numerics.control import PlainModule, first_that_holds, map_rows, select, when
 from dualflat.numerics.linalg import (
     finite_part,
@@ -33,14 +34,24 @@ from dualflat.solve.driver import Method, Step
 from dualflat.solve.objective import Expansion, Objective, Sum
 from dualflat.solve.status import RUNNING, STOPPED, Cause
 
-_LEAST_SHARE = 1 / 16
+_SHORT_STEP_LENGTH = 1 / 16
+"""A step that has been halved to this length is accepted unless it doubles the natural gradient,
+which need not shrink along a scoring step. A smaller value wastes halvings, and a larger one risks
+cycles."""
 _MAX_HALVINGS = 40
+"""How often a step may be halved before the failure is put down to rounding."""
 _LEAST_INFORMATION_KEPT = 0.01
-"""Along any direction, over one step. A logit may then move out by about 5."""
+"""The share of the information that one step must keep, along every direction. A logit may then
+move out by about 5. A smaller share allows leaps into saturation, and a larger one slows the steps.
+"""
 
 
 def with_mixture_connection(objective: Any) -> Objective:
-    """Steps in other than exponential families follow another, so theirs is taken from KL."""
+    """Return the objective with the mixture connection as its `connection`.
+
+    Least squares and exponential families have it already. For other families it is derived from
+    KL.
+    """
     rows = objective.terms[0]
     if not isinstance(rows, RowSum):
         return objective
@@ -58,7 +69,7 @@ def with_mixture_connection(objective: Any) -> Objective:
 
 
 def _with_expected_information(objective: Any) -> Objective:
-    """The same objective with the Fisher metric, if it has one and was fitted by the Hessian."""
+    """Return the objective with the Fisher metric, if it has one but was fitted by its Hessian."""
     rows = objective.terms[0]
     if not (isinstance(rows, RowSum) and isinstance(rows.observation, ObservedLikelihood)):
         return objective
@@ -66,43 +77,53 @@ def _with_expected_information(objective: Any) -> Objective:
     return Sum((rows.with_observation(expected),), objective.dtype)
 
 
-def traced_connection(objective: Objective, point: Array, frame: Array) -> Array:
-    """tr(G⁻¹ Γ), for G⁻¹ = frame frameᵀ."""
+def connection_trace(objective: Objective, point: Array, frame: Array) -> Array:
+    """Return tr(G⁻¹ Γ) as a covector, for G⁻¹ = frame frameᵀ."""
     return map_rows(lambda axis: objective.connection(point, axis), frame.T).sum(0)
 
 
 def bias(objective: Objective, point: Array, dispersion: Array) -> Array:
+    """Return the bias of the flat estimate `point`. In least squares, `dispersion` is σ²."""
     objective = _with_expected_information(objective)
     inverse = objective.expand(point, robust=True).metric.invert()
     if inverse.frame is None:
         raise ValueError("The bias needs at least as many observations as parameters.")
-    trace = traced_connection(with_mixture_connection(objective), point, inverse.frame)
+    trace = connection_trace(with_mixture_connection(objective), point, inverse.frame)
     return -dispersion * matmul(inverse.frame, matmul(trace, inverse.frame)) / 2
 
 
 class FirthState(NamedTuple):
+    """What Firth's method carries from one step to the next."""
+
     trial: Array
+    """The point at which the next step evaluates the adjusted score. `point` is the last accepted
+    one."""
     point: Array
     loss: Array
     natural: Array
     """The natural gradient of the adjusted score, at the point."""
     decrement: Array
+    """The length of `natural` in the metric."""
     frame: Array
     """A root of the metric's inverse, at the point."""
-    secants: Array
-    """Broyden's estimate of the map from that to Newton's step."""
-    share: Array
-    """The share of the step that leads to the trial."""
+    inverse_jacobian: Array
+    """Broyden's estimate of the map from `natural` to Newton's step."""
+    length: Array
+    """The fraction of the full step that leads from the point to the trial."""
     direction: Array
 
 
 class Firth(Method):
-    """The adjusted score is no gradient, so its root is found by Fisher's scoring and Broyden's
-    update. A step is halved until it shortens the natural gradient, and leaves the metric
-    much as it was. The first test alone would accept a leap to where the model has saturated."""
+    """The solver for Firth's estimate: Fisher scoring on the adjusted score, with Broyden's update.
+
+    The adjusted score is in general no gradient, so there is no loss to search along. A step is
+    halved until it shortens the natural gradient and keeps much of the information. The first test
+    alone would accept a leap to where the model has saturated.
+    """
 
     objective: Objective
     mixture: Objective
+    """The same objective, with the mixture connection."""
 
     def init(self, start: Array) -> FirthState:
         xp, zeros = namespace(start), 0 * start
@@ -114,51 +135,49 @@ class Firth(Method):
         )
 
     def step(self, state: FirthState, is_running: Array) -> Step:
+        """Evaluate the adjusted score at the trial, and step on from there or halve the step."""
         xp, trial = namespace(state.trial), state.trial
-        expansion = self.objective.expand(trial, robust=True)
-        loss, gradient, metric = (
-            expansion.loss,
-            expansion.gradient,
-            cast(RootMetric, expansion.metric),
-        )
-        inverse: Inverse = metric.invert()
-        frame: Any = inverse.frame
-        whitened = matmul(traced_connection(self.mixture, trial, frame) / 2 - gradient, frame)
+        loss, gradient, metric, *_ = self.objective.expand(trial, robust=True)
+        frame: Any = metric.invert().frame
+        whitened = matmul(connection_trace(self.mixture, trial, frame) / 2 - gradient, frame)
         natural = matmul(frame, whitened)
         decrement = xp.sqrt(xp.sum(whitened**2))
 
         identity = xp.eye(trial.size, dtype=trial.dtype)
-        move = trial - state.point
-        image = matmul(state.secants, state.natural - natural)
-        dual = metric.mv(move)
-        overlap = matmul(dual, image)
-        update = xp.outer(move - image, matmul(dual, state.secants)) / or_one(overlap)
-        secants = xp.where(overlap > 0, state.secants + update, identity)
-        step = matmul(secants, natural)
+        inverse_jacobian = _broyden_update(state, natural, metric)
+        step = matmul(inverse_jacobian, natural)
         accepted = FirthState(
-            trial + step, trial, loss, natural, decrement, frame, secants, 1 + 0 * loss, step
+            trial + step,
+            trial,
+            loss,
+            natural,
+            decrement,
+            frame,
+            inverse_jacobian,
+            1 + 0 * loss,
+            step,
         )
-        share = state.share / 2
-        refused = state._replace(trial=state.point + share * state.natural, share=share)
+        length = state.length / 2
+        refused = state._replace(trial=state.point + length * state.natural, length=length)
         is_finite = xp.isfinite(loss + decrement + metric.norms().sum())
-        # The length need not fall along the scoring step, so a short one is taken in any case.
-        is_short = (state.share <= _LEAST_SHARE) & (decrement < 2 * state.decrement)
-        kept = matmul(metric.root, state.frame)
-        kept = finite_part(matmul(kept.T, kept)) + xp.diag(~state.frame.any(0))
-        is_near = xp.linalg.eigvalsh(kept)[0] > _LEAST_INFORMATION_KEPT
+        is_short = (state.length <= _SHORT_STEP_LENGTH) & (decrement < 2 * state.decrement)
+        is_near = _information_kept(metric, state.frame) > _LEAST_INFORMATION_KEPT
         is_accepted = is_finite & is_near & ((decrement < state.decrement) | is_short)
-        is_lost = ~is_accepted & (state.decrement < acceptance_tolerance(trial))
+        is_at_rounding = ~is_accepted & (state.decrement < acceptance_tolerance(trial))
         cases = [
             (~is_finite & (state.loss == xp.inf), Cause.BAD_START),
-            ((is_accepted & (decrement < rounding_tolerance(trial))) | is_lost, STOPPED),
-            (~is_accepted & (share < 0.5**_MAX_HALVINGS), Cause.ROUNDING),
+            ((is_accepted & (decrement < rounding_tolerance(trial))) | is_at_rounding, STOPPED),
+            (~is_accepted & (length < 0.5**_MAX_HALVINGS), Cause.ROUNDING),
         ]
-        new = select(is_accepted, accepted, refused._replace(secants=identity))
+        new = select(is_accepted, accepted, refused._replace(inverse_jacobian=identity))
         return Step(new, first_that_holds(cases, RUNNING))
 
     def certify(self, last: Step) -> Step:
-        """The steps see only the directions that the metric does. It may miss others because they
-        are not identified, but not because the parameters along them have saturated the model."""
+        """Accept the root, unless the metric has lost rank because the model has saturated.
+
+        The steps see only the directions that the metric does. It may miss others because they are
+        not identified, but not because the parameters along them are too large.
+        """
         point = last.state.point
         xp, metric = namespace(point), self.objective.expand(point, robust=True).metric
         inverse = metric.invert()
@@ -179,15 +198,34 @@ class Firth(Method):
         return Step(last.state, first_that_holds(cases, last.cause), inverse)
 
 
+def _broyden_update(state: FirthState, natural: Array, metric: Metric) -> Array:
+    """Return Broyden's update of the inverse Jacobian, or the identity if it is not positive."""
+    xp, move = namespace(natural), state.trial - state.point
+    image, dual = matmul(state.inverse_jacobian, state.natural - natural), metric.mv(move)
+    overlap = matmul(dual, image)
+    update = xp.outer(move - image, matmul(dual, state.inverse_jacobian)) / or_one(overlap)
+    identity = xp.eye(move.size, dtype=move.dtype)
+    return xp.where(overlap > 0, state.inverse_jacobian + update, identity)
+
+
+def _information_kept(metric: Metric, frame: Array) -> Array:
+    """Return a metric's least eigenvalue, in a frame that is orthonormal in the previous metric."""
+    xp, root = namespace(frame), matmul(cast(RootMetric, metric).root, frame)
+    return xp.linalg.eigvalsh(finite_part(matmul(root.T, root)) + xp.diag(~frame.any(0)))[0]
+
+
 def adjusted_gradient(objective: Objective, point: Array) -> Array:
-    """The negative of Firth's adjusted score, in a form that can be differentiated."""
+    """Return the negative of Firth's adjusted score, in a form that can be differentiated."""
     _, gradient, metric, *_ = objective.expand(point, robust=False)
     frame = inverse_cholesky(metric.dense())
-    return gradient - traced_connection(with_mixture_connection(objective), point, frame) / 2
+    return gradient - connection_trace(with_mixture_connection(objective), point, frame) / 2
 
 
 class JeffreysPenalised(PlainModule, Objective):
-    """The loss less ½ log det G, whose minimum is Firth's estimate if the link is canonical."""
+    """The loss minus ½ log det G, that is, the likelihood penalised by Jeffreys's prior.
+
+    With a canonical link, its minimum is Firth's estimate, so it serves for profile intervals.
+    """
 
     objective: Objective
     mixture: Objective
@@ -206,16 +244,17 @@ class JeffreysPenalised(PlainModule, Objective):
         return self.expand(point, robust=True).gradient
 
     def expand(self, point: Array, *, robust: bool) -> Expansion:
-        own = self.objective.expand(point, robust=True)
-        log_root, frame = self._roots(own)
-        return own._replace(
-            loss=own.loss - log_root,
-            gradient=own.gradient - traced_connection(self.mixture, point, frame) / 2,
-            metric=own.metric if robust else DenseMetric(own.metric.dense()),
-            magnitude=own.magnitude + abs(log_root),
+        plain = self.objective.expand(point, robust=True)
+        log_root, frame = self._roots(plain)
+        return plain._replace(
+            loss=plain.loss - log_root,
+            gradient=plain.gradient - connection_trace(self.mixture, point, frame) / 2,
+            metric=plain.metric if robust else DenseMetric(plain.metric.dense()),
+            magnitude=plain.magnitude + abs(log_root),
         )
 
     def hessian(self, point: Array, frame: Array) -> Array:
+        """Return frameᵀ H frame, by central differences of the gradient."""
         step, metric = difference_step(point), self.objective.expand(point, robust=True).metric
 
         def product(axis: Array) -> Array:
@@ -226,18 +265,16 @@ class JeffreysPenalised(PlainModule, Objective):
         matrix = matmul(map_rows(product, frame.T), frame)
         return (matrix + matrix.T) / 2
 
-    def is_level_at(self, point: Array) -> Array:
-        """Return whether the loss's slope is 0 there, which the adjusted score does not show."""
+    def is_stationary_at(self, point: Array) -> Array:
+        """Return whether the loss's true slope is 0. It is `gradient` only for a canonical link."""
         step = difference_step(point) * matmul(self.frame, generic(point.shape, point.dtype))
         change = abs(self.loss(point + step) - self.loss(point - step)) / difference_step(point)
         return change < acceptance_tolerance(point) ** 0.5
 
     def _roots(self, expansion: Expansion) -> tuple[Array, Array]:
         """Return ½ log det G and a root of G⁻¹, among the columns of `frame`."""
-        xp, root = (
-            namespace(expansion.loss),
-            matmul(cast(RootMetric, expansion.metric).root, self.frame),
-        )
+        xp = namespace(expansion.loss)
+        root = matmul(cast(RootMetric, expansion.metric).root, self.frame)
         unseen = xp.diag(~self.frame.any(0)).astype(root.dtype)
         triangle = xp.linalg.qr(xp.vstack([root, unseen]), mode="r")
         diagonal = abs(triangle.diagonal())

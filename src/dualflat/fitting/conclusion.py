@@ -1,4 +1,4 @@
-"""A fit's result, with the estimate and its errors, from the point at which the fit has ended."""
+"""From the point at which a fit has ended to its result: estimates, covariance and criteria."""
 
 from dataclasses import replace
 from functools import partial
@@ -36,6 +36,8 @@ from dualflat.solve.status import Cause
 
 
 class Statistics(NamedTuple):
+    """What the information criteria and the covariance need, beside the inverse metric."""
+
     log_likelihood: ArrayLike
     spent: Any
     """The effective number of parameters, or `None` if the loss is no likelihood."""
@@ -44,31 +46,34 @@ class Statistics(NamedTuple):
     freedom: ArrayLike = np.inf
     """The degrees of freedom with which that factor is known."""
     gain: ArrayLike = 0.0
-    """The amount that the information criteria add to the log-likelihood. It is 0 unless that
-    integrates over directions which they count as parameters."""
+    """The amount that the information criteria add to the log-likelihood. It is 0 unless the
+    likelihood integrates over directions that they count as parameters, such as a smooth's straight
+    line."""
 
 
 class Mixed(NamedTuple):
-    """What an ending with random effects adds to its result."""
+    """What a fit with random effects adds to its `Endpoint`."""
 
     statistics: Statistics
     problem: Optimum
+    """The marginal likelihood and its maximum, for profile intervals."""
     frame: Any
     """A square root of the covariance of the parameters that are not integrated out."""
     optional: dict[str, Any]
+    """Further entries for `Result.optional`."""
     message: str
-    """Why it failed, if the reason is peculiar to random effects."""
+    """Why the fit failed, if the reason is peculiar to random effects."""
     objection: Exception | None
     """The error for a fit that has converged, but that cannot tell its variances apart."""
     conditional: Any = None
-    """The `Conditional` of a fit that has converged."""
+    """The random effects' distribution given the data, if the fit has converged."""
 
 
 class Endpoint(NamedTuple):
-    """Where a fit has ended, by whichever route.
+    """The point at which a fit has ended, with the inverse metric there.
 
-    `point`, `direction`, `inverse` and `sides` are in the user's parameters. `objective`, `run` and
-    `frame` are in the coordinates that the solver has used.
+    `point`, `direction`, `inverse` and `sides` are in the user's flat parameters. `objective`,
+    `run` and `frame` are in the solver's coordinates, which differ if the fit has bounds.
     """
 
     estimator: Any
@@ -76,13 +81,17 @@ class Endpoint(NamedTuple):
     direction: Array
     inverse: Inverse
     sides: Array
+    """For each parameter, −1 on an active lower bound, 1 on an active upper bound, and otherwise
+    0."""
     objective: Any
     run: Run
     frame: Any
+    """A square root of the inverse metric, or `None` if it is too large."""
     product: Product | None = None
-    """The inverse metric, if it has no frame."""
+    """The inverse metric as a linear map, if it has no frame."""
     certified: "Endpoint | None" = None
-    """The ending as the certificate saw it, or `None` after Ctrl-C."""
+    """The ending as the convergence test saw it, before `on_active_set`. It is `None` after
+    Ctrl-C."""
     mixed: "Mixed | None" = None
 
     @property
@@ -92,7 +101,7 @@ class Endpoint(NamedTuple):
 
     @property
     def loss(self) -> Array:
-        """The loss at `point`. The run stopped just short of the bounds that it has been put on."""
+        """The loss at `point`, which may lie on bounds that the run stopped just short of."""
         last = self.run.state.loss
         if self.mixed is not None or not isinstance(self.objective, Bounded):
             return last
@@ -107,6 +116,7 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, run: Run, inverse: Inverse | None) -> "Endpoint":
+        """Convert a finished run, and the inverse of its metric, to the user's flat parameters."""
         z = run.state.point
         xp = namespace(z)
         is_bounded = isinstance(objective, Bounded)
@@ -134,14 +144,17 @@ class Endpoint(NamedTuple):
         free = xp.where(sides == 0, slope, 0)
         frame = None if frame is None else free[:, None] * frame
         rank = inverse.rank - held.sum().astype(xp.int32)
-        own = Inverse(free**2 * inverse.diagonal, frame, rank, inverse.unidentified)
-        return cls(estimator, point, slope * direction, own, sides, objective, run, inverse.frame)
+        converted = Inverse(free**2 * inverse.diagonal, frame, rank, inverse.unidentified)
+        return cls(
+            estimator, point, slope * direction, converted, sides, objective, run, inverse.frame
+        )
 
     def on_active_set(self) -> "Endpoint":
-        """The same ending, with errors that owe nothing to the bounds that are not met.
+        """Return the same ending, with the active bounds held and the inactive ones ignored.
 
-        Their chart adds a term to the metric that is 0 only at the exact optimum. What is left of
-        it would give dependent parameters an error, and spoil those of nearly dependent ones.
+        The coordinates of the bounds add a term to the metric that is 0 only at the exact optimum.
+        What is left of it would give dependent parameters a standard error, and spoil those of
+        nearly dependent ones.
         """
         if not isinstance(self.objective, Bounded):
             return self
@@ -151,42 +164,46 @@ class Endpoint(NamedTuple):
         on_face = self.objective.chart.limits.on_sides(sides, face.point)
         point = select((sides == self.sides).all(), self.point, on_face)
         run = self.run._replace(state=self.run.state._replace(point=z))
-        own = self.of(held, run, face.inverse)
-        rank = own.inverse.rank + (count := abs(sides).sum(dtype=np.int32))
+        ending = self.of(held, run, face.inverse)
+        rank = ending.inverse.rank + (count := abs(sides).sum(dtype=np.int32))
         if self.estimator.information == "expected":  # A Hessian may be flat across a bound.
-            may_depend = (count > 1) | ((count > 0) & own.inverse.unidentified.any())
+            may_depend = (count > 1) | ((count > 0) & ending.inverse.unidentified.any())
             rank = seldom(may_depend, _rank_with_sides, (held, z, sides), rank)
-        inverse = own.inverse._replace(rank=rank)
-        return own._replace(point=point, direction=self.direction, inverse=inverse, sides=sides)
+        inverse = ending.inverse._replace(rank=rank)
+        return ending._replace(point=point, direction=self.direction, inverse=inverse, sides=sides)
 
 
 def _rank_with_sides(held: Bounded, z: Array, sides: Array) -> Array:
-    """The rank with the parameters on their bounds set free, as they may depend on each other."""
+    """Return the rank with the parameters on their bounds set free, since they may be dependent."""
     limits = replace(held.chart.limits, is_fixed=held.chart.limits.is_fixed & (sides == 0))
     rank = inverse_metric(*Bounded.of(held.objective, limits, held.at(z)[1])).rank
     return rank - limits.is_fixed.sum(dtype=np.int32)
 
 
 def _whitening(objective: Objective, point: Array, frame: Array) -> Array:
-    """What turns a frame of the metric into one of the loss's own Hessian."""
+    """Return the matrix T for which frame @ T is orthonormal in the loss's Hessian."""
     xp = namespace(point)
     return DenseMetric(objective.hessian(point, frame) + xp.diag(~frame.any(axis=0))).frame()
 
 
 def dense_sandwich(ending: Endpoint, clusters: Any) -> Covariance:
+    """Return the sandwich covariance of a dense fit, by rows or by `clusters`."""
     # The bread is the observed Hessian: the Fisher metric equals it only if the model is right.
-    turn = _whitening(ending.objective, ending.run.state.point, ending.frame)
+    whitening = _whitening(ending.objective, ending.run.state.point, ending.frame)
     estimator, point, _, inverse, *_ = ending
     frame: Any = inverse.frame
-    bread = matmul(turn, turn.T)
-    found = sandwich_covariance(estimator, point, frame, bread, clusters, ending.is_known)
+    bread = matmul(whitening, whitening.T)
+    covariance = sandwich_covariance(estimator, point, frame, bread, clusters, ending.is_known)
     if clusters is None:
         freedom = ending.statistics.freedom
-        found = replace(found, degrees_of_freedom=namespace(point).asarray(freedom, point.dtype))
-    return device_put(found)
+        covariance = replace(
+            covariance, degrees_of_freedom=namespace(point).asarray(freedom, point.dtype)
+        )
+    return device_put(covariance)
 
 
 def _model_covariance(ending: Endpoint, dispersion: Any, freedom: Any) -> Covariance:
+    """Return the model-based covariance: the inverse metric times the dispersion."""
     xp, dtype, frame = namespace(ending.point), ending.point.dtype, ending.inverse.frame
     variances = (dispersion * ending.inverse.diagonal).astype(dtype)
     is_known = ending.is_known & ~xp.isnan(dispersion)
@@ -202,25 +219,26 @@ def _model_covariance(ending: Endpoint, dispersion: Any, freedom: Any) -> Covari
 def conclude(
     ending: Endpoint, sandwich: Covariance | None, clusters: Array | None
 ) -> tuple[Result, ArrayLike]:
-    """The result over flat parameters, and the dispersion by which its covariance was multiplied.
+    """Return the result over flat parameters, and the dispersion that scales its covariance.
 
     Args:
-        sandwich: The covariance for intervals and tests, in place of the model's.
-        clusters: The rows' clusters. Only a likelihood of rows that have none has information
+        ending: Where the fit has ended.
+        sandwich: The covariance for intervals and tests, in place of the model-based one.
+        clusters: The rows' clusters. Only a likelihood of rows that have none gets information
             criteria, and a model-based covariance to report beside the sandwich.
     """
     estimator, point, direction, inverse, sides, objective, run, *_ = ending
     xp, mixed = namespace(point), ending.mixed
-    log_likelihood, spent, dispersion, freedom, gain = ending.statistics
-    trusts_model = spent is not None and clusters is None
-    spent = spent if trusts_model else log_likelihood * xp.nan
+    log_likelihood, count, dispersion, freedom, gain = ending.statistics
+    trusts_model = count is not None and clusters is None
+    count = count if trusts_model else log_likelihood * xp.nan
     numbers = {
         "params": point,
         "direction": direction,
         "loss": ending.loss,
         "log_likelihood": log_likelihood,
-        "aic": 2 * (spent - log_likelihood - gain),
-        "bic": spent * xp.log(estimator.observations[1]) - 2 * (log_likelihood + gain),
+        "aic": 2 * (count - log_likelihood - gain),
+        "bic": count * xp.log(estimator.observations[1]) - 2 * (log_likelihood + gain),
     }
     fields = device_put(jax.tree.map(lambda a: a.astype(estimator.dtype), numbers))
     optional: dict[str, object] = {"sides": sides} if isinstance(objective, Bounded) else {}
@@ -238,7 +256,7 @@ def conclude(
 
 
 def shaped(result: Result, parameters: Parameters) -> Result:
-    """A result over flat parameters, in the shape of the user's."""
+    """Return a result over flat parameters in the shape of the user's parameters."""
     params, direction = (
         device_put(parameters.unravel(on_host(flat))) for flat in (result.params, result.direction)
     )

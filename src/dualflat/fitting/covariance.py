@@ -24,11 +24,12 @@ class Covariance(eqx.Module):
     """The covariance matrix C of the flattened parameters, with its degrees of freedom.
 
     A subclass chooses how C is stored, and supplies `product`. Its arrays may hold anything in the
-    rows of parameters that are not `is_known`: the methods here give NaN for those.
+    rows of parameters for which `is_known` is false. The methods here give NaN for those.
     """
 
     variances: Array
-    """The diagonal of C. It is 0 for a parameter that is held, and NaN where it was too costly."""
+    """The diagonal of C. It is 0 for a fixed parameter, and NaN where it was too costly to
+    compute."""
     is_known: Array
     """False for a parameter that the data do not identify, and for all if the fit failed."""
     degrees_of_freedom: Array
@@ -38,41 +39,41 @@ class Covariance(eqx.Module):
 
     @abstractmethod
     def product(self, columns: Any) -> Array:
-        """C @ columns, for a matrix that is 0 in the rows of unknown parameters."""
+        """Return C @ columns, for a matrix that is 0 in the rows of the unknown parameters."""
 
     def standard_errors(self) -> Array:
-        """The standard error of each parameter, or NaN."""
+        """Return the standard error of each parameter, or NaN."""
         variances, is_known = on_host(self.variances), on_host(self.is_known)
         xp = namespace(variances, is_known)
         return xp.sqrt(xp.where(is_known, abs(variances), xp.nan))
 
     def standard_errors_of(self, slopes: Array) -> Array:
-        """The delta method's standard errors of functions, whose gradients are the rows."""
+        """Return the delta method's standard errors of functions, from their gradients as rows."""
         slopes, is_known = on_host(slopes), on_host(self.is_known)
         variances = self._quadratic(slopes * is_known)
         xp = namespace(variances, slopes)
         return xp.sqrt(xp.where(((slopes != 0) & ~is_known).any(1), xp.nan, abs(variances)))
 
     def root_of(self, slopes: np.ndarray) -> np.ndarray:
-        """Return a square root of the covariance of functions, whose gradients are the rows."""
+        """Return a square root of the covariance of functions, from their gradients as rows."""
         return self.root_of_matrix(slopes @ np.asarray(self.product(slopes.T)))
 
     @staticmethod
     def root_of_matrix(matrix: Any) -> Any:
-        """Return a square root of a covariance, without the directions that are only rounding."""
+        """Return R with R Rᵀ = matrix, without the directions whose variance is only rounding."""
         values, axes, units = scaled_eigh(matrix)
         is_kept = values > rank_tolerance(matrix)
         root = units[:, None] * axes[:, is_kept] * np.sqrt(values[is_kept])
         return root * (matrix.diagonal() > 0)[:, None]
 
     def dense(self) -> Array:
-        """C as a matrix, with NaN in the rows and columns of unknown parameters."""
+        """Return C as a matrix, with NaN in the rows and columns of the unknown parameters."""
         matrix, is_known = self._matrix(), on_host(self.is_known)
         is_entry_known = is_known[..., None] & is_known[..., None, :]
         return device_put(namespace(matrix, is_known).where(is_entry_known, matrix, np.nan))
 
     def leading(self, size: int) -> "Covariance":
-        """The covariance of the first so many parameters, with the others' uncertainty in it."""
+        """Return the marginal covariance of the first `size` parameters."""
         matrix = device_put(self._matrix()[:size, :size])
         return MatrixCovariance(*self._leading_fields(size), matrix)
 
@@ -81,7 +82,7 @@ class Covariance(eqx.Module):
         return *device_put((variances, is_known)), self.degrees_of_freedom, self.source
 
     def _quadratic(self, slopes: Array) -> Array:
-        """cᵀ C c for each row c."""
+        """Return cᵀ C c for each row c."""
         return (slopes.T * self.product(slopes.T)).sum(0)
 
     def _matrix(self) -> Array:
@@ -94,8 +95,11 @@ _REMEDY = "`stderr` has its diagonal, and `derive` gives the error of any functi
 
 
 class RootCovariance(Covariance):
-    """C = root rootᵀ. Where estimates are almost collinear, as for a year and its square, the error
-    of a prediction keeps the digits that it would lose in cᵀ C c."""
+    """A covariance that is stored as a square root, C = root rootᵀ.
+
+    Where estimates are almost collinear, as for a year and its square, the standard error of a
+    prediction then keeps the digits that cᵀ C c would lose.
+    """
 
     root: Array
 
@@ -116,18 +120,16 @@ class RootCovariance(Covariance):
 
 
 class MatrixCovariance(Covariance):
-    """C itself."""
+    """A covariance that is stored as the matrix itself."""
 
     matrix: Array
 
     @classmethod
-    def of(cls, matrix: Array, source: Source, freedom: Any = np.inf) -> "MatrixCovariance":
-        """Return the covariance for a matrix that has NaN on its diagonal for the unknown
-        parameters.
-        """
+    def of(cls, matrix: Array, source: Source) -> "MatrixCovariance":
+        """Wrap a matrix, in which NaN on the diagonal marks the unknown parameters."""
         variances = on_host(matrix).diagonal()
-        xp = namespace(variances, freedom)
-        freedom = xp.asarray(freedom, matrix.dtype)
+        xp = namespace(variances)
+        freedom = xp.asarray(np.inf, matrix.dtype)
         return device_put(cls(variances, ~xp.isnan(variances), freedom, source, matrix))
 
     def product(self, columns: Any) -> Array:
@@ -138,14 +140,14 @@ class MatrixCovariance(Covariance):
 
 
 class ImplicitCovariance(Covariance):
-    """C is too large to keep, and is known by its diagonal and perhaps by a `Product`.
+    """A covariance that is too large to store, known by its diagonal and perhaps a `Product`.
 
     The product holds a factorisation and the data. It is no part of the pytree, so it is neither
     mapped nor saved.
     """
 
     def with_product(self, product: Product) -> Covariance:
-        """This covariance with that product. A small one is formed, so that it can be saved."""
+        """Attach the product. A small covariance is then formed, so that it can be saved."""
         vars(self)["_product"] = product
         if len(self.variances) > MAX_FRAME_DIMENSION:
             return self
@@ -153,11 +155,11 @@ class ImplicitCovariance(Covariance):
         return MatrixCovariance(*fields, self.dense())
 
     def leading(self, size: int) -> Covariance:
-        own = ImplicitCovariance(*self._leading_fields(size))
+        marginal = ImplicitCovariance(*self._leading_fields(size))
         if "_product" not in vars(self):
-            return own
+            return marginal
         padding = (0, len(self.variances) - size), (0, 0)
-        return own.with_product(lambda v: np.asarray(self.product(np.pad(v, padding)))[:size])
+        return marginal.with_product(lambda v: np.asarray(self.product(np.pad(v, padding)))[:size])
 
     def product(self, columns: Any) -> Array:
         if "_product" not in vars(self):

@@ -1,4 +1,7 @@
-"""Derivatives of a fit in whatever its problem reads, by the implicit function theorem."""
+"""Derivatives of a fit with respect to its data, weights, prior or bounds.
+
+They come from the implicit function theorem at the optimum, and never from the solver's steps.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,22 +33,27 @@ class Anchor(NamedTuple):
     """The parts of a dense fit's ending that its derivatives need, in the solver's coordinates."""
 
     point: Array
+    """The optimum."""
     origin: Array | None
     """The origin of the bounds' chart, or `None` if the fit has no bounds."""
     frame: Array | None
+    """A square root of the inverse metric there, which preconditions the Hessian's solve."""
     inverse: Inverse
 
     @classmethod
     def of(cls, ending: Endpoint) -> "Anchor":
-        seen = ending.certified or ending
-        origin = seen.objective.chart.origin if isinstance(seen.objective, Bounded) else None
-        return cls(seen.run.state.point, origin, seen.frame, ending.inverse)
+        certified = ending.certified or ending
+        origin = (
+            certified.objective.chart.origin if isinstance(certified.objective, Bounded) else None
+        )
+        return cls(certified.run.state.point, origin, certified.frame, ending.inverse)
 
 
 def with_derivatives(result: Result, formulas: tuple[Array, ...]) -> Result:
-    """A result over flat parameters, with the derivatives of formulas for its first three fields.
+    """Return a flat result whose fields keep their values, and take the derivatives of `formulas`.
 
-    Those are the estimate, the loss and the log-likelihood. The others' derivatives are NaN.
+    The formulas are those of the estimate, the loss and the log-likelihood. The derivatives of the
+    other fields are NaN.
     """
 
     def unknown(leaf: Any) -> Any:
@@ -60,7 +68,7 @@ def with_derivatives(result: Result, formulas: tuple[Array, ...]) -> Result:
 def with_lazy_derivatives(
     result: Result, arguments: PyTree, *, formulas: Callable[..., tuple[Array, ...]]
 ) -> Result:
-    """`with_derivatives(result, formulas(*arguments))`, at no cost unless it is differentiated."""
+    """Return `with_derivatives(result, formulas(*arguments))`, traced only when differentiated."""
     return result
 
 
@@ -80,7 +88,10 @@ def dense_minimum(
     is_identified: Array,
     reduce_bias: bool,
 ) -> tuple[Array, Array, Array]:
-    """The estimate, its loss and its log-likelihood, by the implicit function theorem."""
+    """Return the estimate, its loss and its log-likelihood, as differentiable functions.
+
+    Their derivatives are NaN unless the fit has converged and every parameter is identified.
+    """
     objective, z = estimator, device_put(anchor.point)
     if limits is not None:
         origin = jnp.where(limits.is_fixed, start, anchor.origin)
@@ -103,9 +114,11 @@ def _gradient(objective: Objective, point: Array) -> Array:
 
 
 def _inverse_adjusted_hessian(objective: Objective, point: Array, frame: Array) -> Array:
+    """Return the inverse Jacobian of Firth's adjusted gradient, solved in the frame's basis."""
     slopes = jax.jacfwd(lambda z: adjusted_gradient(objective, point + matmul(frame, z)))(0 * point)
     return matmul(frame, jnp.linalg.solve(matmul(frame.T, slopes), frame.T))
 
 
 def _inverse_hessian(objective: Objective, point: Array, frame: Array) -> Array:
+    """Return the inverse Hessian, solved in the frame's basis, where it is well conditioned."""
     return matmul(frame, jnp.linalg.solve(objective.hessian(point, frame), frame.T))

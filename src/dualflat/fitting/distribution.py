@@ -1,4 +1,4 @@
-"""One distribution, by maximum likelihood or least Wasserstein distance, with no start."""
+"""Fitting one distribution to a sample, by maximum likelihood or least Wasserstein distance."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,12 +31,12 @@ from dualflat.distributions.validity import is_poisoned
 from dualflat.divergences.quantiles import check_on_line
 from dualflat.execution.policy import is_plain, lazy_jit
 from dualflat.fitting.covariance import MatrixCovariance
+from dualflat.fitting.family_covariance import family_covariance
 from dualflat.fitting.fit import fit
 from dualflat.fitting.questions.ratio import checksum
 from dualflat.fitting.result import Result
 from dualflat.fitting.small_sample import OneScale
 from dualflat.fitting.transport import fit_quantiles, nearest
-from dualflat.fitting.uncertainty import uncertainty
 from dualflat.numerics.arrays import (
     Numbers,
     as_floats,
@@ -55,7 +55,8 @@ from dualflat.solve.status import Cause, Status
 from dualflat.staging.tracing import Staged
 
 _WORK = 64
-"""About how many operations an estimate spends on one number."""
+"""About how many operations an estimate spends on one number. It decides how far the rows are
+padded, so that samples of similar size share one trace."""
 
 
 def fit_distribution(
@@ -68,26 +69,40 @@ def fit_distribution(
     throw: bool = True,
     **fixed: Numbers,
 ) -> Result:
-    """The maximum-likelihood member of a family, as `result.params`. No start is needed.
-
-    ```python
-    result = dfl.fit_distribution(dfl.Gamma, [0.5, 1.5, 2, 4, 7])
-    result.params.concentration, result.stderr.concentration
-    ```
+    """Fit one distribution to a sample by maximum likelihood. No start is needed.
 
     An exponential family is fitted exactly, by matching moments. Any other goes to `fit`.
 
     Args:
-        family: A class of distributions.
-        data: One observation per row.
-        loss: With "wasserstein", the member at the least 2-Wasserstein distance from the data, for
-            a continuous univariate family. `result.loss` is then the squared distance, the errors
-            are the sandwich's, and the log-likelihood, AIC and BIC are NaN.
+        family: A class of distributions, such as `dualflat.Gamma`.
+        data: The sample, with one observation per row.
+        loss: "kl" is maximum likelihood. "wasserstein" finds the member at the least 2-Wasserstein
+            distance from the data, for a continuous univariate family. `result.loss` is then the
+            squared distance, the standard errors are the sandwich's, and the log-likelihood, AIC
+            and BIC are NaN.
         weights: How many times each row counts.
-        fixed: Parameters to hold, such as `df=4`. A Binomial needs `total_count`. A Categorical has
-            as many outcomes as the data suggest, unless `categories` says more.
+        dtype: `jnp.float32` to work without float64, and get fewer digits.
+        throw: Raise an error if the fit fails. With `False`, check `result.status`; this also works
+            under `jit` and `vmap`.
+        **fixed: Parameters to hold, such as `df=4`. A Binomial needs `total_count`. A Categorical
+            has as many outcomes as the data suggest, unless `categories` says more.
 
-    `dtype`, `throw` and the errors are those of `fit`.
+    Returns:
+        A `Result` whose `params` is the fitted distribution. `stderr` has the same attributes,
+        which hold their standard errors.
+
+    Raises:
+        DomainError: An observation is missing, or lies outside the family's support.
+        NoOptimumError: The likelihood has no maximum, as when all observations are equal.
+        ConvergenceError: No maximum was reached for another reason.
+        TypeError: The family cannot be fitted without a start, or cannot hold that parameter.
+
+    Examples:
+        An exponential's rate is 1 / mean, and has the standard error rate / √n:
+
+        >>> result = dfl.fit_distribution(dfl.Exponential, [0.5, 1.5, 2, 4])
+        >>> print(f"{result.params.rate:.3f} {result.stderr.rate:.3f}")
+        0.500 0.250
     """
     if not (isinstance(family, type) and issubclass(family, Distribution)):
         raise TypeError(f"`family` must be a class, such as dualflat.Gamma, got {family!r}.")
@@ -115,20 +130,22 @@ def fit_distribution(
 
     held = set(fixed) - {"total_count", "categories"}
     if loss == "wasserstein":
-        result = replace(_transport(family, x, w, fixed), observations=rows)
+        result = replace(_fit_wasserstein(family, x, w, fixed), observations=rows)
     elif held or not issubclass(family, ExponentialFamily):
-        result = _search(family, x, w, _guess(family, x, w), fixed, _fit_likelihood)
+        result = _fit_numerically(family, x, w, _guess(family, x, w), fixed, _fit_likelihood)
     else:
-        result = replace(_match(family, x, w, fixed), observations=rows)
+        result = replace(_match_moments(family, x, w, fixed), observations=rows)
         result = replace(result, rank=int(result.rank)) if is_concrete(result) else result
     result = replace(result, cause=first_that_holds([(~inside, Cause.BAD_START)], result.cause))
     if loss == "kl" and has_failed(result) and result.status == Status.NO_OPTIMUM:
-        result = replace(result, message=_explain(family, np.asarray(x), held) or result.message)
+        result = replace(
+            result, message=_explain_no_maximum(family, np.asarray(x), held) or result.message
+        )
     return deliver(result, throw)
 
 
 def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:
-    """The parameters to hold."""
+    """Check the parameters that the user holds, and add the trials or categories that `x` has."""
     if family is Categorical:
         categories = fixed.get("categories")
         if categories is None:
@@ -158,6 +175,7 @@ def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:
 
 
 def support_of(family: Any, fixed: dict[str, Any]) -> Domain:
+    """Return the support that all members of a family have, given the `fixed` parameters."""
     if family is Categorical:
         last = fixed["categories"] - 1
         return counts_up_to(last, f"an integer from 0 to {last}")
@@ -170,6 +188,7 @@ def support_of(family: Any, fixed: dict[str, Any]) -> Domain:
 
 
 def _read_rows(x: Array, support: Domain, family: Any, table: Data) -> Array:
+    """Return the sample with one observation per row, after checking its shape and its support."""
     x = x[:, 0] if x.shape[1:] == (1,) and support.ndim == 0 else x
     is_derived = issubclass(family, DerivedFamily)
     if x.ndim != support.ndim + 1 or (is_derived and x.shape[1:] != family.space.event_shape):
@@ -183,6 +202,7 @@ def _read_rows(x: Array, support: Domain, family: Any, table: Data) -> Array:
 
 
 def check_support(x: Array, support: Domain, family: type[Distribution], table: Data) -> None:
+    """Raise `DomainError` for the first row of nonzero weight that lies outside the support."""
     if is_concrete(inside := support.contains(on_host(x))) and is_concrete(table.weights):
         is_outside = ~np.asarray(inside)[: len(table)].reshape(len(table), -1).all(axis=1)
         for row in np.flatnonzero(is_outside & table.used_rows())[:1]:
@@ -190,12 +210,12 @@ def check_support(x: Array, support: Domain, family: type[Distribution], table: 
             raise DomainError(
                 f"`data` is {x[row]} in {table.name_row(row)}, but an observation of a "
                 f"{family.__name__} must be {support.description}."
-                + " It holds a zero."
-                * bool(has_zero)
+                + (" It holds a zero." if has_zero else "")
             )
 
 
-def _explain(family: Any, x: np.ndarray, held: set[str]) -> str:
+def _explain_no_maximum(family: Any, x: np.ndarray, held: set[str]) -> str:
+    """Return why the sample has too little spread for the family, or "" if that is not known."""
     if not held and (x == x[0]).all():
         return (
             f"No maximum exists: the data have no spread, as every observation is {x[0]}. The "
@@ -216,10 +236,11 @@ def _explain(family: Any, x: np.ndarray, held: set[str]) -> str:
 
 
 @lazy_jit
-def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
+def _match_moments(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
+    """Return the closed-form fit of an exponential family."""
     p = family.estimate(x, w / w.sum(), **fixed)
     log_likelihood, failed = jnp.sum(w * p.log_prob(x)), is_poisoned(p)
-    covariance, rank, is_identified = uncertainty(p, w.sum(), failed)
+    covariance, rank, is_identified = family_covariance(p, w.sum(), failed)
     optional = {"responses": checksum(x, w)}
     if family is Normal:  # Its parameters are the mean and then the scale.
         optional["small_sample"] = OneScale.of(w.sum(), 1, covariance.variances.at[0].set(0))
@@ -245,10 +266,11 @@ def _match(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
 def _fit_likelihood(
     member: Callable[[Any], Distribution], start: Any, x: Array, w: Array
 ) -> Result:
+    """Maximise the likelihood of the distribution `member(z)` over z."""
     return fit(lambda z, _: member(z), start, None, x, weights=w, dtype=x.dtype, throw=False)
 
 
-def _search(
+def _fit_numerically(
     family: Any,
     x: Array,
     w: Array,
@@ -256,10 +278,14 @@ def _search(
     fixed: dict[str, Array],
     method: Callable[..., Result],
 ) -> Result:
-    """Run a fit in coordinates that are 0 at a rough estimate and have no unit."""
+    """Run `method` in coordinates that have no unit and are 0 at a rough `guess`.
+
+    A location moves in units of the scale, and a positive parameter by its logarithm. The result is
+    converted back to the family's own parameters.
+    """
     guess = guess | fixed
     has_origin = issubclass(family, LocationScale | Normal)
-    origin = guess["loc"] if has_origin else 0  # Keeps the spread's digits.
+    origin = guess["loc"] if has_origin else 0  # Centring keeps the digits of a small spread.
     domains = {name.lstrip("_"): domain for name, domain in family.domains.items()}
     free = {
         name: name if domains[name] in (REAL, VECTOR) else f"log({name})"
@@ -295,24 +321,27 @@ def _search(
 
 @lazy_jit
 def _guess(family: Any, x: Array, w: Array) -> dict[str, Array]:
+    """Return the family's rough estimate, with a usable value wherever that is invalid."""
     guess = family.estimate(x, w / w.sum()).parameters
     fallback = {"loc": x[0], "scale": jnp.where(x[0] == 0, 1, jnp.abs(x[0]))}
     usable = {name: jnp.isfinite(a) & ((a > 0) | (name == "loc")) for name, a in guess.items()}
     return {name: jnp.where(usable[name], a, fallback.get(name, 1)) for name, a in guess.items()}
 
 
-def _transport(family: Any, x: Array, w: Array, fixed: dict[str, Array]) -> Result:
+def _fit_wasserstein(family: Any, x: Array, w: Array, fixed: dict[str, Array]) -> Result:
+    """Return the fit of least 2-Wasserstein distance."""
     guess, is_point = _guess_by_transport(family, *constant((x, w, fixed)))
-    return _search(family, x, w, guess, fixed, partial(fit_quantiles, is_point=is_point))
+    return _fit_numerically(family, x, w, guess, fixed, partial(fit_quantiles, is_point=is_point))
 
 
 @lazy_jit
 def _guess_by_transport(
     family: type[Distribution], x: Array, w: Array, fixed: dict[str, Array]
 ) -> tuple[dict[str, Array], Array]:
-    """A start, and whether the data are one value that the family can close in on.
+    """Return a start for a Wasserstein fit, and whether the family can collapse onto the data.
 
-    The usual guess can have far too heavy a tail. Data drawn in to their median give others.
+    The usual guess can have far too heavy a tail. So guesses are also made from the data shrunk
+    towards their median, and the nearest one is taken.
     """
     can_narrow = not fixed or (family.support is REAL and "scale" not in fixed)
     is_point = can_narrow & (x == x[0]).all() & is_poisoned(family.estimate(x, w / w.sum()))
@@ -327,10 +356,14 @@ def _guess_by_transport(
 def _delta_method(
     chart: Staged, point: Array, direction: Array, covariance: Array, known: Array
 ) -> tuple[Any, ...]:
-    """For a chart in which each parameter follows one coordinate, or none."""
+    """Convert a fit from the chart's coordinates to the distribution's parameters.
+
+    Each parameter depends on at most one coordinate. The result is the distribution, the direction
+    of a failure, the covariance, and which parameters are identified.
+    """
     p = chart(point)
     jacobian = jax.jacfwd(lambda z: ravel_pytree(chart(z))[0])(point)
     source = jnp.argmax(jnp.abs(jacobian), axis=1)
-    gain = jacobian.sum(1)
-    covariance = jnp.outer(gain, gain) * covariance[source][:, source]
-    return p, directional(chart, direction)(point), covariance, known[source] | (gain == 0)
+    slopes = jacobian.sum(1)
+    covariance = jnp.outer(slopes, slopes) * covariance[source][:, source]
+    return p, directional(chart, direction)(point), covariance, known[source] | (slopes == 0)

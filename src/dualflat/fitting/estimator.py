@@ -1,8 +1,12 @@
-"""What `fit` and `least_squares` share: from an objective to a result, or to an error."""
+"""The pipeline that `fit` and `least_squares` share: minimise, certify, and find the errors.
+
+An estimator is an objective whose minimum is the estimate. `estimate` solves it over flat
+parameters, and then gives the result the user's shape, its message and its derivatives.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -35,7 +39,7 @@ from dualflat.fitting.derivatives import (
 from dualflat.fitting.explain import explain_cause
 from dualflat.fitting.profile import Optimum
 from dualflat.fitting.questions.bootstrap import Refitting
-from dualflat.fitting.result import Kept, Result
+from dualflat.fitting.result import FitData, Result
 from dualflat.fitting.small_sample import of_normal_response
 from dualflat.fitting.terms import RowSum
 from dualflat.fitting.warm_start import warmed_up
@@ -45,7 +49,7 @@ from dualflat.numerics.batches import lazy_vmap
 from dualflat.numerics.control import device_put, is_concrete, select, when
 from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import matmul, namespace
-from dualflat.solve.driver import Run, check_max_steps, check_observable, solve, start_for
+from dualflat.solve.driver import Method, Run, check_max_steps, check_observable, solve, start_for
 from dualflat.solve.implicit import constant
 from dualflat.solve.methods.levenberg_marquardt.method import (
     LevenbergMarquardt,
@@ -59,36 +63,27 @@ _REMEDY = "For a problem of this size, use `minimize` or `natural_gradient`."
 
 
 class Settings(NamedTuple):
-    """How the user wants a minimum to be sought."""
+    """The user's options for the search and for the standard errors."""
 
     max_steps: int
     progress: bool
     geodesic: bool
     reduce_bias: bool
     sandwich: bool
-    iterates: list[Any] | None = None
-    """A list that gets the flat parameters after each step."""
+    on_step: Callable[[Array], None] | None = None
+    """A function that is called with the flat parameters after each step."""
 
-    def solve(self, method: Any, start: Any) -> tuple[Run, Any]:
-        def observe(state: Any) -> None:
-            cast(list, self.iterates).append(_parameters_in(method, state))
-
-        watcher = None if self.iterates is None else observe
+    def solve(self, method: Method, start: Any) -> tuple[Run, Any]:
+        """Run a method with these options, and return the run and the inverse of its metric."""
+        on_step = self.on_step
+        observe = None if on_step is None else lambda state: on_step(method.parameters_in(state))
         return solve(
-            method, start, max_steps=self.max_steps, progress=self.progress, observe=watcher
+            method, start, max_steps=self.max_steps, progress=self.progress, observe=observe
         )
 
 
-def _parameters_in(method: Any, state: Any) -> Any:
-    """Return the flat parameters at a method's state. A mixed model's search knows its own."""
-    if not hasattr(method, "objective"):
-        return method.parameters_in(state)
-    is_bounded = isinstance(method.objective, Bounded)
-    return method.objective.at(state.point)[1] if is_bounded else state.point
-
-
 class FitProblem(NamedTuple):
-    """All that an estimate depends on."""
+    """Everything that an estimate depends on."""
 
     estimator: Any
     limits: Limits | None
@@ -97,11 +92,11 @@ class FitProblem(NamedTuple):
     settings: Settings
 
     def without_progress(self) -> "FitProblem":
-        """The same problem with no progress bar, for a fit that a transformation repeats."""
-        return self._replace(settings=self.settings._replace(progress=False, iterates=None))
+        """Return the same problem with no progress bar or iterates, for a fit that is repeated."""
+        return self._replace(settings=self.settings._replace(progress=False, on_step=None))
 
     def analysed(self) -> "FitProblem":
-        """The problem as Python solves it, once its arrays can be read."""
+        """Return a concrete problem with NumPy arrays, and with the estimator that solves it."""
         problem = self._replace(limits=jax.device_get(self.limits), start=np.asarray(self.start))  # type: ignore[arg-type]
         return problem._replace(estimator=self.estimator.analysed(problem))
 
@@ -111,12 +106,13 @@ class FlatFit(NamedTuple):
 
     result: Result
     dispersion: ArrayLike = 1.0
+    """The factor from the inverse metric to the covariance, such as the residual variance."""
     anchor: Anchor | None = None
     mixed: Mixed | None = None
 
 
 def solve_problem(problem: FitProblem) -> FlatFit:
-    """The way of every fit: minimise, certify, and find the errors."""
+    """Minimise the objective, certify the minimum, and compute the standard errors."""
     estimator, limits, start, clusters, settings = problem
     ending = estimator.minimise(start, limits, settings)
     is_robust = settings.sandwich and ending.certified
@@ -146,10 +142,10 @@ _solve_traced = lazy_vmap(solve_problem)
 
 
 class Estimator(Sum):
-    """An objective whose minimum is an estimate: a term for the data, then perhaps a `Penalty`.
+    """An objective whose minimum is an estimate: a term for the data, and perhaps a `Penalty`.
 
-    This is the dense route for a likelihood. Its subclasses, `SparseEstimator` and `MixedEstimator`
-    change parts of it, and share the rest of the way to a result.
+    This class fits a likelihood with dense linear algebra. Its subclasses and `SparseEstimator`
+    replace some of its methods, and share the rest of the pipeline.
     """
 
     solver: ClassVar[type[LevenbergMarquardt]] = LevenbergMarquardt
@@ -163,7 +159,7 @@ class Estimator(Sum):
         check_size(dimension, dimension, "The metric", _REMEDY)
 
     def analysed(self, problem: FitProblem) -> Any:
-        """The estimator that solves a problem whose arrays can be read."""
+        """Return the estimator for a concrete problem. A mixed model finds its groups here."""
         return self
 
     def with_rows(self, rows: RowSum) -> Any:
@@ -171,17 +167,18 @@ class Estimator(Sum):
         return replace(self, terms=(rows, *self.terms[1:]))
 
     def solve_traced(self, problem: FitProblem) -> FlatFit:
-        """The solution of a problem under `jit` or `vmap`."""
+        """Solve a problem under `jit` or `vmap`."""
         return _solve_traced(problem)
 
-    def differentiable(self, problem: FitProblem, found: FlatFit) -> Result:
-        """The result that was found, as a function of the problem's traced arrays."""
-        result, (_, limits, start, _, settings) = found.result, problem
+    def differentiable(self, problem: FitProblem, solved: FlatFit) -> Result:
+        """Return the solved result, with its derivatives in the problem's traced arrays."""
+        result, (_, limits, start, _, settings) = solved.result, problem
         verdict = result.cause, result.is_identified
-        arguments = self, limits, start, found.anchor, *verdict, settings.reduce_bias
+        arguments = self, limits, start, solved.anchor, *verdict, settings.reduce_bias
         return with_lazy_derivatives(result, arguments, formulas=dense_minimum)
 
     def minimise(self, start: Array, limits: Limits | None, settings: Settings) -> Endpoint:
+        """Run the solver, from a warm start if there is one, and then Firth's method if asked."""
         objective, z = (self, start) if limits is None else Bounded.of(self, limits, start)
         method, data = self.solver(objective, geodesic=settings.geodesic), self.terms[0]
 
@@ -191,14 +188,15 @@ class Estimator(Sum):
 
         has_rows = namespace(z) is np and isinstance(data, RowSum)
         warm_starts = warmed_up(method, z, data, with_rows) if has_rows else []
-        for begun, point in [*warm_starts, (method, z)]:
-            run, inverse = settings.solve(begun, point)
+        # A start that is fitted to a sample of the rows may be impossible for the other rows.
+        for attempt, point in [*warm_starts, (method, z)]:
+            run, inverse = settings.solve(attempt, point)
             if not is_concrete(run) or run.cause != Cause.BAD_START:
                 break
         if inverse is not None and settings.reduce_bias:
             point = select(run.cause == Cause.NONE, run.state.point, z)
             run, inverse = settings.solve(Firth(self, with_mixture_connection(self)), point)
-        if inverse is None:
+        if inverse is None:  # After Ctrl-C.
             return Endpoint.of(objective, run, inverse)
         if isinstance(objective, Bounded):
             certified = bounded_ending(objective, run, inverse)
@@ -211,7 +209,7 @@ class Estimator(Sum):
 
     @property
     def observations(self) -> tuple[Any, Any]:
-        """How many there are, and their total weight."""
+        """The number of observations, and their total weight."""
         table = self.terms[0].table
         return table.count, table.total
 
@@ -233,26 +231,27 @@ class Estimator(Sum):
         return self.terms[0].leverage_products(point, frame)
 
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> Statistics:
+        """Return the log-likelihood and the effective number of parameters at the estimate."""
         if len(self.terms) == 1:
             return Statistics(-loss, inverse.rank)
-        # A prior takes over some of the parameters: what is left is trace(F (F + P)⁻¹).
+        # The effective number is tr(F (F + P)⁻¹), for the information F and the prior's Hessian P.
         penalty, _, curvature = self.penalty(point)
         return Statistics(penalty - loss, inverse.rank - self._trace(curvature, inverse))
 
     @row_kernel
     def penalty(self, point: Array) -> tuple[Array, Array, Array]:
-        """The penalty's loss, gradient and Hessian."""
+        """Return the penalty's loss, gradient and Hessian."""
         loss, gradient, metric, *_ = self.terms[1].expand(point, "matrix")
         return loss, gradient, metric.dense()
 
     def _trace(self, curvature: Array, inverse: Inverse) -> Array:
-        """The trace of the penalty's Hessian times the metric's inverse."""
+        """Return the trace of the penalty's Hessian times the metric's inverse."""
         assert inverse.frame is not None
         return (inverse.frame * matmul(curvature, inverse.frame)).sum()
 
 
 class SampleSpaceEstimator(Estimator):
-    """The route for more parameters than samples. A penalty's Hessian must be diagonal."""
+    """The estimator for more parameters than samples. A penalty's Hessian must be diagonal."""
 
     solver: ClassVar[type[LevenbergMarquardt]] = SampleSpaceMarquardt
 
@@ -273,7 +272,7 @@ class SampleSpaceEstimator(Estimator):
 
     @row_kernel
     def penalty(self, point: Array) -> tuple[Array, Array, Array]:
-        """The penalty's loss and gradient, and the diagonal of its Hessian."""
+        """Return the penalty's loss and gradient, and the diagonal of its Hessian."""
         loss, gradient, metric, *_ = self.terms[1].expand(point, "rows")
         return loss, gradient, metric.diagonal()
 
@@ -282,7 +281,7 @@ class SampleSpaceEstimator(Estimator):
 
 
 class MEstimator(Estimator):
-    """The minimum of a loss that is no likelihood. Its only errors are the sandwich's."""
+    """The estimator for a loss that is no likelihood. Its standard errors are the sandwich's."""
 
     @property
     def is_maximum_likelihood(self) -> bool:
@@ -290,7 +289,7 @@ class MEstimator(Estimator):
 
     def minimise(self, start: Array, limits: Limits | None, settings: Settings) -> Endpoint:
         ending = super().minimise(start, limits, settings)
-        return ending if ending.certified is None else _unless_kinked(ending, limits)
+        return ending if ending.certified is None else _checked_for_kink(ending, limits)
 
     def statistics(self, point: Array, loss: Array, inverse: Inverse) -> Statistics:
         return Statistics(np.nan * loss, None)
@@ -314,27 +313,36 @@ def estimate(
     progress: bool = False,
     throw: bool = True,
 ) -> Result:
-    """The estimate with its standard errors, or its failure, which `explain` puts into words.
+    """Solve an estimator, and return the user's result or raise its failure.
 
-    `present` turns a result over the solver's flat parameters into the one that the user gets.
-    `responses` is their checksum, by which two results can tell that they have the same.
+    The options that are not listed here are those of `fit`.
+
+    Args:
+        estimator: The objective.
+        parameters: The flat start, and the user's shape for it.
+        explain: The function that puts a failure into words.
+        present: The function from a result over flat parameters to the one that the user gets.
+        columns: The column names of the data frames in `x`.
+        responses: A checksum of the responses, by which `likelihood_ratio` compares two fits' data.
+        limits: The bounds and the fixed parameters.
+        clusters: An integer code for each row.
     """
     if isinstance(data := estimator.terms[0], RowSum) and not data.observation.is_likelihood:
         estimator, sandwich = MEstimator(estimator.terms, estimator.dtype), True
     sandwich |= clusters is not None
     if reduce_bias:
-        with_mixture_connection(estimator)  # It refuses some responses, and should before the fit.
+        with_mixture_connection(estimator)  # This refuses some responses, before any time is spent.
     flags: Any = map(bool, (progress, geodesic, reduce_bias, sandwich))
     settings = Settings(check_max_steps(max_steps), *flags)
     given = FitProblem(estimator, limits, parameters.start, clusters, settings)
-    problem = constant(given)
+    problem = constant(given)  # The steps are not differentiated. The estimate is, further down.
     problem = problem._replace(start=start_for(problem, problem.start, throw))
-    visited = [problem.start] if iterates else None
+    visited = [problem.start]
     with np.errstate(all="ignore"):
         if namespace(problem.start) is np:
             problem = problem.analysed()
-            problem = problem._replace(settings=settings._replace(iterates=visited))
-            result, dispersion, anchor, mixed = solve_problem(problem)
+            watched = settings._replace(on_step=visited.append if iterates else None)
+            result, dispersion, anchor, mixed = solve_problem(problem._replace(settings=watched))
         else:
             check_observable(iterates)
             result, dispersion, anchor, mixed = problem.estimator.solve_traced(problem)
@@ -350,10 +358,12 @@ def estimate(
         )
         message = mixed.message if mixed else ""
         if has_failed(flat) and not message:
-            explain = explain if is_concrete(given) else explain_cause  # It may read the data.
+            explain = (
+                explain if is_concrete(given) else explain_cause
+            )  # Traced data are unreadable.
             message = explain(shaped(flat, parameters), problem.estimator)
     result = present(replace(flat, message=message), parameters)
-    if visited is not None:
+    if iterates:
 
         def presented(point: Array) -> PyTree:
             return eqx.filter(present(replace(flat, params=point), parameters).params, eqx.is_array)
@@ -362,30 +372,36 @@ def estimate(
     result = deliver(result, throw)
     if throw and mixed and mixed.objection:
         raise mixed.objection
-    if not is_concrete(given):
-        followed = estimator.differentiable(given, FlatFit(flat, anchor=anchor))
-        followed = present(followed, parameters)
-        result = replace(result, **{name: getattr(followed, name) for name in DIFFERENTIATED})
+    if not is_concrete(given):  # The call may be under `grad`.
+        differentiable = estimator.differentiable(given, FlatFit(flat, anchor=anchor))
+        differentiable = present(differentiable, parameters)
+        result = replace(result, **{name: getattr(differentiable, name) for name in DIFFERENTIATED})
     if anchor is None or (reduce_bias and anchor.frame is None):
         return result
 
+    # The result keeps its problem, for profiles, predictions and the bootstrap.
     def refit(rows: RowSum) -> Result:
+        """Repeat the fit on other rows, for the bootstrap."""
         start = parameters.start if mixed else flat.params  # A mixed fit makes its own start.
         other = FitProblem(estimator.with_rows(rows), limits, start, None, settings)
         with np.errstate(all="ignore"):
-            found = solve_problem(other.without_progress().analysed()).result
-        return deliver(present(found, parameters), throw=False)
+            refitted = solve_problem(other.without_progress().analysed()).result
+        return deliver(present(refitted, parameters), throw=False)
 
     point, objective = on_host(flat.params), problem.estimator
     if reduce_bias and anchor.frame is not None:
         objective = JeffreysPenalised(objective, with_mixture_connection(objective), anchor.frame)
     optimum = mixed.problem if mixed else Optimum(objective, problem.limits, point, dispersion)
     refitting = Refitting(estimator.terms[0], point, refit, settings.progress)
-    return result.keeping(Kept(optimum, refitting, mixed and mixed.conditional))
+    return result.keeping(FitData(optimum, refitting, mixed and mixed.conditional))
 
 
-def _unless_kinked(ending: Endpoint, limits: Limits | None) -> Endpoint:
-    """Rows that have slopes along a direction with no curvature are held there by a kink."""
+def _checked_for_kink(ending: Endpoint, limits: Limits | None) -> Endpoint:
+    """Return the ending, with the cause `KINK` if the loss is only piecewise linear there.
+
+    At a smooth minimum, a direction with no curvature changes no row's loss. If the rows' scores
+    span more directions than the Hessian does, a kink holds the estimate, as at a median.
+    """
     estimator, point, _, inverse, sides, _, run, *_ = ending
 
     def has_more_slopes() -> Array:

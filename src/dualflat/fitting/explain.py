@@ -1,4 +1,4 @@
-"""Why a fit failed, in words. This runs only after a failure, on concrete values."""
+"""The messages that say why a fit failed. They are made after the failure, from concrete values."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,9 +18,10 @@ from dualflat.data.row_functions import check_indices
 from dualflat.data.rows import Table
 from dualflat.distributions import Bernoulli, Binomial, Categorical, Distribution
 from dualflat.execution.policy import lazy_jit
+from dualflat.fitting.minimum import Minimum
 from dualflat.fitting.model import Foreign
 from dualflat.fitting.observations import Observation
-from dualflat.fitting.result import Minimum, Result
+from dualflat.fitting.result import Result
 from dualflat.fitting.summary import listing
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.errors import DomainError
@@ -57,6 +58,7 @@ _CAUSES = {
 
 
 def explain_minimum(result: Minimum, gradient: Array, *, has_potential: bool) -> str:
+    """Return why `minimize` failed. `has_potential` says whether its geometry has a domain."""
     cause, loss = Cause(int(result.cause)), float(result.loss)
     if cause == Cause.BAD_START:
         if not np.isfinite(loss):
@@ -86,12 +88,13 @@ def explain_minimum(result: Minimum, gradient: Array, *, has_potential: bool) ->
 
 
 def explain_least_squares(result: Result, objective: Sum) -> str:
+    """Return why `least_squares` failed, and name the residual at fault if there is one."""
     point, direction = _flat(result)
     residuals = objective.terms[0].function
     if result.cause == Cause.NO_DERIVATIVE:
         slopes = directional(residuals, jnp.ones_like(point))(point + direction)
-        rough = "".join(f" See residual {i}." for i in np.flatnonzero(~np.isfinite(slopes))[:1])
-        return explain_cause(result, objective) + rough
+        culprit = "".join(f" See residual {i}." for i in np.flatnonzero(~np.isfinite(slopes))[:1])
+        return explain_cause(result, objective) + culprit
     if result.cause != Cause.BAD_START:
         return explain_cause(result, objective)
     values = np.asarray(residuals(point))
@@ -106,13 +109,13 @@ def explain_least_squares(result: Result, objective: Sum) -> str:
 
 
 def explain_scored(result: Result, objective: Sum, dataset: Dataset) -> str:
-    """Why a fit by a scoring rule failed."""
+    """Return why a fit by a scoring rule failed."""
     if result.cause != Cause.BAD_START:
         remedy = " A `loss` needs second derivatives, which |y − mean| lacks: smooth it."
         return explain_cause(result, objective) + remedy * bool(result.cause == Cause.KINK)
     point, rows = _flat(result)[0], objective.terms[0]
     dataset.check(partial(check_indices, rows.observation.model, point, rows.table.example))
-    return _first_found(objective, dataset, _name_unscored_row, point, rows.observation) or (
+    return _first_message(objective, dataset, _name_unscored_row, point, rows.observation) or (
         "The loss is finite at the start, but its derivatives or its metric are not. It must "
         "be smooth, and proper: least on average for the true distribution."
     )
@@ -124,27 +127,42 @@ def explain_fit(
     dataset: Dataset,
     model: Callable[[Array, PyTree], Distribution],
 ) -> str:
+    """Return why a fit by maximum likelihood failed, and name any rows that are at fault."""
     point, direction = _flat(result)
-    rows, *penalties = objective.terms
-    staged, first_found = rows.observation.model, partial(_first_found, objective, dataset)
     if result.cause == Cause.BAD_START:
-        dataset.check(partial(check_indices, staged, point, rows.table.example))
-        if found := first_found(_name_bad_row, point, model):
-            return found
-        if penalties and not np.isfinite(prior := -penalties[0].loss(point)):
-            return f"`log_prior` is {prior} at the start. Start where the prior is positive."
-        if not dataset.is_local:
-            return "The likelihood is not finite at the start, for rows of another process."
-        rough = first_found(_name_rough_row, point)
-        return f"The likelihood is finite at the start, {_NO_DERIVATIVE}{rough}"
+        return _explain_bad_start(point, objective, dataset, model)
     message = explain_cause(result, objective)
     if result.cause == Cause.NO_DERIVATIVE:
-        return message + first_found(_name_rough_row, point + direction)
-    if result.status != Status.NO_OPTIMUM or isinstance(staged.output_shapes, Foreign):
+        culprit = _first_message(objective, dataset, _name_row_without_slope, point + direction)
+        return message + culprit
+    is_foreign = isinstance(objective.terms[0].observation.model.output_shapes, Foreign)
+    if result.status != Status.NO_OPTIMUM or is_foreign:
         return message
+    return _explain_no_maximum(result, objective, dataset, message)
+
+
+def _explain_bad_start(
+    start: Array, objective: Sum, dataset: Dataset, model: Callable[[Array, PyTree], Distribution]
+) -> str:
+    """Return which row, or the prior, has no finite log-likelihood or derivative at the start."""
+    rows, *penalties = objective.terms
+    dataset.check(partial(check_indices, rows.observation.model, start, rows.table.example))
+    if message := _first_message(objective, dataset, _name_bad_row, start, model):
+        return message
+    if penalties and not np.isfinite(prior := -penalties[0].loss(start)):
+        return f"`log_prior` is {prior} at the start. Start where the prior is positive."
+    if not dataset.is_local:
+        return "The likelihood is not finite at the start, for rows of another process."
+    culprit = _first_message(objective, dataset, _name_row_without_slope, start)
+    return f"The likelihood is finite at the start, {_NO_DERIVATIVE}{culprit}"
+
+
+def _explain_no_maximum(result: Result, objective: Sum, dataset: Dataset, message: str) -> str:
+    """Add to the general `message` what it means for this response, such as separation."""
+    point, direction = _flat(result)
     certain = count = 0
-    for data, table in _pieces(objective, dataset):
-        fitted, log_probs = _predict(staged, table, point)
+    for data, table in _batches(objective, dataset):
+        fitted, log_probs = _predict(objective.terms[0].observation.model, table, point)
         certain += np.sum(data.used_rows() & (np.asarray(log_probs) > -1e-9))
         count += data.used_rows().sum()
     if isinstance(fitted, Bernoulli | Binomial | Categorical) and result.cause == Cause.RUNAWAY:
@@ -156,44 +174,49 @@ def explain_fit(
         )
     if result.cause != Cause.COLLAPSE:
         remedy = " A `log_prior` would hold them, and so would `random` for a factor's levels."
-        limit = first_found(_describe_limit, point - direction, point)
+        limit = _first_message(objective, dataset, _describe_limit, point - direction, point)
         return message + limit + remedy * bool(result.cause == Cause.RUNAWAY)
     if fitted.support.is_discrete:
         return (
             "No interior optimum exists: the fit keeps improving as the probability of some "
             "outcome goes to zero. Look for an outcome or a level that never occurs in the data."
         )
-    return message + first_found(_name_sharp_rows, point)
+    return message + _first_message(objective, dataset, _name_collapsed_rows, point)
 
 
-def _pieces(objective: Sum, dataset: Dataset) -> Iterator[tuple[Data, Table]]:
+def _batches(objective: Sum, dataset: Dataset) -> Iterator[tuple[Data, Table]]:
+    """Yield each batch of the rows, both as it was read and as the arrays that the model takes."""
     example = objective.terms[0].table.example
     return ((data, as_table(data, example, objective.dtype)) for data in dataset.pieces())
 
 
-def _first_found(objective: Sum, dataset: Dataset, look: Callable[..., str], *more: object) -> str:
-    """The first message that `look(model, data, table, *more)` gives for a piece of the rows."""
+def _first_message(
+    objective: Sum, dataset: Dataset, describe: Callable[..., str], *more: object
+) -> str:
+    """Return the first message that `describe(model, data, table, *more)` gives for a batch."""
     model = objective.terms[0].observation.model
-    messages = (look(model, *piece, *more) for piece in _pieces(objective, dataset))
+    messages = (describe(model, *piece, *more) for piece in _batches(objective, dataset))
     return next(filter(None, messages), "")
 
 
 def _flat(result: Result) -> tuple[Array, Array]:
+    """Return a result's `params` and `direction` as flat vectors."""
     point = ravel_pytree(eqx.filter(result.params, eqx.is_array))[0]
     return point, ravel_pytree(result.direction)[0]
 
 
 def explain_cause(result: Result, objective: Sum) -> str:
-    """Put a failure into words.
+    """Return the general message for a failure's cause.
 
-    The message names the parameters along the direction in which the loss still slopes.
+    If there is no optimum, it names the parameters that account for at least 1% as much of the
+    loss's slope along `result.direction` as the leading one does.
     """
     words = _CAUSES.get(Cause(int(result.cause)), "")
     if "{" not in words:
         return words
     point, direction = map(np.asarray, _flat(result))
-    readings = (objective.expand(t, robust=False).gradient for t in (point - direction, point))
-    gradient = next((g for g in readings if np.isfinite(g).all() and (g * direction).any()), 1)
+    gradients = (objective.expand(t, robust=False).gradient for t in (point - direction, point))
+    gradient = next((g for g in gradients if np.isfinite(g).all() and (g * direction).any()), 1)
     shares = abs(gradient * direction)
     leading = [i for i in np.argsort(-shares) if shares[i] >= shares.max() / 100]
     names = np.array(result.names)[leading].tolist()
@@ -205,7 +228,7 @@ def explain_cause(result: Result, objective: Sum) -> str:
 
 
 def _describe_limit(staged: Staged, data: Data, table: Table, start: Array, end: Array) -> str:
-    """Which of the distribution's own parameters was on its way to 0 or to infinity."""
+    """Name the parameter of the distribution that about doubles or halves from `start` to `end`."""
     before, after = (_predict(staged, table, point)[0] for point in (start, end))
     for name, value in after.parameters.items():
         if isinstance(value, Distribution):
@@ -218,13 +241,17 @@ def _describe_limit(staged: Staged, data: Data, table: Table, start: Array, end:
     return ""
 
 
-def _name_sharp_rows(staged: Staged, data: Data, table: Table, point: Array) -> str:
+def _name_collapsed_rows(staged: Staged, data: Data, table: Table, point: Array) -> str:
+    """Name the rows whose fitted variance is lost in the rounding of their mean."""
     p = _predict(staged, table, point)[0]
-    is_sharp = np.asarray(p.variance <= epsilon(point) * p.mean**2).reshape(len(data), -1).any(1)
-    return f" That is so in {rows}." if (rows := _name_rows(data, is_sharp)) else ""
+    has_collapsed = (
+        np.asarray(p.variance <= epsilon(point) * p.mean**2).reshape(len(data), -1).any(1)
+    )
+    return f" That is so in {rows}." if (rows := _name_rows(data, has_collapsed)) else ""
 
 
 def _name_rows(data: Data, flags: Any) -> str:
+    """List the flagged rows of nonzero weight."""
     rows = np.flatnonzero(flags & data.used_rows())
     if len(rows) == data.used_rows().sum():
         return "every row"
@@ -238,6 +265,7 @@ def _name_bad_row(
     start: Array,
     model: Callable[[Array, PyTree], Distribution],
 ) -> str:
+    """Describe the first row whose log-likelihood is not finite at the start, and the reason."""
     predicted, log_probs = _predict(staged, table, start)
     used, y = data.used_rows(), np.asarray(table.y)
     if isinstance(predicted, Foreign):
@@ -275,6 +303,7 @@ def _name_bad_row(
 def _name_unscored_row(
     _: Staged, data: Data, table: Table, start: Array, observation: Observation
 ) -> str:
+    """Describe the first row whose scoring rule is not finite at the start."""
     losses = np.asarray(lazy_jit(_losses)(observation, table, start))
     return "".join(
         f"The loss is {losses[row]} at the start, for y = {table.y[row]} in {data.name_row(row)}. "
@@ -287,14 +316,17 @@ def _losses(observation: Observation, table: Table, point: Array) -> Array:
     return jax.lax.map(partial(observation.loss, point), table.whole(), batch_size=256)
 
 
-def _name_rough_row(staged: Staged, data: Data, table: Table, point: Array) -> str:
+def _name_row_without_slope(staged: Staged, data: Data, table: Table, point: Array) -> str:
+    """Name the first row whose log-likelihood has no finite derivative at the point."""
     slope = directional(lambda t: _predict(staged, table, t)[1], jnp.ones_like(point))
-    rough = np.flatnonzero(~np.isfinite(slope(jnp.asarray(point))) & data.used_rows())
-    return "".join(f" See {data.name_row(row)}." for row in rough[:1])
+    culprit = np.flatnonzero(~np.isfinite(slope(jnp.asarray(point))) & data.used_rows())
+    return "".join(f" See {data.name_row(row)}." for row in culprit[:1])
 
 
 @lazy_jit
 def _predict(model: Staged, table: Table, point: Array) -> tuple[Distribution, Array]:
+    """Return each row's distribution and log-likelihood at a point."""
+
     def one(row: tuple[PyTree, Array]) -> tuple[Distribution, Array]:
         p = model(point, row[0])
         return p, p.log_prob(row[1]).sum()

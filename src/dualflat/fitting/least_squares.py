@@ -13,11 +13,11 @@ from jaxtyping import PyTree
 
 from dualflat.data.parameters import read_parameters
 from dualflat.distributions import Distribution
-from dualflat.fitting.bounds import read_limits
 from dualflat.fitting.conclusion import Statistics
 from dualflat.fitting.estimator import Estimator, SampleSpaceEstimator, estimate
 from dualflat.fitting.explain import explain_least_squares
 from dualflat.fitting.model import stage_flat, with_precision
+from dualflat.fitting.read_bounds import read_limits
 from dualflat.fitting.result import Result
 from dualflat.fitting.terms import DataTerm
 from dualflat.metrics import DenseMetric, Inverse, RootMetric
@@ -32,7 +32,11 @@ from dualflat.staging.rowwise import rowwise_jacobian
 from dualflat.staging.tracing import Staged, kernel
 
 _FEW_PASSES = 24
-_CHUNK_ENTRIES = 2**24  # Bounds the model's own intermediate values while it is differentiated.
+"""Up to this many rows or columns, the Jacobian comes from plain autodiff. Beyond it, the cost of
+tracing a row-by-row Jacobian and corrections to the geodesic is repaid."""
+_CHUNK_ENTRIES = 2**24
+"""The entries of the Jacobian that are computed at once. It trades the memory of the model's
+intermediate values against the number of passes."""
 
 
 class Residuals(DataTerm):
@@ -55,7 +59,7 @@ class Residuals(DataTerm):
         metric = DenseMetric(matmul(root.T, root)) if form == "matrix" else RootMetric(root)
         loss = jnp.sum(residuals**2) / 2
         unit = jnp.sqrt(2 * loss / residuals.size)
-        # Rounding the parameters on which the nonzero residuals depend could explain them.
+        # The fit is exact if the rounding of the parameters could explain all nonzero residuals.
         is_involved = ((root != 0) & (residuals != 0)[:, None]).any(0)
         explained = epsilon(point) * matmul(jnp.abs(root), is_involved * jnp.abs(point))
         is_exact = jnp.abs(residuals).max() <= 16 * explained.max()
@@ -65,6 +69,7 @@ class Residuals(DataTerm):
         return self.pull(point, directional(directional(self.function, v), v)(point))
 
     def pull(self, point: Array, residuals: Array) -> Array:
+        """Return Jᵀ r for a vector r of residuals."""
         return jax.vjp(self.function, point)[1](residuals)[0]
 
     def score_products(self, point: Array, frame: Array) -> Array:
@@ -76,11 +81,13 @@ class Residuals(DataTerm):
         return matmul(root.T * jnp.sum(root**2, axis=1), root)
 
     def _jacobian(self, point: Array) -> Array:
-        found = rowwise_jacobian(self.function, point) if self.is_large else None
-        return jacobian(self.function, point, self.chunk_size) if found is None else found
+        by_rows = rowwise_jacobian(self.function, point) if self.is_large else None
+        return jacobian(self.function, point, self.chunk_size) if by_rows is None else by_rows
 
 
 class SumOfSquares(Estimator):
+    """The least-squares estimator. Unless `sigma` was given, it estimates the residual variance."""
+
     log_sigma: Array | None = None
     """If the residuals were divided by known errors, the sum of their logarithms."""
 
@@ -93,6 +100,7 @@ class SumOfSquares(Estimator):
         return 3 * self.terms[0].is_large
 
     def excess(self, point: Array, expansion: Expansion, displacement: Array) -> Array:
+        """Return Jᵀ (r(point + d) − r(point) − J d), the nonlinear part of a displacement d."""
         moved, metric = self._residuals(point + displacement), expansion.metric
         is_root = isinstance(metric, RootMetric)
         pulled = matmul(moved, metric.root) if is_root else self._pull(point, moved)  # type: ignore[attr-defined]
@@ -103,9 +111,9 @@ class SumOfSquares(Estimator):
         if self.log_sigma is not None:
             return Statistics(-loss - self.log_sigma - count * LOG_2PI / 2, inverse.rank)
         log_likelihood = -count / 2 * (xp.log(4 * xp.pi * loss / count) + 1)
-        spare = count - inverse.rank
-        dispersion = xp.where(spare > 0, 2 * loss / spare, xp.nan)
-        return Statistics(log_likelihood, inverse.rank + 1, dispersion, spare)
+        residual_freedom = count - inverse.rank
+        dispersion = xp.where(residual_freedom > 0, 2 * loss / residual_freedom, xp.nan)
+        return Statistics(log_likelihood, inverse.rank + 1, dispersion, residual_freedom)
 
     @kernel
     def _residuals(self, point: Array) -> Array:
@@ -136,21 +144,47 @@ def least_squares(
     progress: bool = True,
     throw: bool = True,
 ) -> Result:
-    """Minimise the sum of `residuals(params)`², from the start `params`.
+    """Fit a curve by nonlinear least squares: minimise the sum of `residuals(params)`².
 
-    ```python
-    t, y = jnp.arange(4.0), jnp.array([5.1, 2.9, 1.9, 1.1])
-    result = dfl.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1.0, 1.0])
-    ```
+    The method is Levenberg-Marquardt with geodesic acceleration. The standard errors use the
+    residual variance, and AIC counts that variance as a parameter. P-values and intervals use
+    Student's t, whose degrees of freedom are the number of residuals less the rank.
 
-    `residuals` returns an array of any shape, or a pytree of them. A complex residual counts
-    as two. Standard errors use the residual variance, with as many degrees of freedom as there are
-    residuals beyond the rank, and P-values use Student's t law with as many. If the standard
-    deviations of the measurements are known, give them as `sigma`, which broadcasts against the
-    residuals. They then weight the fit, and alone set the errors.
+    Args:
+        residuals: A function from the parameters to an array of any shape, or a pytree of them. A
+            complex residual counts as two.
+        params: The start, as any pytree of numbers.
+        sigma: The known standard deviations of the measurements, which broadcast against the
+            residuals. They weight the fit, and alone set the standard errors.
+        bounds: A pair (lower, upper), each a number or a pytree like `params`. `None` is no bound.
+        fixed: A pytree like `params`, with `True` for the parameters that keep their start.
+        sandwich: Also compute standard errors that allow for unequal variances.
+        max_steps: The most evaluations of the Jacobian.
+        iterates: Keep the points on the way as `result.iterates`.
+        geodesic: Use the geodesic acceleration. With `False`, steps are straight.
+        chunk_size: How many rows or columns of the Jacobian to compute at once.
+        dtype: `jnp.float32` to work without float64, and get fewer digits.
+        progress: Show a progress bar once a fit has taken three seconds.
+        throw: Raise an error if the fit fails. With `False`, check `result.status`; this also works
+            under `jit` and `vmap`.
 
-    `chunk_size` is how many rows or columns of the Jacobian are
-    computed at once. The other options, and the errors, are those of `fit`.
+    Returns:
+        A `Result`, whose `loss` is half the sum of squares.
+
+    Raises:
+        DomainError: A residual or its derivative is not finite at the start.
+        NoOptimumError: The sum of squares keeps falling as parameters run to infinity.
+        ConvergenceError: No minimum was reached for another reason.
+        PrecisionError: Float64 is off and `dtype` does not ask for float32, or rounding hides the
+            minimum.
+
+    Examples:
+        A signal that starts at 8, and halves in each unit of time:
+
+        >>> t, y = jnp.arange(4.0), jnp.array([8.0, 4.0, 2.0, 1.0])
+        >>> result = dfl.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1.0, 1.0])
+        >>> print(np.round(result.params, 4))  # The rate is log 2.
+        [8. 0.6931]
     """
     dtype = solver_dtype(dtype)
     parameters = read_parameters(params, dtype)
@@ -159,6 +193,7 @@ def least_squares(
         sigma = POSITIVE.guard(as_array(sigma, "`sigma`").astype(dtype), "`sigma`")
 
     def flat_residuals(point: Array) -> Array:
+        """Return the residuals as one real vector, each divided by its `sigma`."""
         nonlocal count
         values = residuals(parameters.unflatten(point))
         if isinstance(values, Distribution):

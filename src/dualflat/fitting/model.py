@@ -1,4 +1,4 @@
-"""Tracing a user's model and prior, and checking what they return."""
+"""Tracing a user's model or prior, and checking what it returns."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,11 +26,14 @@ from dualflat.staging.tracing import Staged
 
 
 class ForeignResponse(Exception):
-    """The model returns an object with `log_prob` that is not ours."""
+    """The signal that a model returns another library's distribution, to be traced with `y`."""
 
 
 class Foreign(eqx.Module):
-    """Any response, as the log-probability of its own row's observation."""
+    """Another library's distribution, reduced to the log-probability of its row's response.
+
+    It has the two methods of a `Distribution` that a fit calls.
+    """
 
     value: Array
 
@@ -44,14 +47,25 @@ class Foreign(eqx.Module):
 def stage_model(
     model: Callable[[Array, PyTree], Any], start: Array, data: Data, is_scored: bool = False
 ) -> tuple[Staged, Example]:
-    """The model as a function of flat parameters, and the form in which it takes a row.
+    """Trace a model for one row, and check its output against the shape of the responses.
 
-    If it `is_scored` by a loss, it may return anything.
+    Args:
+        model: A function of the flat parameters and of one row of `x`.
+        start: The flat parameters.
+        data: Some rows.
+        is_scored: Whether the fit has a `loss`, so that the model may also return an array.
+
+    Returns:
+        The traced model, and the shapes in which it takes a row of `x` and of `y`.
+
+    Raises:
+        ForeignResponse: The model returns an object that only its own `log_prob` can read.
     """
 
     shape = data.y.shape[1:]
 
     def for_response(point: Array, x: PyTree) -> Any:
+        """Return the model's output for one row, shaped to match that row's response."""
         p = model(point, x)
         if isinstance(p, Distribution):
             p = _match_response(p, shape)
@@ -76,12 +90,16 @@ def stage_model(
     with explained(start, data):
         staged, x = stage_rows(for_response, start, data, start.dtype)
     p = staged.output_shapes
-    own = p.batch_shape + p.event_shape if isinstance(p, Distribution) else shape
-    return staged, (x, jax.ShapeDtypeStruct(own, start.dtype))
+    y_shape = p.batch_shape + p.event_shape if isinstance(p, Distribution) else shape
+    return staged, (x, jax.ShapeDtypeStruct(y_shape, start.dtype))
 
 
 def as_foreign(p: Any, y: Array) -> Foreign:
-    """NaN where a NumPyro distribution's parameters, or the observation, break its constraints."""
+    """Evaluate another library's distribution at a response.
+
+    The log-probability is −∞ outside the support, and NaN for invalid parameters, if the
+    distribution declares those as NumPyro's do.
+    """
     value = jnp.asarray(p.log_prob(y))
     if value.size > y.size:
         raise ValueError(
@@ -94,7 +112,7 @@ def as_foreign(p: Any, y: Array) -> Foreign:
 
 @contextmanager
 def explained(start: Array, data: Data | None = None) -> Iterator[None]:
-    """Put JAX's errors for the commonest slips in a model into words that give the remedy."""
+    """Re-raise JAX's errors for the commonest mistakes in a model, with the remedy."""
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
@@ -126,15 +144,15 @@ def explained(start: Array, data: Data | None = None) -> Iterator[None]:
 
 
 def _match_response(p: Distribution, shape: tuple[int, ...]) -> Distribution:
-    """A distribution with one member for each entry of a response."""
-    own = p.batch_shape + p.event_shape
+    """Broadcast a distribution to one member for each entry of a response of that shape."""
+    model_shape = p.batch_shape + p.event_shape
     if isinstance(p, Categorical) and shape == p.logits.shape != (1,):
         raise ValueError(
             f"A row of `y` has shape {shape}, like a one-hot code, but an observation of a "
             "Categorical is an index. Pass `y.argmax(-1)`, or use `Multinomial`."
         )
     try:
-        common = jnp.broadcast_shapes(own, shape)
+        common = jnp.broadcast_shapes(model_shape, shape)
     except ValueError:
         common = None
     events = len(p.event_shape)
@@ -145,14 +163,15 @@ def _match_response(p: Distribution, shape: tuple[int, ...]) -> Distribution:
         or common[len(common) - events :] != p.event_shape
     ):
         raise ValueError(
-            f"For one example, the model returned a {type(p).__name__} over shape {own}, but a row "
-            f"of `y` has shape {shape}. The model sees one row of `x`, not the whole table."
+            f"For one example, the model returned a {type(p).__name__} over shape {model_shape}, "
+            f"but a row of `y` has shape {shape}. The model sees one row of `x`, not the whole "
+            "table."
         )
     return p.broadcast_to(common[: len(common) - events])
 
 
 def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, name: str) -> Staged:
-    """A prior or a loss, as a function of flat parameters."""
+    """Trace a prior or a loss as a function of the flat parameters. Errors call it by `name`."""
 
     def flat(point: Array) -> Array:
         return as_scalar(function(parameters.unflatten(point)), point.dtype, name)
@@ -161,20 +180,22 @@ def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, na
 
 
 def stage_flat(function: Callable[[Array], PyTree], start: Array, name: str) -> Staged:
+    """Trace a function of the flat parameters, check its indices, and mend its derivatives."""
     with explained(start):
         return mended(stage_checked(function, start, name=name, holds_data=True))
 
 
 def mended(function: Staged, leaves: int = 1) -> Staged:
-    """Return the function with the derivatives that a solver needs.
+    """Return the function with the derivatives that a solver needs, in its first `leaves` inputs.
 
-    They are in so many of its first inputs.
+    It then has both forward and reverse mode, even if a custom rule inside it has only one. And at
+    a removable singularity, such as xᵃ at a dose x of 0, its derivative is the limit and not NaN.
     """
     return with_both_modes(with_fixed_limits(function, leaves), leaves)
 
 
 def as_scalar(value: Any, dtype: jnp.dtype, name: str) -> Array:
-    """What a user's function returned, if it is one real number."""
+    """Return what a user's function returned, if it is one real number, and otherwise raise."""
     if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
         is_array = eqx.is_array(value)
         got = f"{value.dtype} of shape {value.shape}" if is_array else f"a {type(value).__name__}"
@@ -184,7 +205,7 @@ def as_scalar(value: Any, dtype: jnp.dtype, name: str) -> Array:
 
 
 def with_precision(value: Array, dtype: jnp.dtype, source: str) -> Array:
-    """Cast a user's output to the solver's dtype, unless it has already lost those digits."""
+    """Cast a user's output to the solver's dtype, or raise if it was computed with fewer digits."""
     is_float = jnp.issubdtype(value.dtype, jnp.floating)
     if is_float and value.dtype.itemsize < dtype.itemsize and not is_concrete(value):
         raise PrecisionError(

@@ -1,4 +1,4 @@
-"""What one row of data contributes to a fit."""
+"""What one row of data contributes to a fit: its loss, its metric and its connection."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -31,22 +31,23 @@ class Observation(eqx.Module):
     """
 
     model: Staged
-    """The user's function of the point and `row.x`."""
+    """The user's model, as a function of the flat parameters and of `row.x`."""
 
     information: ClassVar[Source] = "expected"
-    """The name of the information that its metric gives."""
+    """Which information the metric is: the expected (Fisher) or the observed."""
     is_likelihood: ClassVar[bool] = True
-    """Whether its metric is the scores' covariance, so that its units are standard errors."""
+    """Whether the metric is also the covariance of the scores, so that its inverse gives standard
+    errors."""
 
     @abstractmethod
     def loss(self, point: Array, row: Rows) -> Array: ...
 
     @abstractmethod
     def differential(self, point: Array, row: Rows) -> Callable[[Array], Array]:
-        """The linear map A, from a change of the parameters to a vector, whose metric is AᵀA."""
+        """Return the linear map A, on changes of the parameters, for which the metric is AᵀA."""
 
     def christoffel(self, point: Array, row: Rows, v: Array, w: Array) -> Array:
-        """Γ(v, v; w), for the geodesics that steps follow. The default is Levi-Civita's."""
+        """Return Γ(v, v; w), which bends the steps. The default is the Levi-Civita connection."""
 
         def inner(point: Array, a: Array, b: Array) -> Array:
             differential = self.differential(point, row)
@@ -55,15 +56,19 @@ class Observation(eqx.Module):
         return levi_civita(inner, point, v, w)
 
     def rough(self) -> "Observation | None":
-        """The same loss with a much quicker metric that is close to this one, if there is one."""
+        """Return the same loss with a far cheaper, approximate metric, if there is one."""
         return None
 
     def sensitivity(self, point: Array, row: Rows) -> Array:
-        """How much the rounding of the prediction changes the loss, if that is known."""
+        """Return how much the rounding of the prediction changes the loss, or 0 if unknown."""
         return jnp.zeros((), point.dtype)
 
     def sharpness(self, point: Array, row: Rows, offset: Array) -> Array:
-        """For one row, the two numbers of `Term.sharpness`."""
+        """Return two measures of how far rounding moves this row's prediction, in its spreads.
+
+        The first is for a change of the parameters by `offset`, and is 0 if the spread is a known
+        constant. The second is for a change of the prediction's own last digits.
+        """
         shapes, zero = self.model.output_shapes, jnp.zeros((), point.dtype)
         if isinstance(shapes, Foreign):
             return jnp.stack([abs(self._score(point, row)(offset)[0]), zero])
@@ -71,27 +76,27 @@ class Observation(eqx.Module):
             return jnp.stack([zero, zero])
         chart = lambda t: self.model(t, row.x).rough()  # noqa: E731
         p, change = jax.jvp(chart, (point,), (offset,))
-        other = chart(point + offset * (difference_step(point) / epsilon(point)))
+        p_nearby = chart(point + offset * (difference_step(point) / epsilon(point)))
         values, unravel = ravel_pytree(p)
         digits = unravel(epsilon(point) * finite_part(values) * generic(values.shape, values.dtype))
-        pairs = (p, change), (other, change), (p, digits)
-        here, nearby, own = (abs(ravel_pytree(q.whiten(v))[0]) for q, v in pairs)
-        # Under a known spread, the same change of the prediction is as long at a point nearby.
+        pairs = (p, change), (p_nearby, change), (p, digits)
+        here, nearby, from_digits = (abs(ravel_pytree(q.whiten(v))[0]) for q, v in pairs)
+        # If the spread is known, the same change of the prediction has the same length nearby.
         is_known = abs(nearby - here) <= rank_tolerance(here) * here
-        return jnp.stack([jnp.where(is_known, 0, here).max(), own.max()])
+        return jnp.stack([jnp.where(is_known, 0, here).max(), from_digits.max()])
 
     def _score(self, point: Array, row: Rows) -> Callable[[Array], Array]:
-        """The derivative of the row's loss, as a linear map to a vector of one entry."""
+        """Return the derivative of the row's loss, as a linear map to a vector of one entry."""
         return lambda v: directional(lambda t: self.loss(t, row), v)(point)[None]
 
 
 class Observed(Observation):
-    """A loss with no known metric, so that its own Hessian must serve. Its steps are straight."""
+    """A loss with no known Fisher metric, so that its Hessian serves. Its steps are straight."""
 
     information: ClassVar[Source] = "observed"
 
     def differential(self, point: Array, row: Rows) -> Callable[[Array], Array]:
-        """The row's score, which stands in for a root of its metric where only the size matters."""
+        """Return the row's score. It stands in for the metric's root where only size matters."""
         return self._score(point, row)
 
     def christoffel(self, point: Array, row: Rows, v: Array, w: Array) -> Array:
@@ -102,13 +107,16 @@ class Likelihood(Observation):
     """The negative log-likelihood of a model, with its Fisher metric."""
 
     is_rough: bool = eqx.field(static=True, default=False)
+    """Whether the metric is that of the distribution's `rough()` approximation, which needs no
+    quadrature."""
 
     @staticmethod
     def of(model: Staged, needs_expected: bool = False) -> "Likelihood":
-        """The model's likelihood, with the observed information if the expected is unknown.
+        """Return a model's likelihood, with the observed information if the expected is unknown.
 
-        It is unknown for a modified response, since a row's limit may be set by its `y`. An ordinal
-        response gets the observed one too, as is usual, unless the caller `needs_expected`.
+        It is unknown for a modified response, such as a censored one, since a row's limit may be
+        set by its `y`. An ordinal response gets the observed information too, as in other software,
+        unless the caller `needs_expected`.
         """
         p = model.output_shapes
         is_known = not isinstance(p, Foreign) and not is_modified(p)
@@ -118,7 +126,7 @@ class Likelihood(Observation):
 
     def rough(self) -> Observation | None:
         p = self.model.output_shapes
-        is_quicker = not same_structure(jax.eval_shape(_rough, p), p)
+        is_quicker = not same_structure(jax.eval_shape(_approximation, p), p)
         return Likelihood(self.model, is_rough=True) if is_quicker else None
 
     def loss(self, point: Array, row: Rows) -> Array:
@@ -137,6 +145,7 @@ class Likelihood(Observation):
         return epsilon(point) * jax.tree.reduce(jnp.add, changes)
 
     def _chart(self, row: Rows, is_rough: bool) -> Chart:
+        """Return the function from the flat parameters to this row's distribution."""
         return lambda t: self.model(t, row.x).rough() if is_rough else self.model(t, row.x)
 
 
@@ -144,5 +153,6 @@ class ObservedLikelihood(Observed, Likelihood):
     """The negative log-likelihood of a modified, ordinal or foreign response, with its Hessian."""
 
 
-def _rough(p: Distribution) -> Distribution:
+def _approximation(p: Distribution) -> Distribution:
+    """Return `p.rough()`. As a function of the module, it has its traces cached."""
     return p.rough()

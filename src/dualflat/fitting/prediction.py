@@ -24,7 +24,7 @@ from dualflat.staging.tracing import Staged
 
 
 class Predictor(NamedTuple):
-    """A model with some rows, as a function of the flat parameters."""
+    """A model applied to some rows, as a function of the flat parameters."""
 
     model: Staged
     point: Array
@@ -73,6 +73,8 @@ class Predictor(NamedTuple):
 
 @lazy_jit
 def _of_rows(model: Staged, point: Array, rows: PyTree) -> tuple[Distribution, Array]:
+    """Return each row's distribution, and whether it is invalid or has an index out of range."""
+
     def of_row(row: PyTree) -> tuple[Distribution, Array]:
         is_clipped = out_of_range(model, point, row)
         p = jax.tree.map(lambda a: jnp.where(is_clipped, jnp.nan, a), model(point, row))

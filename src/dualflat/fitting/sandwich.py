@@ -1,9 +1,10 @@
-"""The sandwich covariance H⁻¹ (Σ s sᵀ) H⁻¹, for the Hessian H and the scores s of the clusters.
+"""Robust (Huber-White) and cluster-robust standard errors.
 
-Without `clusters`, each row is one. The sandwich estimates a variance from the scatter between
+The sandwich covariance is H⁻¹ (Σ s sᵀ) H⁻¹, for the Hessian H (the bread) and the clusters' scores
+s (the meat). Without `clusters`, each row is one. It estimates a variance from the scatter between
 clusters. If one cluster alone determines a direction, as a single treated cluster does, then the
 fit sets its score to 0 and no scatter is left to see. Such a direction has a leverage of 1, and
-whatever depends on it gets NaN in place of an error that is too small.
+whatever depends on it gets NaN in place of a standard error that is too small.
 """
 
 from dataclasses import replace
@@ -14,25 +15,43 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dualflat.data.dataset import Dataset
+from dualflat.data.labels import read_labels
 from dualflat.data.rows import Rows
 from dualflat.fitting.covariance import RootCovariance
 from dualflat.numerics.arrays import on_host
-from dualflat.numerics.control import while_loop, with_entry
+from dualflat.numerics.control import is_concrete, while_loop, with_entry
+from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import finite_part, matmul, namespace
 from dualflat.numerics.tolerances import rank_tolerance
 from dualflat.staging.tracing import kernel
 
 MAX_LEVERAGE = 0.999
-"""Along a direction of higher leverage, the sandwich's standard error is 30 times too small."""
+"""The leverage above which a direction gets no standard error. The sandwich's is then 30 times too
+small. A lower limit would also refuse the designs in which it is merely poor."""
 _MAX_UNSEEN_SHARE = 0.01
-"""The largest share of a model-based variance that may lie along such directions."""
+"""The largest share of a model-based variance that may lie along such directions. Leaving that
+share out shortens a standard error by half a percent."""
+
+
+def read_clusters(clusters: Any, dataset: Dataset) -> Array | np.ndarray:
+    """Return an integer code for each row, from labels of any kind. By default, each is its own."""
+    rows = len(dataset.first)
+    if not dataset.is_whole:
+        raise ValueError(
+            "`clusters` and `survey_weights` need rows that are in memory, on one device."
+        )
+    if clusters is None:
+        return np.arange(rows)
+    codes = read_labels(clusters, dataset.first, "`clusters`")
+    is_used = dataset.first.used_rows() if is_concrete(dataset.first.weights) else slice(None)
+    if is_concrete(codes) and len(np.unique(codes[is_used])) < 2:
+        raise DomainError("Clustered errors need at least two clusters.")
+    return codes
 
 
 class SandwichCovariance(RootCovariance):
-    """The sandwich covariance.
-
-    It gives NaN for a variance that the scatter of the scores cannot show.
-    """
+    """The sandwich covariance, with NaN for a variance that the scores' scatter cannot show."""
 
     frame: Array
     """A root of the model-based covariance, scaled to the scatter of the rows' scores."""
@@ -49,7 +68,10 @@ class SandwichCovariance(RootCovariance):
 
 
 def _if_seen(variances: Array, parts: Array, is_unseen: Array) -> Array:
-    """The variances, or NaN. `parts` are the terms of their model-based counterparts."""
+    """Return the variances, with NaN for those that rest on one cluster or have vanished.
+
+    Each row of `parts` splits the corresponding model-based variance among the directions.
+    """
     is_missed = (parts * is_unseen).sum(1) > _MAX_UNSEEN_SHARE * parts.sum(1)
     has_vanished = variances < rank_tolerance(variances) * parts.sum(1)
     return namespace(variances, parts).where(is_missed | has_vanished, np.nan, variances)
@@ -58,7 +80,16 @@ def _if_seen(variances: Array, parts: Array, is_unseen: Array) -> Array:
 def sandwich_covariance(
     estimator: Any, point: Array, frame: Array, bread: Array, clusters: Any, is_known: Array
 ) -> SandwichCovariance:
-    """`frame` is a root of the metric's inverse, and `bread` is the inverse Hessian in it."""
+    """Return the sandwich covariance of a dense fit.
+
+    Args:
+        estimator: The fit's objective.
+        point: The estimate.
+        frame: A square root of the metric's inverse.
+        bread: The inverse Hessian, in the basis of the frame's columns.
+        clusters: An integer code for each row, or `None`.
+        is_known: For each parameter, whether it has a standard error.
+    """
     xp, meat = namespace(point), estimator.score_products(point, frame)
     scatter = xp.trace(meat) / len(meat)
     whitened, total, unit = estimator.terms[0].leverage_frame(frame, meat)
@@ -68,10 +99,11 @@ def sandwich_covariance(
     else:
         meat, freedom = _cluster_products(estimator, point, clusters, frame)
         squares = _cluster_leverages(_row_roots(estimator, point, whitened / unit), clusters)
-    spare, axes = xp.linalg.eigh(finite_part(total - squares))
+    # ΣG − ΣG² has the eigenvalue 0 along a direction that one cluster alone determines.
+    shared, axes = xp.linalg.eigh(finite_part(total - squares))
     values, directions = xp.linalg.eigh(finite_part(meat))
     root = matmul(matmul(frame, bread), directions * xp.sqrt(xp.maximum(values, 0)))
-    model_root, is_unseen = matmul(whitened, axes) * xp.sqrt(scatter), spare < 1 - MAX_LEVERAGE
+    model_root, is_unseen = matmul(whitened, axes) * xp.sqrt(scatter), shared < 1 - MAX_LEVERAGE
     variances = _if_seen((root**2).sum(1), model_root**2, is_unseen)
     is_known &= xp.isfinite(meat).all()
     freedom = xp.asarray(freedom, point.dtype)
@@ -82,7 +114,7 @@ def sandwich_covariance(
 def _cluster_products(
     estimator: Any, point: Array, codes: Array, frame: Array
 ) -> tuple[Array, Array]:
-    """Σ s sᵀ over the clusters' total scores s in a frame, times G / (G − 1), and G − 1."""
+    """Return Σ s sᵀ × n / (n − 1) over the n clusters' total scores s in a frame, and n − 1."""
     rows = estimator.terms[0]
     table = jax.tree.map(lambda a: a[: len(codes)], rows.table.whole())
 
@@ -96,7 +128,7 @@ def _cluster_products(
 
 @kernel
 def _row_roots(estimator: Any, point: Array, frame: Array) -> Array:
-    """For each row, the root of its metric in a frame."""
+    """Return the root of each row's metric, in a frame."""
     rows = estimator.terms[0]
     return jax.lax.map(
         lambda row: matmul(rows.root_of_row(point, row), frame), rows.table.whole(), batch_size=4096
@@ -104,9 +136,9 @@ def _row_roots(estimator: Any, point: Array, frame: Array) -> Array:
 
 
 def _cluster_leverages(roots: Array, codes: Array) -> Array:
-    """Σ G² over the metrics G of the clusters that may have a leverage of 1.
+    """Return Σ G² over the metrics G of the clusters that may have a leverage of 1.
 
-    The traces of all the metrics add up to the dimension, so there are at most that many.
+    Those have a trace of about 1 or more. All traces add up to the dimension, so there are few.
     """
     xp, size, roots = namespace(roots, codes), roots.shape[-1], roots[: len(codes)]
     length = {"minlength" if xp is np else "length": len(codes)}
@@ -115,9 +147,11 @@ def _cluster_leverages(roots: Array, codes: Array) -> Array:
 
     def add_next(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         total, traces = carry
-        is_own = codes == (code := traces.argmax())
-        own = (roots[is_own] if xp is np else roots * is_own[:, None, None]).reshape(-1, size)
-        metric = matmul(own.T, own)
+        is_member = codes == (code := traces.argmax())
+        stacked = (roots[is_member] if xp is np else roots * is_member[:, None, None]).reshape(
+            -1, size
+        )
+        metric = matmul(stacked.T, stacked)
         return total + matmul(metric, metric), with_entry(traces, code, 0 * traces[code])
 
     return while_loop(lambda carry: carry[1].max() > MAX_LEVERAGE, add_next, (total, traces))[0]

@@ -1,4 +1,9 @@
-"""A proper scoring rule as a fit's loss, with the geometry of its divergence (Eguchi, 1983)."""
+"""A proper scoring rule as the loss of a fit.
+
+A rule S has the divergence D(p, q) = Eₚ[S(q, y) − S(p, y)], whose second and third derivatives are
+the metric and the connection that the steps use (Eguchi, 1983). For the log score, D is KL and the
+metric is Fisher's.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,26 +34,26 @@ from dualflat.numerics.tolerances import rank_tolerance, rounding_tolerance
 from dualflat.staging.tracing import Staged, outputs_that_vary
 
 _SEARCHED_ROWS = 8
+"""How many evenly spaced rows are searched for kinks. Each costs two searches, and more would catch
+a kink that only a few rows have."""
 
 
 class Scored(Observation):
-    """A scoring rule's value for one row."""
+    """The loss of one row under a scoring rule."""
 
     score: Staged | None
-    """The score, as a function of the model's output and `y`.
-
-    A `Foreign` output is the negative score itself.
-    """
+    """The score, as a function of the model's output and of `y`. It is `None` for a `Foreign`
+    output, which is the negative score itself."""
 
     is_likelihood: ClassVar[bool] = False
 
     @staticmethod
     def of(model: Staged, rule: ScoringRule, y: jax.ShapeDtypeStruct) -> "Scored":
-        """The rule's score, with the metric of its divergence if that is known."""
+        """Return the rule's observation, with the metric of its divergence if that is known."""
         p, is_known = model.output_shapes, []
 
         def score(p: Any, y: Array) -> Array:
-            is_known.append(rule.steers_fit(p))
+            is_known.append(rule.steers_fit(p))  # This needs a traced p, and not only its shapes.
             return total_score(rule, p, y)
 
         def excess(p: Any, q: Any) -> Array:
@@ -67,35 +72,36 @@ class Scored(Observation):
 
 
 class ObservedScore(Observed, Scored):
-    """A score whose divergence is unknown, with its Hessian."""
+    """A score whose divergence is unknown, so that its Hessian serves as the metric."""
 
 
 class DivergenceScore(Scored):
     """A score with the metric and the connection of its divergence D."""
 
     divergence: Staged
-    """The divergence between two outputs of the model that are close."""
+    """The divergence between two outputs of the model, in a form that is accurate when they are
+    close."""
 
     def differential(self, point: Array, row: Rows) -> Callable[[Array], Array]:
-        """The metric −∂ₚ∂_q D is formed for those of the response's parameters that vary."""
+        """Return a root of the metric −∂ₚ∂_q D, in the distribution's parameters that vary."""
         chart, divergence = partial(self._chart, row), self.divergence
         p, push = jax.linearize(chart, point)
         flags = jax.tree.unflatten(jax.tree.structure(p), outputs_that_vary(chart, point))
         varying, rest = eqx.partition(p, flags)
-        own, unravel = ravel_pytree(varying)
+        values_of_p, unravel = ravel_pytree(varying)
 
         def between(a: Array, b: Array) -> Array:
             return divergence(*(eqx.combine(unravel(c), rest) for c in (a, b)))
 
-        metric = -symmetric(jax.jacfwd(jax.jacfwd(between, 1))(own, own))
+        metric = -symmetric(jax.jacfwd(jax.jacfwd(between, 1))(values_of_p, values_of_p))
         # A loss that reads only the mean has a singular metric, whose rank the root must keep.
-        values, root = signed_root(metric, rank_tolerance(own))
-        is_proper = jnp.isfinite(metric).all() & (values > -rounding_tolerance(own)).all()
+        values, root = signed_root(metric, rank_tolerance(values_of_p))
+        is_proper = jnp.isfinite(metric).all() & (values > -rounding_tolerance(values_of_p)).all()
         root = poison(root, is_proper)
         return lambda v: matmul(root, ravel_pytree(eqx.filter(push(v), flags))[0])
 
     def christoffel(self, point: Array, row: Rows, v: Array, w: Array) -> Array:
-        """−∂ₚ∂ₚ∂_q D, whose geodesics are mixtures."""
+        """Return −∂ₚ∂ₚ∂_q D along v, v and w: the connection whose geodesics are mixtures."""
         divergence = self.divergence
         q, tangent = jax.jvp(partial(self._chart, row), (point,), (w,))
         along_w = lambda t: directional(partial(divergence, self._chart(row, t)), tangent)(q)  # noqa: E731
@@ -105,17 +111,17 @@ class DivergenceScore(Scored):
         return self.model(point, row.x)
 
 
-def unless_kinked(
+def checked_for_kinks(
     start: Array,
     rule: ScoringRule,
     model: Callable[[Array, Any], object],
     dataset: Dataset,
     example: Example,
 ) -> Array:
-    """The start, if the model's density is as smooth as the rule needs. Otherwise an error, or NaN.
+    """Return the start, if the model's density is as smooth in y as the rule needs.
 
-    Some rows are searched, at the start and at a point beside it, since the parameter that
-    multiplies a kink may start at 0.
+    Otherwise raise an error, or return NaN if the start is traced. Some rows are searched, both at
+    the start and at a point beside it, since the parameter that multiplies a kink may start at 0.
     """
     searches: list[Any] = []
 
@@ -139,6 +145,7 @@ def unless_kinked(
 
 @lazy_jit
 def _search_rows(kinks: Staged, start: Array, x: Any, y: Array) -> Array:
+    """Return where the densities of a few rows have kinks, with NaN where none was found."""
     chosen = np.unique(np.linspace(0, len(y) - 1, _SEARCHED_ROWS).astype(int))
     rows = jax.tree.map(lambda a: a[chosen], (x, y))
     points = jnp.stack(
@@ -149,6 +156,7 @@ def _search_rows(kinks: Staged, start: Array, x: Any, y: Array) -> Array:
 
 
 def total_score(rule: ScoringRule, p: Any, y: Array) -> Array:
+    """Return the rule's score for one row, summed over the entries of its response."""
     value = jnp.asarray(rule.score(p, y))
     if value.size > y.size:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A result as a table."""
+"""A fit's printed summary: its table of coefficients, its random effects, and the notes below."""
 
 import math
 from itertools import compress
@@ -17,6 +17,7 @@ from dualflat.fitting.small_sample import Reference
 from dualflat.numerics.text import Table, Text
 
 _MAX_TABLE_ROWS = 200
+"""The most coefficients that are printed. `to_frame` has them all."""
 _MAX_COLUMNS = 12
 """The most columns of a leaf of random effects that get a row each."""
 _INFORMATION = {
@@ -26,7 +27,7 @@ _INFORMATION = {
 
 
 def summarise(result: Any, opening: str, columns: dict[str, np.ndarray]) -> Text:
-    """Return a result's summary, from the words on its convergence and its `coefficients`."""
+    """Return a result's summary, from its `opening` words and the columns of `coefficients`."""
     names, freedom = result.names, float(result.uncertainty.degrees_of_freedom)
     is_shown = ~is_effect(result.direction, result.effects)
     table, notes = coefficient_table(
@@ -59,7 +60,7 @@ def summarise(result: Any, opening: str, columns: dict[str, np.ndarray]) -> Text
 
 
 def _missing_errors(result: Any, names: list[str]) -> list[str]:
-    """Notes that say why identified parameters of a converged fit have no standard error."""
+    """Return notes on why identified parameters of a converged fit have no standard error."""
     covariance = result.uncertainty
     is_missing = np.isnan(covariance.standard_errors()) & np.asarray(result.is_identified)
     if not (result.converged and is_missing.any()) or result.message:
@@ -78,6 +79,7 @@ def _missing_errors(result: Any, names: list[str]) -> list[str]:
 
 
 def listing(names: list[str], most: int = 8) -> str:
+    """Join the first few names with commas, and count the rest."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(_on_one_line, names[:most])) + more
 
@@ -85,10 +87,13 @@ def listing(names: list[str], most: int = 8) -> str:
 def coefficients(
     params: PyTree, stderr: PyTree, sandwich: PyTree | None, reference: Reference
 ) -> dict[str, np.ndarray]:
-    """Return the estimates with their errors and Wald tests, by the heading of each column.
+    """Return the estimates with their standard errors and Wald tests, by each column's heading.
 
     Args:
-        reference: The distribution of each estimate over its error, or of all of them.
+        params: The estimates.
+        stderr: Their model-based standard errors.
+        sandwich: Their robust standard errors, which the tests then use, or `None`.
+        reference: The t distribution of each estimate over its error, or one for them all.
     """
     estimates, errors = _flat(eqx.filter(params, eqx.is_array)), _flat(stderr)
     freedom, inflation = (np.asarray(a, float) for a in reference)
@@ -109,14 +114,14 @@ def coefficients(
 
 
 def coefficient_table(
-    names: list[str], found: dict[str, np.ndarray]
+    names: list[str], numbers: dict[str, np.ndarray]
 ) -> tuple[list[list[str]], list[str]]:
     """Return the `coefficients` as a table of text, and the notes that belong under it."""
-    statistic = list(found)[-2]
+    statistic = list(numbers)[-2]
     formats = {"estimate": ".6g", "std. error": ".4g", "sandwich": ".4g", "corrected": ".4g"}
     formats["df"] = ".1f"
-    formats[statistic] = ".3g" if (np.abs(found[statistic]) > 1e6).any() else ".2f"
-    columns = {name: (values, formats.get(name, ".3g")) for name, values in found.items()}
+    formats[statistic] = ".3g" if (np.abs(numbers[statistic]) > 1e6).any() else ".2f"
+    columns = {name: (values, formats.get(name, ".3g")) for name, values in numbers.items()}
     table = [["", *columns]] + [
         [name, *("-" if np.isnan(v[i]) else format(v[i], spec) for v, spec in columns.values())]
         for i, name in enumerate(map(_on_one_line, names[:_MAX_TABLE_ROWS]))
@@ -130,15 +135,15 @@ def coefficient_table(
 
 
 def effects_table(effects: dict[str, Effects]) -> Table:
-    """A row for each leaf of random effects, or for each column that has a scale of its own."""
+    """Return a row for each leaf of random effects, or for each column that has its own scale."""
     headings = ["effects", "count", "std. deviation", "correlation", "range", "degrees of freedom"]
-    rows = [row for name, own in effects.items() for row in _effect_rows(_on_one_line(name), own)]
+    rows = [row for name, leaf in effects.items() for row in _effect_rows(_on_one_line(name), leaf)]
     is_used = [any(column) for column in zip(*rows, strict=True)]
     return [list(compress(row, is_used)) for row in [headings, *rows]] if rows else []
 
 
 def _effect_rows(name: str, effects: Effects) -> Table:
-    """The row of a column has its correlations with the columns before it."""
+    """Return one leaf's rows. A column's row has its correlations with the columns before it."""
     shape, freedom = effects.mode.shape, f"{effects.degrees_of_freedom:.2f}"
     scale, correlation = jax.device_get((effects.scale, effects.correlation))
     if scale is not None and len(shape) > 1 and scale.shape == shape[-1:] <= (_MAX_COLUMNS,):
@@ -162,26 +167,29 @@ def _effect_rows(name: str, effects: Effects) -> Table:
 
 
 def effects_notes(effects: dict[str, Effects]) -> list[str]:
-    """What there is to say of the parameters that short forms own, and that no table shows."""
-    owned = {name: own for name, own in effects.items() if own.is_singular is not None}
+    """Return notes on the random effects whose estimated covariance is singular or undetermined."""
+    estimated = {name: leaf for name, leaf in effects.items() if leaf.is_singular is not None}
     notes = []
-    if singular := [name for name, own in owned.items() if own.is_singular]:
+    if singular := [name for name, leaf in estimated.items() if leaf.is_singular]:
         notes.append(
             f"The covariance of {listing(singular)} is at a limit, such as a variance of 0, a "
             "correlation of ±1 or an endless range."
         )
-    if unknown := [name for name, own in owned.items() if np.isnan(np.asarray(own.scale)).any()]:
+    if unknown := [
+        name for name, leaf in estimated.items() if np.isnan(np.asarray(leaf.scale)).any()
+    ]:
         notes.append(f"The data do not determine the covariance of {listing(unknown)}.")
     return notes
 
 
 def _cell(values: ArrayLike | None, spec: str) -> str:
+    """Format some numbers as one cell of a table, with "-" for NaN."""
     numbers = [] if values is None else np.ravel(values).tolist()
     return ", ".join("-" if math.isnan(a) else format(a, spec) for a in numbers)
 
 
 def _on_one_line(name: str) -> str:
-    """A column's name may hold a line break, or a code that a terminal would obey."""
+    """Escape a name, since a column's may hold a line break or a terminal's control code."""
     return name if name.isprintable() else repr(name)[1:-1]
 
 

@@ -1,4 +1,4 @@
-"""The terms of a fit's objective: a sum over rows, and a penalty."""
+"""The terms of a fit's objective: a sum over the rows of the data, and a penalty."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -40,10 +40,18 @@ from dualflat.staging.tracing import Staged
 
 T = TypeVar("T")
 
-_CHUNK_ENTRIES = 2**15  # A chunk of the Jacobian that stays in a processor's cache.
-_GRAM_ENTRIES = 2**17  # A product of matrices gains more from size than from the cache.
-STRIDE = 13  # A prime, so as not to fall in step with data that repeat a pattern.
-_ROWS_PER_PARAMETER = 100  # What a thinned sum must keep, to give a useful start.
+_CHUNK_ENTRIES = 2**15
+"""The entries of the Jacobian in one chunk of rows. More would leave the processor's cache, and
+fewer would spend the time on the loop."""
+_GRAM_ENTRIES = 2**17
+"""The same for a chunk that is multiplied by itself, which gains more from size than from the
+cache."""
+STRIDE = 13
+"""A warm start fits every so many rows. A larger stride is cheaper, and ends further from the true
+estimate. It is a prime, so as not to fall in step with data that repeat a pattern."""
+_ROWS_PER_PARAMETER = 100
+"""The rows per parameter that such a sample must keep. With fewer, it too often has no maximum, or
+a metric that is too rough to help."""
 
 
 class DataTerm(Term):
@@ -58,14 +66,18 @@ class DataTerm(Term):
 
     @abstractmethod
     def score_products(self, point: Array, frame: Array) -> Array:
-        """Σ s sᵀ over the observations' scores s, in a frame."""
+        """Return Σ s sᵀ over the observations' scores s, in the basis of the frame's columns."""
 
     @abstractmethod
     def leverage_products(self, point: Array, frame: Array) -> Array:
-        """Σ G² over the observations' metrics G, in a frame."""
+        """Return Σ G² over the observations' metrics G, in the basis of the frame's columns.
+
+        If the frame is orthonormal in ΣG, an eigenvalue of 1 marks a direction that one observation
+        alone determines.
+        """
 
     def leverage_frame(self, frame: Array, meat: Array) -> tuple[Array, Array, Array | float]:
-        """A frame for the leverages, the sum of the metrics in it, and the unit of their roots.
+        """Return a frame for the leverages, the sum of the metrics in it, and their roots' unit.
 
         The given `frame` is orthonormal in the metric, and `meat` is the `score_products` in it.
         """
@@ -73,11 +85,14 @@ class DataTerm(Term):
 
 
 class RowSum(DataTerm):
-    """Every sum over the data runs in chunks, so its memory does not grow with the rows."""
+    """The weighted sum of an observation's loss over the rows of a table.
+
+    Every sum runs in chunks, so its memory does not grow with the rows.
+    """
 
     observation: Observation
     table: Any
-    """A `Table` or a `Stream`."""
+    """The rows, as a `Table` in memory or as a `Stream`."""
     dimension: int = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
 
@@ -85,7 +100,7 @@ class RowSum(DataTerm):
     def of(
         observation: Observation, table: Any, dimension: int, chunk_size: int | None
     ) -> "RowSum":
-        """The sum of the kind that the observation's metric needs."""
+        """Return the sum of the class that the observation's metric needs."""
         kind = ObservedSum if isinstance(observation, Observed) else RowSum
         return kind(observation, table, dimension, chunk_size)
 
@@ -100,7 +115,7 @@ class RowSum(DataTerm):
         chunk_size: int | None = None,
         progress: bool = False,
     ) -> "RowSum":
-        """The sum over rows that have been checked. `example` has the shapes of `x` and `y`."""
+        """Load and check the rows, and return their sum. `example` has a row's shapes."""
         check = partial(check_indices, observation.model, start, example)
         chunk_size = None if chunk_size is None else check_count(chunk_size, "chunk_size")
         rows = len(dataset.first)
@@ -123,6 +138,7 @@ class RowSum(DataTerm):
         return self._sum(lambda rows: function(lambda point: self.losses(point, rows).sum()))
 
     def expand(self, point: Array, form: Form) -> Expansion:
+        """Return the loss, its gradient and its metric. A root takes a second pass."""
         observation, arbitrary = self.observation, generic(point.shape, point.dtype)
 
         def sums(rows: Rows) -> tuple[dict[str, Array], Array | None]:
@@ -136,7 +152,8 @@ class RowSum(DataTerm):
 
         totals, matrix = self._sum(sums, entries=_GRAM_ENTRIES)
         metric = self._metric(point, matrix, form)
-        # Another loss has units of its own: the scores' variance, as a multiple of the metric.
+        # For a loss that is no likelihood, a standard error follows from the scores' variance,
+        # which is measured as a multiple of the metric along one arbitrary direction.
         dispersion: Array | int = 1
         if not observation.is_likelihood:
             dispersion = totals["scatter"] / or_one(matmul(arbitrary, metric.mv(arbitrary)))
@@ -168,7 +185,7 @@ class RowSum(DataTerm):
         return self._sum(products, entries=_GRAM_ENTRIES)
 
     def leverage_products(self, point: Array, frame: Array) -> Array:
-        """Σ G² over the rows' metrics G, in a frame. A row of weight w above 1 is w rows."""
+        """Return Σ G² over the rows' metrics G, in a frame. A weight w above 1 counts as w rows."""
 
         def of_row(row: Rows) -> tuple[Array, Array]:
             root = matmul(self.root_of_row(point, row), frame)
@@ -181,17 +198,18 @@ class RowSum(DataTerm):
         return self._sum(products, entries=_GRAM_ENTRIES)
 
     def root_of_row(self, point: Array, row: Rows) -> Array:
-        """The matrix A for which the row's weighted metric is AᵀA."""
+        """Return the matrix A for which the row's weighted metric is AᵀA."""
         root = jnp.sqrt(row.weights) * jacobian(self.observation.differential(point, row), point)
         return root.reshape(-1, point.size)
 
     def with_mean_weight_1(self) -> "RowSum":
+        """Return the sum with its weights scaled to the mean 1, as survey weights must be."""
         table = self.table
         weights = on_host(table.weights) * (table.count / table.total).astype(table.dtype)
         return replace(self, table=replace(table, weights=to_jax(weights)).counted())
 
     def thinned(self) -> "RowSum | None":
-        """A much cheaper sum whose minimum lies near this one's, if there are rows enough."""
+        """Return the sum over every `STRIDE`th row, or `None` if that would leave too few."""
         plenty = len(self.table) >= STRIDE * max(_ROWS_PER_PARAMETER * self.dimension, 2000)
         return replace(self, table=self.table.thinned(STRIDE)) if plenty else None
 
@@ -200,21 +218,22 @@ class RowSum(DataTerm):
         return len(self.table) * self.samples_per_row()
 
     def has_few_samples(self) -> bool:
-        """Whether the metric has a root with fewer rows than columns, on one device."""
+        """Return whether the metric's root has fewer rows than columns, and lies on one device."""
         table = self.table
         is_short = len(table) < self.dimension and self.samples < self.dimension
         return is_short and table.split is None and not table.is_streamed
 
     def samples_per_row(self) -> int:
-        """The number of rows that one example adds to the metric's square root."""
+        """Return the number of rows that one example adds to the metric's square root."""
         point = jax.ShapeDtypeStruct((self.dimension,), self.table.dtype)
         return _trace_of_row(self.observation, point, self.table.example).out_info.size
 
     def losses(self, point: Array, rows: Rows) -> Array:
+        """Return the weighted loss of each row."""
         return rows.weights * jax.vmap(self.observation.loss, (None, 0))(point, rows)
 
     def _matrix(self, point: Array, rows: Rows, form: Form) -> Array | None:
-        """What some rows add to the metric's matrix, if the form needs that."""
+        """Return what some rows add to the metric's matrix, or `None` if the form is a root."""
         if form != "matrix":
             return None
         root = self._root(point, rows)
@@ -224,12 +243,14 @@ class RowSum(DataTerm):
         return RootMetric(self._whole_root(point, form)) if matrix is None else DenseMetric(matrix)
 
     def _root(self, point: Array, rows: Rows, batch_size: int | None = None) -> Array:
+        """Stack the roots of some rows' metrics."""
         of_row = partial(self.root_of_row, point)
         if batch_size is None:
             return jax.vmap(of_row)(rows).reshape(-1, point.size)
         return jax.lax.map(of_row, rows, batch_size=batch_size).reshape(-1, point.size)
 
     def _whole_root(self, point: Array, form: Form) -> Array:
+        """Return the root of all rows' metric: stacked, or reduced by a QR of each chunk."""
         if form == "rows":
             return self._root(point, self.table.whole(), self.chunk_size)
         blank = jnp.zeros((point.size, point.size), point.dtype)
@@ -246,13 +267,14 @@ class RowSum(DataTerm):
         merge: Merge | None = None,
         entries: int = _CHUNK_ENTRIES,
     ) -> T:
+        """Add up or `merge` the values of `function` on chunks of `entries` Jacobian entries."""
         samples = max(entries // self.dimension, min(self.dimension, 1024))
         size = self.chunk_size or -(-samples // self.samples_per_row())
         return self.table.reduce(function, size, merge)
 
 
 class ObservedSum(RowSum):
-    """A sum whose metric is its Hessian, with the eigenvalues made positive to leave saddles."""
+    """A sum whose metric is its Hessian, with absolute eigenvalues so that steps leave saddles."""
 
     information: ClassVar[Source] = "observed"
 
@@ -260,11 +282,15 @@ class ObservedSum(RowSum):
         return False
 
     def leverage_frame(self, frame: Array, meat: Array) -> tuple[Array, Array, Array]:
-        """The rows' scores stand in for the roots of their metrics, so this whitens the scores."""
+        """Return a frame that whitens the scores, which stand in for the rows' metrics' roots."""
         xp = namespace(meat)
         scatter, identity = xp.trace(meat) / len(meat), xp.eye(len(meat), dtype=meat.dtype)
-        turn = inverse_cholesky(meat / scatter + rounding_tolerance(meat) * identity)
-        return matmul(frame, turn), matmul(turn.T, matmul(meat, turn)) / scatter, xp.sqrt(scatter)
+        whitening = inverse_cholesky(meat / scatter + rounding_tolerance(meat) * identity)
+        return (
+            matmul(frame, whitening),
+            matmul(whitening.T, matmul(meat, whitening)) / scatter,
+            xp.sqrt(scatter),
+        )
 
     def _matrix(self, point: Array, rows: Rows, form: Form) -> Array:
         return jax.hessian(lambda t: self.losses(t, rows).sum())(point)
@@ -274,18 +300,20 @@ class ObservedSum(RowSum):
         root = signed_root(symmetric(matrix), rank_tolerance(matrix))[1] + 0 * matrix.sum()
         if form == "matrix":
             return DenseMetric(matmul(root.T, root))
-        return self._unsquared(point, root)
+        return self._accurate_root(point, root)
 
-    def _unsquared(self, point: Array, rough: Array) -> RootMetric:
-        """The observed information, with the digits that a `rough` root of its matrix has lost.
+    def _accurate_root(self, point: Array, rough: Array) -> RootMetric:
+        """Return a root of the observed information, with the digits that a `rough` one has lost.
 
-        Forming the Hessian squares the condition of the covariates, which the scores have only
-        once. So the Hessian is formed again, in a frame in which the scores are orthonormal.
+        Forming the Hessian squares the condition number of the covariates, while the matrix of
+        scores does not. So the Hessian is formed again, in a basis in which the scores are
+        orthonormal.
         """
         scores = self._whole_root(point, "root")
         frame, coframe = RootMetric(scores).frames()
-        # Along a curved ridge, such as a·b = constant, no row has a score. The Hessian has a trace
-        # of curvature there, which is only the gradient that is left times the ridge's bend.
+        # Directions in which no row has a score join the basis only if their curvature is large.
+        # Along a curved ridge, such as a·b = constant, the Hessian has a trace of it, which is only
+        # the remaining gradient times the ridge's own curvature.
         seen, units = matmul(matmul(rough, frame), coframe), or_one(RootMetric(rough).norms())
         _, lengths, axes = jnp.linalg.svd(finite_part((rough - seen) / units))
         unseen = (lengths * (lengths**2 > acceptance_tolerance(lengths)))[:, None] * axes * units
@@ -298,23 +326,25 @@ class ObservedSum(RowSum):
         values, axes = jnp.linalg.eigh(finite_part(hessian))
         values = jnp.where(abs(values) > rank_tolerance(values) * abs(values).max(), abs(values), 0)
         root = matmul(jnp.sqrt(values)[:, None] * axes.T, coframe)
+        # Adding 0 × the inputs passes on any NaN that `finite_part` has hidden.
         return RootMetric(root + 0 * (scores.sum() + rough.sum() + hessian.sum()))
 
 
 def _trace_of_row(
     observation: Observation, point: Array | jax.ShapeDtypeStruct, example: Example
 ) -> jax.stages.Traced:
+    """Trace the root of one row's metric, to read off its size and its cost."""
     point = jax.ShapeDtypeStruct(point.shape, point.dtype)
-    return _moved.trace(observation, point, Rows(*example, None))
+    return _row_differential.trace(observation, point, Rows(*example, None))
 
 
 @jax.jit  # Only for its traces, which are cached.
-def _moved(observation: Observation, point: Array, row: Rows) -> Array:
+def _row_differential(observation: Observation, point: Array, row: Rows) -> Array:
     return observation.differential(point, row)(point)
 
 
 def stacked_root(triangle: Array, root: Array) -> Array:
-    """The triangular root of the sum of two metrics, from a root of each."""
+    """Return the triangular root of the sum of two metrics, from a root of each."""
     return jnp.linalg.qr(jnp.concatenate([triangle, root]), mode="r")
 
 
@@ -335,11 +365,12 @@ class Penalty(Term):
 
     @lazy_jit
     def is_separable(self, point: Array) -> Array:
-        """Whether the Hessian is diagonal, judged at an arbitrary point near this one."""
+        """Return whether the Hessian is diagonal, as judged at an arbitrary point near this one."""
         shift, v = generic((2, point.size), point.dtype)
         point = point + 1e-3 * shift * (jnp.abs(point) + (point == 0))
         diagonal = self._curvature(point, jnp.ones_like(point))
         return jnp.allclose(self._curvature(point, v), diagonal * v, rtol=1e-5, atol=0)
 
     def _curvature(self, point: Array, v: Array) -> Array:
+        """Return the product of the Hessian with v."""
         return directional(jax.grad(self.loss), v)(point)

@@ -1,1 +1,1 @@
-"""The driver, the certificate, and the methods that find an optimum."""
+"""The solvers: one driver loop, the methods that it runs, and the test of their last point."""

@@ -1,9 +1,10 @@
-"""The choice of method for `minimize`, and the handover from mirror descent to interior points.
+"""The choice of method for `minimize`: Newton-CG, and an interior-point method where that fails.
 
-Mirror descent has cheap steps, but sees the domain through dual coordinates. It crawls where the
-potential's curvature is far from the loss's, as near a singular matrix. And a minimum on the edge
-lies at infinity there, so that it can look like no minimum at all. The interior-point method works
-on the positions themselves, and has neither weakness.
+On a constrained domain, Newton-CG runs as mirror descent. Its steps are cheap, but it sees the
+domain through dual coordinates. It is slow where the potential's curvature is far from the loss's,
+as near a singular matrix. And a minimum on the boundary lies at infinity in those coordinates, so
+it can look like no minimum at all. The interior-point method works on the primal positions, and has
+neither weakness.
 """
 
 from dataclasses import replace
@@ -31,14 +32,17 @@ from dualflat.solve.spaces.primal import InCoordinates, JointPotential, joint_po
 from dualflat.solve.status import Cause, Status, status_of
 from dualflat.staging.tracing import kernel
 
-_PATIENCE = 300
-"""The steps that each method gets at first. On generated problems either needs at most about 200,
-unless it crawls. With fewer, runs that are about to converge would be cut off."""
-_REACH = 1e4
-"""A position that has grown to so many times the start's size confirms a runaway by itself."""
+_FIRST_STEPS = 300
+"""The steps that each method gets before the other is tried. On generated problems either needs at
+most about 200, unless it is stuck. With fewer, runs that are about to converge would be cut off."""
+_RUNAWAY_GROWTH = 1e4
+"""A position that has grown to this many times the start's size has really run away. A larger value
+spends an interior-point run on more of the problems that have no minimum."""
 
 
 class Attempt(NamedTuple):
+    """One method's run on a problem."""
+
     problem: Problem
     """The problem in the space and the coordinates of the method that ran."""
     run: Run
@@ -50,30 +54,28 @@ class Attempt(NamedTuple):
 def descend(
     problem: Problem, start: Array, *, max_steps: int, progress: bool, throw: bool, iterates: bool
 ) -> Attempt:
-    """The run that decides the problem. Each run begins at the start, and obeys `max_steps`.
+    """Minimise a problem, and return the attempt whose verdict stands.
 
-    Under `jit` there is no handover, since every call would have to compile both methods.
+    Each attempt begins at the start, and obeys `max_steps`. Under `jit` only the first method runs,
+    since every call would otherwise have to compile both.
     """
-    attempt, space = (
-        partial(_attempt, progress=progress, throw=throw, iterates=iterates),
-        problem.space,
-    )
-    max_steps = check_max_steps(max_steps)
+    attempt = partial(_attempt, progress=progress, throw=throw, iterates=iterates)
+    space, max_steps = problem.space, check_max_steps(max_steps)
     is_eager = is_concrete(constant((problem, start))) and not is_tracing()
     if not (is_eager and isinstance(space, MirrorSpace) and start.size <= MAX_DENSE_DIMENSION):
         return attempt(problem, start, max_steps)
 
-    patience = min(max_steps, _PATIENCE)
-    first = attempt(problem, start, patience)
-    is_slow = first.run.cause == Cause.MAX_STEPS and patience < max_steps
+    first_steps = min(max_steps, _FIRST_STEPS)
+    first = attempt(problem, start, first_steps)
+    is_slow = first.run.cause == Cause.MAX_STEPS and first_steps < max_steps
     if not (is_slow or _is_imprecise(first, space) or _may_be_on_edge(first, space)):
         return first
 
     primal, point = JointPotential(space).space("straight", None, None)
-    second = attempt(replace(problem, space=primal), point, patience)
+    second = attempt(replace(problem, space=primal), point, first_steps)
     gap = _gap(constant(problem), second.end.position)
     second = second._replace(end=second.end._replace(gap=gap))
-    if _settles(second, first):
+    if _is_decisive(second, first):
         return second
     return attempt(problem, start, max_steps) if is_slow else first
 
@@ -81,6 +83,7 @@ def descend(
 def _attempt(
     problem: Problem, start: Array, max_steps: int, progress: bool, throw: bool, iterates: bool
 ) -> Attempt:
+    """Run the interior-point method if the problem's space is primal, and otherwise Newton-CG."""
     joint = joint_potential(problem.space)
     if joint is not None:
         problem = replace(problem, function=InCoordinates(problem.function, joint))
@@ -96,33 +99,33 @@ def _attempt(
 
 
 def _is_imprecise(first: Attempt, space: MirrorSpace) -> bool:
-    """Whether rounding ended mirror descent early, with no duality gap to say how early."""
+    """Return whether rounding ended mirror descent early, with no duality gap to say how early."""
     has_matrices = any(potential.domain.ndim == 2 for potential in space.potentials)
     is_suspect = has_matrices and first.run.cause == Cause.NONE and first.end.gap == float("inf")
-    is_blurred = is_suspect and _is_blurred(constant(first.problem), first.run.state.last.point)
-    return bool(is_blurred or first.run.cause == Cause.ROUNDING)
+    loses_digits = is_suspect and _loses_digits(constant(first.problem), first.run.state.last.point)
+    return bool(loses_digits or first.run.cause == Cause.ROUNDING)
 
 
 @kernel
-def _is_blurred(problem: Problem, point: Array) -> Array:
-    """Whether the mirror map loses half the digits, as the inverse of a nearly singular matrix."""
+def _loses_digits(problem: Problem, point: Array) -> Array:
+    """Return whether the mirror map loses half the digits, as near a singular matrix."""
     nudged = point * (1 + 2 * epsilon(point) * generic(point.shape, point.dtype))
     x, other = jax.lax.map(problem.space.position, jnp.stack([point, nudged]))
     return abs(other - x).max() > rounding_tolerance(x) * abs(x).max()
 
 
 def _may_be_on_edge(first: Attempt, space: MirrorSpace) -> bool:
-    """Whether mirror descent found no minimum, though only its dual point has run off."""
+    """Return whether mirror descent found no minimum, though only its dual point has run away."""
     has_edge = any(potential.domain is not VECTOR for potential in space.potentials)
     reached, start = (
         np.abs(np.asarray(a)).max() for a in (first.end.position, constant(space.inside))
     )
-    is_near = reached <= _REACH * start
+    is_near = reached <= _RUNAWAY_GROWTH * start
     return bool(has_edge and is_near and status_of(first.run.cause) == Status.NO_OPTIMUM)
 
 
-def _settles(second: Attempt, first: Attempt) -> bool:
-    """Whether the interior-point run has a verdict that mirror descent's does not refute."""
+def _is_decisive(second: Attempt, first: Attempt) -> bool:
+    """Return whether the interior-point run has a verdict that mirror descent's does not refute."""
     (state, cause, *_), gap, tolerance = second.run, second.end.gap, second.problem.tolerance
     if cause != Cause.NONE:
         is_endless = status_of(cause) == Status.NO_OPTIMUM and gap == float("inf")
@@ -133,5 +136,6 @@ def _settles(second: Attempt, first: Attempt) -> bool:
 
 @kernel
 def _gap(problem: Problem, position: Array) -> Array:
+    """Return the duality gap at a position."""
     space: Any = problem.space
     return space.gap(position, jax.grad(problem.function)(position))

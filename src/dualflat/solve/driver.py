@@ -1,8 +1,8 @@
-"""The one loop that runs every method: step until the steps end, certify, and go on if told to.
+"""The one loop that runs every solver: take steps, test the last point, and resume if it fails.
 
-It is written once for NumPy and JAX. With a NumPy start it runs in Python, and only a method's
-kernels are traced. With a JAX start, as under `jit` or `vmap`, it is one traced loop, and only
-the runs that need a method's fallback go back to Python.
+It is written once for NumPy and JAX. With a NumPy start it runs in Python, and only the functions
+that read the user's model are traced. With a JAX start, as under `jit` or `vmap`, it is one traced
+loop, and only the runs that need a method's fallback go back to Python.
 """
 
 import time
@@ -33,7 +33,8 @@ class Step(NamedTuple):
     cause: Array
     """`RUNNING`, `STOPPED` or a `Cause`."""
     findings: Any = None
-    """What a step passes on to `certify`, and that to the caller. It is not carried further."""
+    """By-products, such as a factorised metric, that `step` hands to `certify`, or `certify` to the
+    caller of `solve`. They are not carried from step to step."""
 
 
 class Method(PlainModule):
@@ -41,18 +42,25 @@ class Method(PlainModule):
 
     @abstractmethod
     def init(self, start: Array) -> Any:
-        """The state before the first step. Its arrays come from the same library as `start`."""
+        """Return the state before the first step, in the same array library as `start`."""
 
     @abstractmethod
     def step(self, state: Any, is_running: Array) -> Step:
-        """One step. Under `vmap` a finished run is stepped too, and the new state is dropped."""
+        """Take one step. Under `vmap` a finished run is stepped too, and that step is dropped."""
 
     def certify(self, last: Step) -> Step:
-        """The verdict on where the steps have ended, or a running state if there is a way down."""
+        """Judge the point where the steps have ended, or return a `RUNNING` state to resume from.
+
+        The default has no test, so it reports a run that has merely `STOPPED` as stalled.
+        """
         is_unproven = last.cause == STOPPED
         return last._replace(
             cause=select(is_unproven, code(Cause.ROUNDING, last.cause), last.cause)
         )
+
+    def parameters_in(self, state: Any) -> Array:
+        """Return the user's flat parameters at a state."""
+        return state.point
 
     @property
     def fallback(self) -> "Method | None":
@@ -66,11 +74,13 @@ class Method(PlainModule):
 
 
 class Run(NamedTuple):
+    """A method's state, with why it ended and how many steps it took."""
+
     state: Any
     cause: Array
     steps: Array
     history: Any
-    """The loss after each step, then NaN."""
+    """The loss after each step, padded with NaN. Its length is the limit on the steps."""
 
 
 def solve(
@@ -82,9 +92,18 @@ def solve(
     throw: bool = False,
     observe: Callable[[Any], None] | None = None,
 ) -> tuple[Run, Any]:
-    """The finished run, and what its certificate found. After Ctrl-C that is `None`.
+    """Run a method from a start until it converges, fails or reaches the step limit.
 
-    `observe` is called with the state after each step.
+    Args:
+        method: The problem and its solver.
+        start: The flat starting point.
+        max_steps: The limit on the steps.
+        progress: Whether to show a progress bar once the steps have taken a few seconds.
+        throw: Whether the caller will raise failures, which is refused under `jit` and `vmap`.
+        observe: A function that is called with the state after each step.
+
+    Returns:
+        The finished run, and the `findings` of its last `certify`. After Ctrl-C those are `None`.
     """
     max_steps = check_max_steps(max_steps)
     start = start_for(method, start, throw)
@@ -98,7 +117,7 @@ def solve(
     times, quickest = [time.perf_counter()], np.inf
 
     def report(run: Run) -> None:
-        # The quickest step holds no tracing or compiling, which alone deserve no bar.
+        # Tracing and compiling should not bring up the bar, so the quickest step stands for all.
         nonlocal quickest
         times[:] = times[-1], time.perf_counter()
         quickest = min(quickest, times[1] - times[0])
@@ -127,13 +146,14 @@ def check_observable(is_asked: bool) -> None:
 
 
 def check_max_steps(max_steps: object) -> int:
+    """Return the limit on the steps, if it is a count whose history fits in memory."""
     max_steps = check_count(max_steps, "max_steps")
     check_size(max_steps, 1, "The history of losses", "Lower `max_steps`.")
     return max_steps
 
 
 def start_for(problem: PyTree, start: Any, throw: bool) -> Any:
-    """The start as a NumPy array if the solve can be driven from Python, and otherwise JAX's."""
+    """Return the start as a NumPy array if the problem is concrete, and otherwise as JAX's."""
     start = jax.device_put(start)  # Under `jit`, even this gives a traced array.
     if is_concrete((problem, start)):
         return np.asarray(start)
@@ -146,13 +166,13 @@ def start_for(problem: PyTree, start: Any, throw: bool) -> Any:
 
 
 def _ignore(_run: Run) -> None:
-    """The report of a run that nobody watches."""
+    """Report nothing."""
 
 
 def run_method(
     method: Method, start: Array, max_steps: int, report: Callable[[Run], None] = _ignore
 ) -> tuple[Run, Any]:
-    """`solve` for a run inside another solver: it checks nothing, and lets Ctrl-C through."""
+    """Run a method inside another solver. This checks no input, and lets Ctrl-C through."""
     xp = namespace(start)
     history = xp.full(max_steps, xp.nan, start.dtype)
     return _drive(
@@ -164,6 +184,8 @@ _compiled = lazy_jit(run_method)
 
 
 def _drive(method: Method, run: Run, report: Callable[[Run], None]) -> tuple[Run, Any]:
+    """Alternate steps and tests until the run ends. If it ends undecided, run the fallback."""
+
     def step(run: Run) -> tuple[Run, Any]:
         state, cause, findings = method.step(run.state, _is_running(run))
         stepped = _limited(Run(state, cause, run.steps + 1, run.history))
@@ -181,12 +203,14 @@ def _drive(method: Method, run: Run, report: Callable[[Run], None]) -> tuple[Run
     run, findings = repeat(step_and_certify, run, _is_running)
     if (fallback := method.fallback) is None:
         return run, findings
-    is_open = run.cause == STOPPED
-    reopened = _limited(run._replace(cause=select(is_open, code(RUNNING, is_open), run.cause)))
-    is_doubtful, unfinished = _is_running(reopened), (reopened, findings)
+    is_undecided = run.cause == STOPPED
+    reopened = _limited(
+        run._replace(cause=select(is_undecided, code(RUNNING, is_undecided), run.cause))
+    )
+    needs_fallback, unfinished = _is_running(reopened), (reopened, findings)
     if is_concrete(run) or not method.seldom_falls_back:
-        return when(is_doubtful, lambda: _drive(fallback, reopened, report), unfinished)
-    return seldom(is_doubtful, _drive, (fallback, reopened, _ignore), unfinished)
+        return when(needs_fallback, lambda: _drive(fallback, reopened, report), unfinished)
+    return seldom(needs_fallback, _drive, (fallback, reopened, _ignore), unfinished)
 
 
 def _is_running(run: Run) -> Array:
@@ -194,5 +218,6 @@ def _is_running(run: Run) -> Array:
 
 
 def _limited(run: Run) -> Run:
+    """Return the run, ended with `MAX_STEPS` if it is running and has no steps left."""
     is_spent = _is_running(run) & (run.steps >= len(run.history))
     return run._replace(cause=select(is_spent, code(Cause.MAX_STEPS, is_spent), run.cause))

@@ -21,9 +21,14 @@ def as_root(
     equation: Callable[..., Array],
     inverse: Callable[..., Array],
 ) -> Array:
-    """A `point` at which `equation(problem, point)` is 0, with the derivatives that keep it so.
+    """Return `point`, a root of `equation(problem, point)`, with its derivatives in `problem`.
 
-    `inverse(problem, point, hint)` is that of the equation's Jacobian, or NaN.
+    Args:
+        problem: The arrays on which the equation depends.
+        point: The root, which a solver has already found.
+        hint: An array for `inverse`, such as a preconditioner. It is not differentiated.
+        equation: The function whose value is 0 at the root.
+        inverse: `inverse(problem, point, hint)` is the inverse of the equation's Jacobian, or NaN.
     """
     return point
 
@@ -34,20 +39,20 @@ def _as_root_jvp(
 ) -> tuple[Array, Array]:
     problem, _, hint = primals
     point = as_root(*primals, equation=equation, inverse=inverse)
-    push = eqx.filter_jvp(lambda problem: equation(problem, point), (problem,), (tangents[0],))[1]
-    if push is None:
+    change = eqx.filter_jvp(lambda problem: equation(problem, point), (problem,), (tangents[0],))[1]
+    if change is None:
         return point, jnp.zeros_like(point)
-    return point, -matmul(inverse(problem, point, hint), push)
+    return point, -matmul(inverse(problem, point, hint), change)
 
 
 def following(value: Array, formula: Array) -> Array:
-    """The value, with the derivatives of a formula for it."""
+    """Return `value` unchanged, but with the derivatives of `formula`, which computes the same."""
     return value + jnp.where(jnp.isfinite(formula), formula - jax.lax.stop_gradient(formula), 0)
 
 
 @jax.custom_jvp
 def with_unknown_slope(value: Array, point: Array) -> Array:
-    """A value that depends on the problem in a way that was not followed. Its derivative is NaN."""
+    """Return `value`, whose dependence on `point` is not tracked, with NaN as its derivative."""
     return value
 
 
@@ -60,7 +65,7 @@ with_unknown_slope.defjvp(
 
 
 def constant(tree: PyTree) -> PyTree:
-    """`stop_gradient`, which leaves concrete values as they are."""
+    """Apply `stop_gradient` to the traced leaves, and leave the concrete ones as they are."""
     return jax.tree.map(
         lambda a: jax.lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a, tree
     )

@@ -1,4 +1,9 @@
-"""What a solver needs of a loss, and the commonest kind: a sum of terms."""
+"""What a solver needs of a loss, and the commonest kind of loss: a sum of terms.
+
+Points are flat vectors of parameters. The metric is a positive semidefinite stand-in for the
+Hessian, such as the Fisher information. A frame is a matrix whose columns are directions, often
+orthonormal in the metric.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dualflat.data.rows import row_kernel
@@ -19,21 +25,23 @@ from dualflat.numerics.linalg import inverse_cholesky, matmul, namespace
 from dualflat.numerics.matrices import symmetric
 
 Form = Literal["matrix", "root", "rows"]
-"""How a metric is wanted: squared, as any root, or as a root with a row for each sample."""
+"""The form of a metric G: the "matrix" itself, any "root" A with G = AᵀA, or the root that has
+"rows" for the samples, as a Jacobian does."""
 
 
 class Expansion(NamedTuple):
-    """A loss to second order, as its metric sees it."""
+    """A loss to second order at a point, with the metric in place of the Hessian."""
 
     loss: Array
     gradient: Array
     metric: Metric
     magnitude: Array
-    """The size of the numbers that were added to give the loss."""
+    """The sum of the absolute values of the loss's terms, which sets its rounding error."""
     unit: Any = None
-    """The length, in the metric, of one standard error. The first term sets it."""
-    is_exact: Any = False
-    """Whether the loss is, to rounding, as low as any can be."""
+    """The length of one standard error in the metric: 1 for a likelihood, and the root mean square
+    residual in least squares. In a sum, the first term sets it."""
+    is_exact: Any = np.False_
+    """Whether the loss is at its lower bound to rounding, as when no residual is left."""
 
 
 class Term(PlainModule):
@@ -41,29 +49,31 @@ class Term(PlainModule):
 
     @abstractmethod
     def loss(self, point: Array) -> Array:
-        """NaN or +∞ outside its domain."""
+        """Return the term's value, which is NaN or +∞ outside its domain."""
 
     @abstractmethod
-    def expand(self, point: Array, form: Form) -> Expansion: ...
+    def expand(self, point: Array, form: Form) -> Expansion:
+        """Return the term to second order, with its metric in the given form."""
 
     def connection(self, point: Array, v: Array) -> Array:
-        """Γ(v, v), with its index lowered."""
+        """Return the Christoffel symbols Γ(v, v), for the geodesic acceleration −G⁻¹Γ."""
         return jnp.zeros_like(v)
 
     def sharpness(self, point: Array, offset: Array) -> Array:
-        """How far rounding moves any prediction, in units of its spread, as two numbers.
+        """Return two measures of how far rounding moves a prediction, in units of its spread.
 
-        The first is for an `offset` of the parameters' last digits. It leaves out a known spread,
-        which cannot collapse. The second is for the last digits of the prediction itself.
+        The first is the largest move when the parameters change by `offset`, their last digits. It
+        leaves out a known spread, which cannot collapse. The second is the largest move when the
+        prediction's own last digits change.
         """
         return jnp.zeros(2, point.dtype)
 
     def sensitivity(self, point: Array) -> Array:
-        """The most that the rounding of one prediction changes the loss."""
+        """Return the largest change of the loss that the rounding of one prediction can cause."""
         return jnp.zeros((), point.dtype)
 
     def total(self, function: Callable[[Callable[[Array], Array]], Array]) -> Array:
-        """A linear function of the loss, which a term may take in parts."""
+        """Apply a linear operator such as `jax.grad` to the loss. A term may do it in chunks."""
         return function(self.loss)
 
 
@@ -76,49 +86,54 @@ class Objective(ABC):
 
     dtype: Any
     corrections: Any = 0
-    """How often a step may call `excess`. That pays if the metric costs far more."""
+    """How often a step may call `excess` to follow its geodesic more closely. That pays if the
+    metric costs far more than the loss."""
 
     @abstractmethod
     def loss(self, point: Any) -> Any:
-        """The loss, which is NaN or +∞ outside its domain."""
+        """Return the loss, which is NaN or +∞ outside its domain."""
 
     @abstractmethod
     def gradient(self, point: Any) -> Any: ...
 
     @abstractmethod
     def expand(self, point: Any, *, robust: bool) -> Expansion:
-        """The loss to second order. A robust metric is never formed by squaring."""
+        """Return the loss to second order. If `robust`, the metric is kept as a square root."""
 
     @abstractmethod
     def hessian(self, point: Any, frame: Any) -> Any:
-        """frameᵀ H frame, for the loss's own Hessian H."""
+        """Return frameᵀ H frame, for the loss's Hessian H."""
 
     def slope(self, point: Any, v: Any) -> Any:
-        """The derivative of the loss along v."""
+        """Return the derivative of the loss along v."""
         return matmul(self.gradient(point), v)
 
     def connection(self, point: Any, v: Any) -> Any:
-        """Γ(v, v), with its index lowered."""
+        """Return the Christoffel symbols Γ(v, v) as a covector. By default steps are straight."""
         return 0 * v
 
     def sharpness(self, point: Any, offset: Any) -> Any:
-        """See `Term.sharpness`."""
+        """Return how far rounding moves a prediction, in units of its spread (`Term.sharpness`)."""
         return namespace(point).zeros(2, point.dtype)
 
     def sensitivity(self, point: Any) -> Any:
-        """The most that the rounding of one prediction changes the loss."""
+        """Return the largest change of the loss that the rounding of one prediction can cause."""
         return namespace(point).zeros((), point.dtype)
 
+    def parameters_at(self, point: Any) -> Any:
+        """Return the user's flat parameters at a point in this objective's coordinates."""
+        return point
+
     def straightened(self, point: Any, displacement: Any) -> Any:
-        """The step that is as long at first, and is straight in the user's own parameters."""
+        """Return the step that starts as `displacement` and is straight in the user's terms."""
         return displacement
 
-    def way_off_bounds(self, point: Any, noise: Any, *, robust: bool) -> Any:
-        """A step away from a bound that lowers the loss by more than the noise, or zeros."""
+    def step_off_bounds(self, point: Any, noise: Any, *, robust: bool) -> Any:
+        """Return a step away from a bound that lowers the loss by more than `noise`, or zeros."""
         return 0 * point
 
     def newton_solver(self, point: Array, units: Array, shift: Array) -> Solve:
-        """v ↦ (U H U + diag(shift))⁻¹ v, for the loss's Hessian H and U = diag(units).
+        """Return v ↦ (U H U + diag(shift))⁻¹ v, for the loss's Hessian H and U = diag(units).
 
         The solutions are NaN unless that matrix is positive definite.
         """
@@ -127,18 +142,18 @@ class Objective(ABC):
         return lambda v: matmul(frame, matmul(v, frame))
 
     def excess(self, point: Any, expansion: Expansion, displacement: Any) -> Any:
-        """½ Γ(displacement, displacement), with all the higher orders."""
+        """Return the nonlinear part of a displacement d: ½ Γ(d, d) and all higher orders."""
         raise NotImplementedError
 
 
 class Sum(PlainModule, Objective):
-    """A sum of terms. Its methods are kernels: the only parts of a solve that are traced."""
+    """A sum of terms. Its methods are the only parts of a solve that are traced and compiled."""
 
     terms: tuple[Any, ...]
     dtype: jnp.dtype = eqx.field(static=True)
 
     def form(self, *, robust: bool) -> Form:
-        """The form in which the terms give their metrics."""
+        """Return the form in which the terms give their metrics."""
         return "root" if robust else "matrix"
 
     @row_kernel
@@ -188,7 +203,7 @@ class Sum(PlainModule, Objective):
 
 
 def _plus(data: Metric, penalty: Metric) -> Metric:
-    """The sum in the form of the first. A penalty's Hessian may be indefinite."""
+    """Add a penalty's Hessian, which may be indefinite, to the data's metric, keeping its form."""
     if isinstance(data, DenseMetric):
         return DenseMetric(data.matrix + penalty.dense())
     assert isinstance(data, RootMetric)

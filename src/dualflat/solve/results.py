@@ -1,4 +1,4 @@
-"""What every solver returns, and the error that it raises in its place."""
+"""The base class of every solver's result, and the errors that a failed solve raises."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -30,13 +30,14 @@ class Outcome(eqx.Module):
     """What every solver returns. It is a pytree: under `vmap`, each array gains a leading axis."""
 
     params: PyTree
-    """What was found. Unless it is a distribution, it has the shape of the start."""
+    """The solution. Unless it is a distribution, it has the shape of the start."""
     loss: Array
-    """What was minimised, at `params`."""
+    """The value of the minimised function at `params`."""
     cause: Any
     """Why the solver ended: a `Cause`, or an integer array of them under `jit` and `vmap`."""
     steps: Any
-    """For a fit, evaluations of the metric (for least squares, of the Jacobian)."""
+    """The number of steps. In a fit, each evaluates the metric (in least squares, the Jacobian)
+    once."""
     history: Any
     """The loss at each step. Under `jit` and `vmap` it is padded to `max_steps` with NaN."""
     iterates: PyTree = eqx.field(default=None, kw_only=True)
@@ -57,7 +58,7 @@ class Outcome(eqx.Module):
 
     @abstractmethod
     def summary(self) -> Text:
-        """The result, for people to read."""
+        """Return the result as text, for people to read."""
 
     def __repr__(self) -> str:
         return str(self._shown())
@@ -66,6 +67,7 @@ class Outcome(eqx.Module):
         return self._shown()._repr_html_()
 
     def _shown(self) -> Text:
+        """Return the summary, a count for a batch of results, or else the bare fields."""
         fields = {name: getattr(self, name, None) for name in ("params", "cause", "steps")}
         # Tracers, and whatever else `jax.tree.map` has put in the leaves, have no summary.
         with suppress(Exception):
@@ -97,19 +99,19 @@ def shared_fields(run: Run) -> dict[str, Any]:
 
 
 def stacked_path(points: list[Any], shaped: Callable[[Any], PyTree]) -> PyTree:
-    """Return flat points in the user's shape with a first axis, less those of refused steps."""
+    """Stack flat iterates in the user's shape, without the repeats that rejected steps leave."""
     rows = np.stack(points)
     has_moved = np.r_[True, (rows[1:] != rows[:-1]).any(1)]
     return jax.tree.map(lambda *leaves: to_jax(np.stack(leaves)), *map(shaped, rows[has_moved]))
 
 
 def has_failed(result: Outcome) -> bool:
-    """Whether there is a failure to put into words, as there cannot be under `jit`."""
+    """Return whether the result is a failure that needs a message. A traced one never is."""
     return is_concrete(result) and not result.converged
 
 
 def deliver(result: R, throw: bool) -> R:
-    """Give a concrete result plain Python counts, and raise its failure if asked to."""
+    """Finish a concrete result: trim its history, make its counts plain, and raise if `throw`."""
     if not is_concrete(result):
         return result
     cause, steps = Cause(int(result.cause)), int(result.steps)
@@ -128,6 +130,7 @@ def deliver(result: R, throw: bool) -> R:
 
 
 def _cut_short(cause: Cause, steps: int) -> str:
+    """Return the opening of the message for a run that was interrupted or ran out of steps."""
     return {
         Cause.INTERRUPTED: f"Interrupted after {steps} steps. The best point is in `result`. ",
         Cause.MAX_STEPS: f"The limit of {steps} steps was reached without convergence. Raise "

@@ -10,7 +10,13 @@ from dualflat.numerics.linalg import namespace
 
 
 class Status(IntEnum):
-    """How a solver ended. Under `jit` or `vmap` it is an integer array, which compares the same."""
+    """How a solver ended. Under `jit` or `vmap` it is an integer array, which compares the same.
+
+    Examples:
+        >>> result = dfl.least_squares(lambda p: jnp.exp(p) + 1, 0.0, throw=False)
+        >>> result.status == dfl.Status.NO_OPTIMUM
+        True
+    """
 
     CONVERGED = 0
     """The point passed the tests for a local optimum."""
@@ -29,7 +35,13 @@ class Status(IntEnum):
 
 
 class Cause(IntEnum):
-    """Why a solver ended as it did. The tens are the `Status`."""
+    """Why a solver ended, in more detail than its `Status`, which is `cause // 10`.
+
+    Examples:
+        >>> result = dfl.least_squares(lambda p: jnp.exp(p) + 1, 0.0, throw=False)
+        >>> result.cause.name, result.status.name
+        ('RUNAWAY', 'NO_OPTIMUM')
+    """
 
     NONE = 0
     """The solver converged."""
@@ -46,7 +58,8 @@ class Cause(IntEnum):
     NOISE = 24
     """Monte Carlo noise is larger than what a step can gain."""
     INTEGRATION = 25
-    """The random effects have no mode, or no rule at hand integrates them accurately."""
+    """The random effects have no mode, or no available quadrature rule integrates them
+    accurately."""
     RUNAWAY = 30
     """The loss keeps falling as parameters go to infinity."""
     BOUNDARY = 31
@@ -64,15 +77,15 @@ class Cause(IntEnum):
 RUNNING = -1
 """The code that stands in for a cause while there are steps to take."""
 STOPPED = -2
-"""The code that stands in for a cause once the steps have ended, at a point that has yet to be
-certified.
-"""
+"""The code that stands in for a cause once the steps have ended, until their last point is
+judged."""
 
 
 def status_of(cause: Any) -> Any:
+    """Return the `Status` of a `Cause`, or the integer codes of an array of causes."""
     return Status(cause // 10) if isinstance(cause, Cause) else cause // 10
 
 
 def code(cause: ArrayLike, like: ArrayLike) -> Array:
-    """A cause as an array of the same library as `like`."""
+    """Return a cause as an int32 array of the same library as `like`."""
     return namespace(like).asarray(cause, "int32")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
+from dualflat.numerics.threads import serial_numpy
 from tests.generated.estimates import assert_errors, check_path, judge_estimate
 from tests.generated.regressions import draw_regression
 
@@ -23,14 +24,16 @@ _TOLERANCE = 2e-3
 """In standard errors for an estimate, and relative for an error."""
 
 
+@serial_numpy()  # The threads of BLAS gain nothing on these small systems, and spin after each.
 def draw(case):
     """The problem, the way in which `fit` is called, and the options that change no answer."""
     is_float32 = case.flag("float32", 0.06)
     problem = draw_regression(case, _SIZES, is_float32=is_float32)
     route = case.pick("route", _ROUTES, [99.1, 0.6, 0.15, 0.15])
     rows, options = len(problem.y), problem.options
-    # The metric of a rule of the user's is a quadrature for each row, so it is kept to few rows.
-    if len(problem.start) < rows < 300 and "reduce_bias" not in options and case.aside("loss", 0.1):
+    # The metric of a user's loss is a quadrature for each row, so more rows make that option rarer.
+    may_have_loss = len(problem.start) < rows < 300 and "reduce_bias" not in options
+    if may_have_loss and case.aside("loss", min(0.3, 3.5 / rows)):
         problem = replace(problem, options=options | {"loss": _log_score})
     settings = {"dtype": jnp.float32} if is_float32 else {}
     if case.aside("straight", 0.1):

@@ -1,1 +1,1 @@
-"""The questions that follow a fit: intervals, tests, residuals, predictions and resampling."""
+"""Inference after a fit: intervals, tests, residuals, predictions and the bootstrap."""

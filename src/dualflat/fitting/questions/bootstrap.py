@@ -17,7 +17,7 @@ from dualflat.data.rows import Table
 from dualflat.distributions import Distribution
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.errors import DomainError, check_count
-from dualflat.solve.driver import PROGRESS_DELAY
+from dualflat.numerics.text import PROGRESS_DELAY
 from dualflat.staging.tracing import Staged
 
 
@@ -36,16 +36,19 @@ class Refitting(NamedTuple):
 def bootstrap(
     refitting: Refitting, conditional: Any, like: PyTree, key: Array, count: int
 ) -> PyTree:
-    """Return the estimates, shaped as `like` with a first axis. A fit that fails gives NaN."""
+    """Return `count` estimates, shaped as `like` with a first axis. A fit that fails gives NaN.
+
+    `conditional` draws the random effects of a mixed model, and is `None` for any other.
+    """
     rows, count = refitting.rows, check_count(count, "count")
     _check_drawable(rows)
     estimates, failures = [], []
     keys = jax.random.split(key, (count, 2))
-    for of_effects, of_responses in tqdm(
+    for effects_key, responses_key in tqdm(
         keys, unit=" fits", delay=PROGRESS_DELAY, leave=False, disable=not refitting.progress
     ):
-        point = refitting.point if conditional is None else conditional.redrawn(of_effects)
-        y = _responses(rows.observation.model, point, rows.table, of_responses)
+        point = refitting.point if conditional is None else conditional.redrawn(effects_key)
+        y = _responses(rows.observation.model, point, rows.table, responses_key)
         try:
             result = refitting.refit(replace(rows, table=replace(rows.table, y=y)))
             reason = "" if result.converged else result.status.name
@@ -65,6 +68,7 @@ def bootstrap(
 
 
 def _check_drawable(rows: Any) -> None:
+    """Refuse a fit for whose rows new responses cannot be drawn."""
     table = rows.table
     if not isinstance(rows.observation.model.output_shapes, Distribution):
         raise TypeError("A bootstrap draws responses, so it needs one of dualflat's distributions.")
@@ -79,5 +83,6 @@ def _check_drawable(rows: Any) -> None:
 
 @lazy_jit
 def _responses(model: Staged, point: Array, table: Table, key: Array) -> Array:
+    """Draw a response for each row of the table, from the model at `point`."""
     p = jax.vmap(model, (None, 0), axis_size=len(table))(point, table.whole().x)
     return jnp.reshape(p.sample(key), table.y.shape).astype(table.y.dtype)

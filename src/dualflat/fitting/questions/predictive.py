@@ -1,13 +1,14 @@
-"""The distribution of new responses, with the uncertainty of the estimates and effects in it.
+"""The predictive distribution of new responses, with the uncertainty of the estimates in it.
 
 The model is evaluated at draws of the parameters and of any new random effects. For each row, the
 variance v of those predictions changes with the variance parameters, which gives it Satterthwaite's
 degrees of freedom. A normal response that is linear in the draws then has Student's t distribution.
-Any other gets the mixture of its draws, spread to the variance that a t distribution would have.
+Any other gets the mixture over the draws, widened to the variance that a t distribution would have.
 """
 
 from collections.abc import Callable
-from itertools import chain, compress
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,28 +24,32 @@ from dualflat.distributions import Distribution, IntervalCensored, Mixture, Norm
 from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.effects import new_shapes, with_new_groups
 from dualflat.fitting.prediction import Predictor
+from dualflat.fitting.questions.estimability import check_estimable
 from dualflat.fitting.small_sample import OneScale, Reference
-from dualflat.fitting.summary import listing
 from dualflat.numerics.errors import DomainError, check_count, check_size
-from dualflat.numerics.linalg import generic, or_one
 from dualflat.numerics.tolerances import acceptance_tolerance
 from dualflat.staging.tracing import Staged
 
 _STEP = 1e-2
-"""The step of a difference, in standard errors. A large fit's probes would blur a finer one."""
-_RUNG = 1.03
-"""A row's spread is rounded to a power of this. Each power costs one evaluation of all rows."""
+"""The step of a finite difference, in standard errors. A larger one sees curvature. A smaller one
+is blurred by the Monte Carlo error in a large mixed model."""
+_SPREAD_RATIO = 1.03
+"""The factor that widens a row's draws is rounded to a power of this, so it errs by at most 1.5%.
+Each power that occurs costs one evaluation of all rows."""
 _MAX_INVALID = 0.5
 """The largest share of a row's draws that may lie outside the model's domain, and be left out."""
 _MAX_HALVINGS = 30
+"""How often one side of an axis may have its variance halved. It is then 3e-5 of its first
+length."""
 
 
-class _Source(NamedTuple):
-    """The draws of the flat parameters at one value of the variance parameters."""
+class _Draws(NamedTuple):
+    """Draws of the flat parameters, at one value of the variance parameters."""
 
     point: np.ndarray
     deviations: np.ndarray
-    """The draws of the coefficients and the known effects less their mean, as rows."""
+    """The draws of the coefficients and of the known random effects, as rows, less their mean
+    `point`."""
     step: float = 0.0
     """The step in the variance parameters that leads here from the estimate."""
 
@@ -58,7 +63,7 @@ def predictive(
     new: dict[str, int],
     count: int,
 ) -> Distribution:
-    """Return what `Result.predictive` describes, for a result that has converged."""
+    """Return the distribution of a new response for each row of `x`, from `count` draws."""
     half = max(-(-check_count(count, "draws") // 2), 2)
     optimum, conditional = result.kept.optimum, result.kept.conditional
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
@@ -74,80 +79,57 @@ def predictive(
             "an `IntervalCensored`, return the distribution inside it."
         )
 
-    draw = _plain_draws if conditional is None else _mixed_draws
-    fresh = sum(int(np.prod(shape)) for shape in shapes.values())
-    sources, dispersions, noise = draw(result, lambda size: _normals(rng, half, size), fresh)
-    extend = _extension(result, new, sources[0].point, noise[0])
+    normals = partial(_normals, rng, half)
+    if conditional is None:
+        draws, dispersions, noise = _plain_draws(result, normals)
+    else:
+        new_count = sum(int(np.prod(shape)) for shape in shapes.values())
+        draws, dispersions, noise = _mixed_draws(result, normals, new_count)
+    extend = _extension(result, new, draws[0].point, noise[0])
 
-    def at(source: _Source, spread: float, offsets: Any = 0) -> tuple[Any, np.ndarray]:
+    def at(source: _Draws, spread: float, offsets: Any = 0) -> tuple[Any, np.ndarray]:
+        """Return the rows' distributions at draws scaled by `spread`, and which are invalid."""
         points = source.point + spread * source.deviations + offsets
         if conditional is None and optimum.limits is not None:
             points = np.clip(points, optimum.limits.lower, optimum.limits.upper)
         return predictor.at_each(_each(extend, points.astype(source.point.dtype), spread * noise))
 
-    _check_determined(result, lambda offset: at(sources[0], 0, offset)[0], sources[0], dispersions)
+    point, deviations = draws[0].point, draws[0].deviations + dispersions
+    check_estimable(result, lambda offset: at(draws[0], 0, offset)[0], point, deviations)
 
-    def variance(source: _Source) -> np.ndarray:
-        """Return each row's v to first order in the draws, with a normal response's own in it."""
+    def variance(source: _Draws) -> np.ndarray:
+        """Return each row's v to first order in the draws, plus a normal response's variance."""
         p = at(source, _STEP)[0]
-        own = np.asarray(p.scale).mean(0) ** 2 if isinstance(p, Normal) else 0
+        residual = np.asarray(p.scale).mean(0) ** 2 if isinstance(p, Normal) else 0
         means = np.asarray(p.rough().mean)
-        total = np.mean(((means[:half] - means[half:]) / (2 * _STEP)) ** 2, 0) + own
+        total = np.mean(((means[:half] - means[half:]) / (2 * _STEP)) ** 2, 0) + residual
         return total if isinstance(p, Normal) else total.reshape(len(total), -1).sum(1)
 
+    # Each row's degrees of freedom come from the slopes of log v in the variance parameters.
     rows = centre.batch_shape[:1]
     reference, total = Reference(np.full(rows, np.inf), np.ones(rows)), np.zeros(rows)
     if (small_sample := result.small_sample) is not None:
-        total = variance(sources[0])
+        total = variance(draws[0])
         if isinstance(small_sample, OneScale):
             slopes = np.full((total.size, 1), small_sample.slope)
         else:
-            changes = [(variance(own) / total - 1) / own.step for own in sources[1:]]
+            changes = [(variance(moved) / total - 1) / moved.step for moved in draws[1:]]
             slopes = np.reshape(changes, (-1, total.size)).T
-        own = small_sample.reference(np.nan_to_num(slopes, posinf=0))
-        reference = Reference(*(np.reshape(a, total.shape) for a in own))
+        flat = small_sample.reference(np.nan_to_num(slopes, posinf=0))
+        reference = Reference(*(np.reshape(a, total.shape) for a in flat))
 
     is_student = isinstance(centre, Normal) and np.isfinite(reference.degrees_of_freedom).all()
-    if is_student and _is_linear(at(sources[0], 1)[0], centre, total):
+    if is_student and _is_linear(at(draws[0], 1)[0], centre, total):
         fields = reference.degrees_of_freedom, centre.loc, reference.inflation * np.sqrt(total)
         return StudentT(*(np.asarray(a, centre.dtype) for a in fields))
-    return _mixture(lambda spread: at(sources[0], spread, dispersions), reference)
-
-
-def _check_determined(
-    result: Any, at: Callable[[np.ndarray], Any], source: _Source, dispersions: Any
-) -> None:
-    """Refuse a row whose error is not known, since it reads a parameter that the data do not
-    identify, or only parameters on their bounds. `at` gives the distributions at offsets."""
-    point, conditional = source.point, result.kept.conditional
-    is_read = ~np.asarray(conditional is not None and conditional.found.joint.structure.is_variance)
-    is_identified, padding = np.asarray(result.is_identified), (0, result.owned)
-    sides = np.pad(result.optional.get("sides", 0 * is_identified), padding) * is_read
-    is_lost = np.pad(~is_identified, padding) & is_read
-    nudge = _STEP * or_one(abs(point)) * abs(generic(point.shape, point.dtype))
-    if not (is_lost.any() or sides.any()):
-        return
-    offsets = np.zeros_like(source.deviations)
-    offsets[1], offsets[2] = is_lost * nudge, -sides * nudge
-    offsets[3:] = (source.deviations + dispersions)[3:]
-    leaves = [np.asarray(a).reshape(*a.shape[:2], -1) for a in jax.tree.leaves(at(offsets))]
-    has_moved = np.any([(a != a[0]).any(2) for a in leaves], 0)
-    for row in np.flatnonzero(has_moved[1])[:1]:
-        raise DomainError(
-            f"The prediction for row {row} reads parameters that the data do not identify: "
-            f"{listing([*compress(result.names, is_lost)])}. Drop or fix the dependent ones."
-        )
-    for row in np.flatnonzero(has_moved[2] & ~has_moved[3:].any(0))[:1]:
-        raise DomainError(
-            f"The prediction for row {row} rests on parameters that lie on their bounds, and have "
-            'no standard error. `interval(method="profile")` shows how far from those they may be.'
-        )
+    return _mixture(lambda spread: at(draws[0], spread, dispersions), reference)
 
 
 def _normals(rng: np.random.Generator, half: int, size: int) -> np.ndarray:
-    """Return opposite pairs of standard normal rows, with as little Monte Carlo error as may be.
+    """Return 2 × `half` rows of standard normal draws, with little Monte Carlo error.
 
-    Each column is stratified. If there are few, their covariance is exactly the identity.
+    The rows come in antithetic pairs, and each column is stratified. If the columns are few, their
+    covariance is exactly the identity.
     """
     line = scipy.special.ndtri(0.5 + (np.arange(half) + 0.5) / (2 * half))
     draws = rng.permuted(np.tile(line / np.sqrt(np.mean(line**2)), (size, 1)), axis=1).T
@@ -159,9 +141,9 @@ def _normals(rng: np.random.Generator, half: int, size: int) -> np.ndarray:
 
 
 def _plain_draws(
-    result: Any, normals: Callable[[int], np.ndarray], _fresh: int
-) -> tuple[list[_Source], Any, np.ndarray]:
-    """Return the source of a fit without random effects, the draws of its scale, and no noise."""
+    result: Any, normals: Callable[[int], np.ndarray]
+) -> tuple[list[_Draws], Any, np.ndarray]:
+    """Return the draws for a fit without random effects, in the form that `_mixed_draws` does."""
     optimum, covariance, point = result.kept.optimum, result.uncertainty, result.flat_params()
     root = covariance.root_of(np.diag(np.asarray(covariance.is_known, point.dtype)))
     root = root[:, root.any(0)]
@@ -171,30 +153,35 @@ def _plain_draws(
     )
     if np.any(is_scale):  # The likelihood is skewed in the scale alone.
         plain = normals(root.shape[1]) @ root.T
-        return [_Source(point, plain * ~is_scale)], draws * is_scale, np.zeros((len(draws), 0))
-    return [_Source(point, draws)], 0, np.zeros((len(draws), 0))
+        return [_Draws(point, plain * ~is_scale)], draws * is_scale, np.zeros((len(draws), 0))
+    return [_Draws(point, draws)], 0, np.zeros((len(draws), 0))
 
 
 def _mixed_draws(
-    result: Any, normals: Callable[[int], np.ndarray], fresh: int
-) -> tuple[list[_Source], Any, np.ndarray]:
-    """Return three things for a mixed model: its sources at the estimate and after a step along
-    each variance coordinate, the draws of its dispersions, and the noise of `fresh` new effects."""
+    result: Any, normals: Callable[[int], np.ndarray], new_count: int
+) -> tuple[list[_Draws], Any, np.ndarray]:
+    """Return the draws for a mixed model.
+
+    Returns:
+        A list of draws, at the estimate and after a step along each variance coordinate; the
+        deviations of the response's dispersion parameters; and standard normal noise for
+        `new_count` new effects.
+    """
     conditional = result.kept.conditional
     joint, point = conditional.found.joint, conditional.found.mode.point
     root = conditional.root_among(~conditional.is_coefficient & ~joint.structure.is_variance)
     ends = np.cumsum([conditional.dimension, root.shape[1]])
-    known, of_dispersions, noise = np.split(normals(ends[-1] + fresh), ends, 1)
+    known, of_dispersions, noise = np.split(normals(ends[-1] + new_count), ends, 1)
 
-    sources = [
-        _Source(own.found.mode.point, own.deviations(known.T).T, step)
-        for step, own in chain([(0.0, conditional)], conditional.neighbours(_STEP))
+    draws = [
+        _Draws(neighbour.found.mode.point, neighbour.deviations(known.T).T, step)
+        for step, neighbour in chain([(0.0, conditional)], conditional.neighbours(_STEP))
     ]
     dispersions = np.zeros((len(known), point.size))
     dispersions[:, joint.outer] = _split_normal(
         conditional.marginal.loss, point[joint.outer], root, of_dispersions
     )
-    return sources, dispersions, noise
+    return draws, dispersions, noise
 
 
 def _split_normal(
@@ -219,8 +206,10 @@ def _split_normal(
 
 
 def _extension(result: Any, new: dict[str, int], point: np.ndarray, noise: np.ndarray) -> Staged:
-    """Return the function from a fit's flat point, and standard normal noise, to the user's flat
-    parameters with the new effects in them."""
+    """Return the function from a fit's flat point and standard normal noise to the parameters.
+
+    Those are the user's flat parameters, with the effects of the `new` levels added.
+    """
     conditional, shapes = result.kept.conditional, new_shapes(result.effects, new)
 
     def extended(point: Array, noise: Array) -> Array:
@@ -247,21 +236,20 @@ def _each(function: Staged, points: Array, noise: Array) -> Array:
 def _is_linear(p: Normal, centre: Normal, variance: np.ndarray) -> bool:
     """Return whether the draws move only the means, and opposite draws by opposite amounts."""
     first, second = np.split(np.asarray(p.loc) - np.asarray(centre.loc), 2)
-    changes = abs(first + second).max(0) + abs(np.asarray(p.scale) - np.asarray(centre.scale)).max(
-        0
-    )
+    scale_changes = abs(np.asarray(p.scale) - np.asarray(centre.scale))
+    changes = abs(first + second).max(0) + scale_changes.max(0)
     return bool((changes <= acceptance_tolerance(changes) ** 0.5 * np.sqrt(variance)).all())
 
 
 def _mixture(at: Callable[[float], tuple[Any, np.ndarray]], reference: Reference) -> Mixture:
-    """Return the mixture of each row's draws, which `at` gives for a factor on their spread."""
+    """Return each row's mixture over its draws. `at` gives those for a factor on their spread."""
     freedom, inflation = (a.reshape(len(a), -1).mean(1) for a in reference)
     spreads = inflation / np.sqrt(1 - 2 / np.maximum(freedom, 3))
-    rungs = np.round(np.log(spreads) / np.log(_RUNG))
+    exponents = np.round(np.log(spreads) / np.log(_SPREAD_RATIO))
     p: Any = None
-    for rung in np.unique(rungs):
-        own = jax.device_get(at(_RUNG**rung))
-        p = own if p is None else jax.tree.map(_where_rows(rungs == rung), own, p)
+    for exponent in np.unique(exponents):
+        widened = jax.device_get(at(_SPREAD_RATIO**exponent))
+        p = widened if p is None else jax.tree.map(_where_rows(exponents == exponent), widened, p)
     p, is_invalid = p
     for row in np.flatnonzero(is_invalid.mean(0) > _MAX_INVALID)[:1]:
         raise DomainError(
@@ -280,7 +268,6 @@ def _mixture(at: Callable[[float], tuple[Any, np.ndarray]], reference: Reference
     return Mixture(weights, jax.device_put(jax.tree.map(lambda a: np.moveaxis(a, 0, axis), p)))
 
 
-def _where_rows(is_own: np.ndarray) -> Callable[[Any, Any], Any]:
-    """Return the function that takes those rows from its first array of draws, and the rest from
-    its second."""
-    return lambda a, b: np.where(np.expand_dims(is_own, tuple(range(1, a.ndim - 1))), a, b)
+def _where_rows(is_chosen: np.ndarray) -> Callable[[Any, Any], Any]:
+    """Return a function of two arrays of draws that takes the chosen rows from the first."""
+    return lambda a, b: np.where(np.expand_dims(is_chosen, tuple(range(1, a.ndim - 1))), a, b)

@@ -16,7 +16,10 @@ from dualflat.numerics.linalg import namespace
 
 
 def profile_intervals(result: Any, level: float) -> Any:
-    """Return the flat lower and upper ends of the profile intervals."""
+    """Return the flat lower and upper ends of a result's profile intervals, as two rows.
+
+    Parameters that a mixed model integrates out have no profile, and keep their Wald intervals.
+    """
     critical = critical_value(level, result.uncertainty.degrees_of_freedom)
     optimum, is_identified = result.kept.optimum, on_host(result.is_identified)
     ends: Any
@@ -24,21 +27,21 @@ def profile_intervals(result: Any, level: float) -> Any:
         ends = profile_ends(optimum, result.covariance, critical)
     else:
         ends = np.stack([ravel(end)[0] for end in result.interval(level)])
-        # The short forms' parameters come last, and get no profile.
+        # The variance parameters that `random` has added come last, and get no profile.
         places, size = optimum.profiles.places, len(is_identified)
         is_wanted = np.pad(is_identified & result.converged, (0, result.owned))[places]
-        found = optimum.profiles.ends(optimum, is_wanted, critical)
-        ends[:, places[places < size]] = found[:, places < size]
+        profiled = optimum.profiles.ends(optimum, is_wanted, critical)
+        ends[:, places[places < size]] = profiled[:, places < size]
         is_identified = is_identified & np.isin(np.arange(size), places)
     if isinstance(penalised := optimum.objective, JeffreysPenalised):
-        is_level = penalised.is_level_at(optimum.point)
-        if is_concrete(is_level) and result.converged and not is_level:
+        is_stationary = penalised.is_stationary_at(optimum.point)
+        if is_concrete(is_stationary) and result.converged and not is_stationary:
             raise ValueError(
                 "With `reduce_bias`, a profile needs a canonical link and a linear predictor, "
                 "as a logistic regression has. Firth's estimate of this model maximises no "
                 'penalised likelihood. Use `method="wald"`, or `bootstrap`.'
             )
-        ends = namespace(ends).where(is_level, ends, np.nan)
+        ends = namespace(ends).where(is_stationary, ends, np.nan)
     if is_concrete(ends) and result.converged:
         for name in compress(result.names, np.isnan(ends).any(0) & is_identified):
             raise ConvergenceError(

@@ -26,14 +26,7 @@ class LikelihoodRatio(NamedTuple):
 
 
 def likelihood_ratio(small: Any, large: Any) -> LikelihoodRatio:
-    """Test a fitted model against a larger one that contains it.
-
-    ```python
-    y = jnp.array([0.4, 1.9, 1.2, 0.7])
-    model = lambda w, _: dfl.Normal(w[0], jnp.exp(w[1]))
-    small = dfl.fit(model, [0.0, 0.0], None, y, fixed=[True, False])
-    dfl.likelihood_ratio(small, dfl.fit(model, [0.0, 0.0], None, y)).p_value
-    ```
+    """Test a fitted model against a larger one that contains it, by the likelihood ratio.
 
     The P-value is that of Wilks's χ² distribution, with two refinements. If `large` adds random
     effects, their variances are tested on their boundary of 0, by a mixture of χ² distributions
@@ -41,15 +34,27 @@ def likelihood_ratio(small: Any, large: Any) -> LikelihoodRatio:
     statistic is referred to the F distribution, which is exact in a normal linear model. The
     P-value is too large if `small` lies on one of the `bounds` of `large`.
 
+    The fits must have the same responses and weights, in any order. That is checked, unless they
+    are streamed or split among devices.
+
     Args:
         small: The result of the smaller model's fit by maximum likelihood.
-        large: That of the larger, with the same responses and weights.
+        large: The result of the larger model's fit.
 
     Returns:
-        The `statistic`, its `degrees_of_freedom` and the `p_value`.
+        An object with the `statistic`, its `degrees_of_freedom` and the `p_value`.
 
     Raises:
         ValueError: The two likelihoods cannot be compared, or `large` cannot contain `small`.
+
+    Examples:
+        Is the mean 0? With the variance 1, the statistic is n × mean² = 4:
+
+        >>> model, y = lambda m, _: dfl.Normal(m, 1), [0.0, 2.0, 0.5, 1.5]
+        >>> small = dfl.fit(model, 0.0, None, y, fixed=True)
+        >>> test = dfl.likelihood_ratio(small, dfl.fit(model, 0.0, None, y))
+        >>> print(f"{test.statistic:.3f} {test.degrees_of_freedom} {test.p_value:.4f}")
+        4.000 1 0.0455
     """
     _check_comparable(small, large)
     gain = _maximum(large) - _maximum(small)
@@ -57,14 +62,15 @@ def likelihood_ratio(small: Any, large: Any) -> LikelihoodRatio:
     checks = [fit.integration for fit in (small, large)]
     if all(checks) and checks[0].nodes != checks[1].nodes:  # The rules' errors would not cancel.
         gain += checks[1].error - checks[0].error
-    # Two fits with the same effects have the same probes, and most of their errors then cancel.
+    # Large fits estimate a log-determinant by Monte Carlo. With the same effects they use the same
+    # random probes, so most of their errors cancel.
     deviations = [
         check.monte_carlo.deviations if check and check.monte_carlo else np.zeros(BATCHES)
         for check in checks
     ]
     noise = 2 * error_of_mean(np.subtract(*deviations))
-    # A smooth's free directions are maximised over at the variances that integrating them gave,
-    # which can leave its likelihood a little short of the maximum.
+    # A smooth's unpenalised directions are maximised over at the variances that integrating them
+    # gave, which can leave the likelihood short of its maximum, by about 1/2 for each.
     flat = float(large.optional.get("flat", (0, 0))[0])
     if count <= 0 or 2 * gain < -1e-6 - 5 * noise - flat:
         raise ValueError(
@@ -91,6 +97,7 @@ def checksum(y: Any, weights: Any) -> Any:
 
 
 def _check_comparable(small: Any, large: Any) -> None:
+    """Refuse fits that do not both maximise a likelihood of the same data, computed in one way."""
     for name, result in {"small": small, "large": large}.items():
         if not result.converged:
             raise ValueError(f"The fit `{name}` has not converged.")
@@ -120,7 +127,7 @@ def _check_comparable(small: Any, large: Any) -> None:
 
 
 def _maximum(result: Any) -> float:
-    """Return the log-likelihood, with a smooth's free directions maximised over."""
+    """Return the log-likelihood, with a smooth's unpenalised directions maximised over."""
     return float(result.log_likelihood) + float(result.optional.get("flat", (0, 0))[1])
 
 
@@ -129,23 +136,24 @@ def _added_variances(small: dict[str, Effects], large: dict[str, Effects]) -> in
 
     def count(leaves: dict[str, Effects]) -> np.ndarray:
         """Return the number of effects and of variances. A column may have its own."""
-        found = np.zeros(2, int)
+        totals = np.zeros(2, int)
         for leaf in leaves.values():
             by_column = (
                 leaf.mode.ndim > 1 and getattr(leaf.scale, "shape", ()) == leaf.mode.shape[-1:]
             )
-            found += leaf.mode.size, leaf.mode.shape[-1] if by_column else 1
-        return found
+            totals += leaf.mode.size, leaf.mode.shape[-1] if by_column else 1
+        return totals
 
     effects, variances = count(large) - count(small)
     return max(int(variances), 0) if effects > 0 else 0
 
 
 def _chi_squared(statistic: float, count: int, small: Any, large: Any) -> float:
-    """Return the χ² that has the statistic's P-value under the F distribution.
+    """Return the χ² value whose P-value is that of the statistic under the F distribution.
 
-    In a normal linear model with n observations and ν degrees of freedom, the statistic for q
-    coefficients is n log(1 + q F / ν). A balanced mixed model obeys that in each of its strata.
+    In a normal linear model with n observations and ν residual degrees of freedom, the statistic
+    for q coefficients is n log(1 + q F / ν). A balanced mixed model obeys that in each of its
+    strata.
     """
     if large.small_sample is None:
         return statistic
@@ -155,15 +163,15 @@ def _chi_squared(statistic: float, count: int, small: Any, large: Any) -> float:
     if not np.isfinite(freedom[added]).any():
         return statistic
     place = added[np.argmin(freedom[added])]
-    # Names tell the added coefficients, unless those were put in the middle of a vector. Wald's
-    # statistic is then that of others, and seldom agrees. The least degrees of freedom are safe.
+    # The names identify the added coefficients, unless those were put in the middle of a vector.
+    # Then Wald's statistic seldom agrees with ours, and the fewest degrees of freedom are used.
     wald = _wald(small, large, added) if len(added) == count else np.nan
     expected = freedom[place] * inflation[place] ** 2 * np.log1p(wald / freedom[place])
     if not abs(expected - statistic) < 1 + statistic / 2:
         place = min(estimated.values(), key=freedom.__getitem__)
-    spare = freedom[place]
-    f = np.expm1(statistic / (spare * inflation[place] ** 2)) * spare / count
-    return min(statistic, scipy.special.chdtri(count, scipy.special.fdtrc(count, spare, f)))
+    denominator = freedom[place]
+    f = np.expm1(statistic / (denominator * inflation[place] ** 2)) * denominator / count
+    return min(statistic, scipy.special.chdtri(count, scipy.special.fdtrc(count, denominator, f)))
 
 
 def _wald(small: Any, large: Any, places: list[int]) -> float:
@@ -176,14 +184,14 @@ def _wald(small: Any, large: Any, places: list[int]) -> float:
 
 def _estimated(result: Any) -> dict[str, int]:
     """Return the place of each parameter that the fit has estimated, by its name."""
-    is_own = ~is_effect(result.direction, result.effects) & (
+    is_estimated = ~is_effect(result.direction, result.effects) & (
         result.uncertainty.standard_errors() > 0
     )
-    return {name: place for place, name in enumerate(result.names) if is_own[place]}
+    return {name: place for place, name in enumerate(result.names) if is_estimated[place]}
 
 
 def _upper_tail(statistic: float, freedom: int, noise: float) -> float:
-    """Return the chance that χ², plus a normal error of the size `noise`, reaches the statistic."""
+    """Return the probability that χ² plus a normal error of scale `noise` reaches the statistic."""
     z = np.linspace(-12, 12, 2401)
     excess = np.maximum(statistic - noise * z, 0)
     tails = scipy.special.chdtrc(freedom, excess) if freedom else excess < 1e-6

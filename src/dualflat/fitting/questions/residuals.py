@@ -1,4 +1,4 @@
-"""Quantile residuals, which are standard normal if the model is right (Dunn and Smyth, 1996)."""
+"""Randomised quantile residuals, standard normal if the model is right (Dunn and Smyth, 1996)."""
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from dualflat.execution.policy import lazy_jit
 
 @lazy_jit
 def quantile_residuals(p: Distribution, y: Array, key: Array) -> Array:
-    """Dunn and Smyth's: on an atom, a place within its chance is drawn at random.
+    """Return Φ⁻¹(F(y)) for each response y, where F is the distribution function of `p`.
 
-    So it is within the chance of an interval, for a response that is interval-censored.
+    Where F jumps at y, or y is a censoring interval, a value is drawn uniformly from the range that
+    F covers there. The smaller tail is used, in logarithms, so extreme residuals keep their digits.
     """
     ends = y, y
     if isinstance(p, IntervalCensored):
@@ -29,7 +30,7 @@ def quantile_residuals(p: Distribution, y: Array, key: Array) -> Array:
     above = jnp.logaddexp(above, atom + jnp.log(share))
     smaller = jnp.minimum(below, above)
     z = jax.scipy.special.ndtri(jnp.exp(jnp.maximum(smaller, jnp.log(jnp.finfo(y.dtype).tiny) + 1)))
-    for _ in range(6):  # Newton's method goes on where the chance itself would underflow.
+    for _ in range(6):  # Newton's method goes on where the probability itself would underflow.
         tail = log_tails(standard := Normal(0 * z, 0 * z + 1), z)[0]
         z += (smaller - tail) * jnp.exp(tail - standard.log_density(z))
     return jnp.where(below < above, 1, -1) * jnp.where(smaller == -jnp.inf, -jnp.inf, z)

@@ -1,4 +1,4 @@
-"""Wald's intervals and tests, for the parameters and for functions of them."""
+"""Wald intervals and tests, for the parameters and, by the delta method, for functions of them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from dualflat.staging.tracing import Staged
 
 
 def critical_value(level: float, freedom: Any) -> Any:
-    """Return how many standard errors a two-sided interval reaches."""
+    """Return the quantile of Student's t that gives a two-sided interval at that level."""
     OPEN_UNIT_INTERVAL.guard(np.asarray(level) if is_concrete(level) else level, "`level`")
     if is_concrete((level, freedom)):
         distinct, places = np.unique(np.asarray(freedom, float), return_inverse=True)
@@ -40,8 +40,8 @@ def critical_value(level: float, freedom: Any) -> Any:
     return -quantile(student, jnp.full(freedom.shape, (1 - level) / 2, freedom.dtype))
 
 
-class Limited(NamedTuple):
-    """Which parameters have no variance only because an estimate lies at a limit."""
+class AtLimits(NamedTuple):
+    """The parameters that have no variance only because their estimate lies at a limit."""
 
     sides: Array
     """Each parameter's side: −1 on a lower bound, 1 on an upper bound, and otherwise 0."""
@@ -51,8 +51,11 @@ class Limited(NamedTuple):
     """The random effects whose variance is 0."""
 
     def leaves_no_error(self, gradients: Array, nearby: Array, errors: Array) -> Array:
-        """Return which functions would have an interval of no width, or one that ignores how large
-        a vanished variance may be. `nearby` are their gradients a little inside the bounds."""
+        """Return which functions get NaN as their standard error, from their gradients as rows.
+
+        Their intervals would have no width, or would ignore how large a variance that is estimated
+        as 0 may be. `nearby` are the gradients a little inside the bounds.
+        """
         is_read = nearby != 0
         is_held = (is_read & (self.sides != 0)).any(1) & (errors == 0)
         is_pinned = (is_read & self.is_pinned).any(1) & ~((gradients != 0) & ~self.is_pinned).any(1)
@@ -73,22 +76,23 @@ class Derived(NamedTuple):
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """Return the lower and the upper ends, for each entry by itself."""
 
-        def reach(error: Array, freedom: Array, inflation: Array) -> Array:
+        def half_width(error: Array, freedom: Array, inflation: Array) -> Array:
             return critical_value(level, freedom) * on_host(error) * on_host(inflation)
 
-        return around(self.value, jax.tree.map(reach, *self[1:]))
+        return around(self.value, jax.tree.map(half_width, *self[1:]))
 
 
 @lazy_jit
-def around(value: PyTree, reach: PyTree) -> tuple[PyTree, PyTree]:
-    return jax.tree.map(jnp.subtract, value, reach), jax.tree.map(jnp.add, value, reach)
+def around(value: PyTree, half_width: PyTree) -> tuple[PyTree, PyTree]:
+    """Return value − half_width and value + half_width, leaf by leaf."""
+    return jax.tree.map(jnp.subtract, value, half_width), jax.tree.map(jnp.add, value, half_width)
 
 
 def linearise(
     function: Callable[[PyTree], PyTree],
     parameters: Parameters,
     covariance: Covariance,
-    limited: Limited | None,
+    at_limits: AtLimits | None,
 ) -> tuple[PyTree, Array, Array]:
     """Return the function's value, and the gradient and the standard error of each entry."""
 
@@ -103,11 +107,11 @@ def linearise(
     value, gradients = _linearised(staged, point)
     with np.errstate(all="ignore"):
         errors = covariance.standard_errors_of(gradients := on_host(gradients))
-    if limited is not None:
-        inside = point - limited.sides * acceptance_tolerance(point) * or_one(abs(point))
+    if at_limits is not None:
+        inside = point - at_limits.sides * acceptance_tolerance(point) * or_one(abs(point))
         nearby = on_host(_linearised(staged, inside.astype(point.dtype))[1])
-        is_lost = limited.leaves_no_error(gradients, nearby, errors)
-        errors = namespace(errors, is_lost).where(is_lost, np.nan, errors)
+        has_no_error = at_limits.leaves_no_error(gradients, nearby, errors)
+        errors = namespace(errors, has_no_error).where(has_no_error, np.nan, errors)
     return value, gradients, errors
 
 
@@ -121,9 +125,10 @@ def derive(
     parameters: Parameters,
     covariance: Covariance,
     small_sample: SmallSample | None = None,
-    limited: Limited | None = None,
+    at_limits: AtLimits | None = None,
 ) -> Derived:
-    value, gradients, errors = linearise(function, parameters, covariance, limited)
+    """Return a function's value, with its standard errors and their degrees of freedom."""
+    value, gradients, errors = linearise(function, parameters, covariance, at_limits)
     xp, unravel = namespace(errors), ravel(value)[1]
     fields = errors, *_reference(gradients, errors**2, covariance, small_sample)
     shaped = (unravel(xp.broadcast_to(a, errors.shape).astype(errors.dtype)) for a in fields)
@@ -133,6 +138,7 @@ def derive(
 def _reference(
     gradients: Array, variances: Any, covariance: Covariance, small_sample: SmallSample | None
 ) -> Reference:
+    """Return the t distribution of each function over its standard error."""
     if small_sample is None:
         return Reference(on_host(covariance.degrees_of_freedom))
     return small_sample.reference(small_sample.slopes(gradients, variances))
@@ -168,8 +174,8 @@ def joint_test(
 ) -> WaldTest:
     """Test that some linear functions of the coefficients are all 0.
 
-    Their principal components each have a t distribution. The F distribution is the one with the
-    mean of the sum of their squares (Fai and Cornelius, 1996).
+    Their principal components each have a t distribution. The sum of their squares is referred to
+    the F distribution that has the same mean (Fai and Cornelius, 1996).
     """
     root = covariance.root_of(gradients)
     whitening = _whitening(values, root)
@@ -184,7 +190,7 @@ def joint_test(
     return WaldTest.of(np.sum((components @ values / reference.inflation) ** 2), count, denominator)
 
 
-def shrunken_test(
+def random_effects_test(
     values: np.ndarray, covariance: np.ndarray, of_prior: np.ndarray, denominator: float
 ) -> WaldTest:
     """Test that some linear functions of random effects, such as a smooth's values, are all 0.
@@ -201,7 +207,10 @@ def shrunken_test(
 
 
 def _whitening(values: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """Return the rows that map the values to independent standard normal numbers."""
+    """Return the matrix that maps the values to independent standard normal numbers.
+
+    `root` is a square root of their covariance. Values outside its range are refused.
+    """
     errors = np.linalg.norm(root, axis=1)
     axes, lengths, _ = np.linalg.svd(root / or_one(errors)[:, None], full_matrices=False)
     axes, lengths = axes[:, (is_kept := lengths > rank_tolerance(root))], lengths[is_kept]

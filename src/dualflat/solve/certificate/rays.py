@@ -1,4 +1,4 @@
-"""Following the loss along a ray from a point, on every scale, since nothing says which matters."""
+"""Line searches that cover every scale of distance, since nothing says which scale matters."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,144 +10,166 @@ from dualflat.numerics.control import while_loop
 from dualflat.numerics.linalg import epsilon, huge, namespace
 
 MARGIN = 100
-"""A change counts once it is this many times the rounding error, which then costs it 1%."""
+"""A change of the loss counts as real once it is this many times the rounding error, and is then
+known to 1%. A smaller margin mistakes noise for a slope, and a larger one overlooks small gains."""
 _MAX_EXPONENT = 16
-_MAX_TRIALS = 200  # To cross the exponents, to resolve all the digits, and to do both again.
+"""On a curved ray, a coordinate whose exponent would exceed this moves linearly. It is too near 0
+to follow a power law, and would overflow at once."""
+_MAX_TRIALS = 200
+"""The most evaluations in one search: twice what it takes to cross all exponents and then to bisect
+all digits."""
 
 
 class Ray(NamedTuple):
-    """origin + t·direction. With a `rate`, each coordinate goes as a power of 1 + t·rate instead.
+    """The path origin + t · direction, for distances t ≥ 0, or a curve that starts in the same way.
 
-    That is how the floor of a curved valley runs to infinity, as in a·b = constant.
+    If `rate` is positive, each coordinate is a power of 1 + t · rate. The floor of a curved valley,
+    such as a · b = constant, runs to infinity in that way.
     """
 
     origin: Array
     direction: Array
     rate: Array
-    landmark: Array
-    """A time not to step over, or ∞: where a coordinate is 0, models often have a narrow pole."""
+    zero_crossing: Array
+    """A distance that a search must not step over, or ∞. The leading coordinate is 0 there, where
+    models often have a narrow pole."""
     may_cancel: Array
-    """Whether its coordinates' effects may cancel, so that rounding errors grow along it."""
+    """Whether the coordinates' effects may cancel, so that rounding errors grow along the ray."""
 
     def row(self, index: Array) -> "Ray":
-        """One of a stack of rays, which share their origin."""
+        """Return one of a stack of rays, which share their origin."""
         return Ray(self.origin, *(field[index] for field in self[1:]))
 
-    def at(self, time: Array) -> Array:
-        is_power, powers = self._powers(time)
-        line = self.origin + time * self.direction
-        return namespace(time).where(is_power, self.origin * powers, line)
+    def at(self, distance: Array) -> Array:
+        is_power, powers = self._powers(distance)
+        line = self.origin + distance * self.direction
+        return namespace(distance).where(is_power, self.origin * powers, line)
 
-    def velocity(self, time: Array) -> Array:
-        is_power, powers = self._powers(time)
-        return self.direction * namespace(time).where(is_power, powers / (1 + time * self.rate), 1)
+    def velocity(self, distance: Array) -> Array:
+        is_power, powers = self._powers(distance)
+        return self.direction * namespace(distance).where(
+            is_power, powers / (1 + distance * self.rate), 1
+        )
 
-    def has_ended(self, time: Array) -> Array:
-        """Whether it overflows, or is a power so large that the exponents' rounding shows."""
-        is_finite = namespace(time).isfinite(self.at(time) + time).all()
-        return ~is_finite | (time * self.rate > epsilon(time) ** -3)
+    def has_ended(self, distance: Array) -> Array:
+        """Return whether the ray overflows, or has gone so far that its exponents' errors show."""
+        is_finite = namespace(distance).isfinite(self.at(distance) + distance).all()
+        return ~is_finite | (distance * self.rate > epsilon(distance) ** -3)
 
-    def _powers(self, time: Array) -> tuple[Array, Array]:
+    def _powers(self, distance: Array) -> tuple[Array, Array]:
+        """Return which coordinates follow a power law, and the factor by which each has grown."""
         exponents = self.direction / (self.rate * self.origin)
-        return abs(exponents) < _MAX_EXPONENT, (1 + time * self.rate) ** exponents
+        return abs(exponents) < _MAX_EXPONENT, (1 + distance * self.rate) ** exponents
 
 
 class Bracket(NamedTuple):
-    """Two times on a ray, with the change of the loss at each. `far` is ∞ if the ray has no end."""
+    """Two distances along a ray that enclose what is sought, and the change of the loss at each."""
 
     near: Array
     near_change: Array
     far: Array
     far_change: Array
 
+    @classmethod
+    def open_from(cls, near: Array, change: Array) -> "Bracket":
+        """Return the bracket whose far end is not known yet, and is ∞."""
+        return cls(near, change, near + np.inf, 0 * near)
+
+    @property
+    def is_closed(self) -> Array:
+        """Whether the two ends agree to rounding."""
+        return self.far <= self.near * (1 + 4 * epsilon(self.near))
+
 
 Change = Callable[[Array], tuple[Array, Array]]
-"""A function from a time to the change of the loss, and the least change that counts there."""
+"""A function from a distance to the change of the loss there, and the smallest change that
+counts."""
 
 
-def departure(ray: Ray, change_at: Change, time: Array) -> Bracket:
-    """Where the loss first falls, rises or leaves its domain. The search begins at `time`."""
-    xp = namespace(time)
+def first_change(ray: Ray, change_at: Change, distance: Array) -> Bracket:
+    """Bracket where the loss first falls, rises or leaves its domain, trying `distance` first."""
+    xp, unknown = namespace(distance), Bracket.open_from(0 * distance, 0 * distance)
 
-    def judge(known: Bracket, time: Array, change: Array, least: Array) -> tuple[Array, Array]:
-        is_level = abs(change) <= least
-        has_risen = (change > least) & (change < 10 * MARGIN * least)
+    def judge(
+        bracket: Bracket, distance: Array, change: Array, threshold: Array
+    ) -> tuple[Array, Array]:
+        is_level = abs(change) <= threshold
+        has_risen = (change > threshold) & (change < 10 * MARGIN * threshold)
         # A fall may go on far out onto a plateau, so it is its beginning that is wanted.
-        has_fallen = (change < -least) & xp.isfinite(change) & (time <= 16 * known.near)
+        has_fallen = (change < -threshold) & xp.isfinite(change) & (distance <= 16 * bracket.near)
         return is_level, has_risen | has_fallen
 
     def search(carry: tuple[Bracket, Array, Array]) -> tuple[Bracket, Array, Array]:
-        _, stair, turns = carry
+        _, jump, searches_left = carry
 
-        def above_stair(time: Array) -> tuple[Array, Array]:
-            change, least = change_at(time)
-            return change, xp.maximum(least, MARGIN * stair)
+        def above_jump(distance: Array) -> tuple[Array, Array]:
+            change, threshold = change_at(distance)
+            return change, xp.maximum(threshold, MARGIN * jump)
 
-        found = _bisect(ray, above_stair, judge, _open(0 * time, 0 * time), time)
-        # A loss that rises by a jump does so through rounding, and the jump is then its error.
-        has_jumped = _is_closed(found) & xp.isfinite(found.far_change) & (found.far_change > 0)
-        return found, found.far_change, xp.where(has_jumped, turns - 1, 0)
+        located = _bisect(ray, above_jump, judge, unknown, distance)
+        # A jump comes from rounding, so the search is repeated with the jump as the rounding error.
+        has_jumped = located.is_closed & xp.isfinite(located.far_change) & (located.far_change > 0)
+        return located, located.far_change, xp.where(has_jumped, searches_left - 1, 0)
 
-    first = _open(0 * time, 0 * time), 0 * time, xp.int32(2) * ray.direction.any()
+    first = unknown, 0 * distance, xp.int32(2) * ray.direction.any()
     return while_loop(lambda carry: carry[2] > 0, search, first)[0]
 
 
-def descent(ray: Ray, change_at: Change, start: Bracket) -> Bracket:
-    """How far the loss goes on falling after its departure: until it rises, levels off or ends."""
+def follow_descent(ray: Ray, change_at: Change, start: Bracket) -> Bracket:
+    """Bracket where a fall that was found at `start.far` turns, levels off or leaves the domain."""
     xp = namespace(start.far)
 
-    def judge(known: Bracket, time: Array, change: Array, least: Array) -> tuple[Array, Array]:
-        # Up to a wall, level will do.
-        slack = xp.where(xp.isfinite(known.far_change), -least, least)
-        is_lower = xp.isfinite(change) & (change < known.near_change + slack)
-        has_turned = xp.isfinite(known.far_change) & (known.far < 2 * known.near)
-        return is_lower, (is_lower & (change < -huge(time))) | has_turned
+    def judge(
+        bracket: Bracket, distance: Array, change: Array, threshold: Array
+    ) -> tuple[Array, Array]:
+        # Until a finite loss has been seen beyond it, a level trial counts as part of the fall.
+        slack = xp.where(xp.isfinite(bracket.far_change), -threshold, threshold)
+        is_lower = xp.isfinite(change) & (change < bracket.near_change + slack)
+        has_turned = xp.isfinite(bracket.far_change) & (bracket.far < 2 * bracket.near)
+        return is_lower, (is_lower & (change < -huge(distance))) | has_turned
 
-    return _bisect(ray, change_at, judge, _open(start.far, start.far_change), 4 * start.far)
-
-
-def _open(near: Array, change: Array) -> Bracket:
-    return Bracket(near, change, near + np.inf, 0 * near)
-
-
-def _is_closed(known: Bracket) -> Array:
-    return known.far <= known.near * (1 + 4 * epsilon(known.near))
+    fallen = Bracket.open_from(start.far, start.far_change)
+    return _bisect(ray, change_at, judge, fallen, 4 * start.far)
 
 
 def _bisect(
     ray: Ray,
     change_at: Change,
     judge: Callable[[Bracket, Array, Array, Array], tuple[Array, Array]],
-    known: Bracket,
-    time: Array,
+    bracket: Bracket,
+    distance: Array,
 ) -> Bracket:
-    """`judge` says whether a trial comes before what is sought, and whether it will do.
+    """Narrow a bracket, with `distance` as the first trial.
 
-    The strides are squared until there is a bracket. A ray that ends first has `near` = ∞.
+    `judge` returns whether a trial lies before what is sought, and whether the search may stop
+    there. Until there is a far end, each trial multiplies the distance by the square of the last
+    factor. Then the bracket is bisected, first in the exponent. If the ray ends first, `near` is ∞.
     """
-    xp, tiny = namespace(time), float(np.finfo(time.dtype).tiny)
+    xp, tiny = namespace(distance), float(np.finfo(distance.dtype).tiny)
 
     def trial(carry: tuple[Bracket, Array, Array, Array]) -> tuple[Bracket, Array, Array, Array]:
-        known, time, stride, trials_left = carry
-        time = xp.where(known.near < ray.landmark, xp.minimum(time, ray.landmark), time)
-        change, least = change_at(time)
-        is_before, will_do = judge(known, time, change, least)
-        has_ended = (known.far == xp.inf) & ray.has_ended(time)
+        bracket, distance, stride, trials_left = carry
+        distance = xp.where(
+            bracket.near < ray.zero_crossing, xp.minimum(distance, ray.zero_crossing), distance
+        )
+        change, threshold = change_at(distance)
+        is_before, is_enough = judge(bracket, distance, change, threshold)
+        has_ended = (bracket.far == xp.inf) & ray.has_ended(distance)
         is_before |= has_ended
-        near = xp.where(has_ended, xp.inf, xp.where(is_before, time, known.near))
-        far = xp.where(is_before, known.far, time)
-        near_change = xp.where(is_before & ~has_ended, change, known.near_change)
-        known = Bracket(near, near_change, far, xp.where(is_before, known.far_change, change))
+        near = xp.where(has_ended, xp.inf, xp.where(is_before, distance, bracket.near))
+        far = xp.where(is_before, bracket.far, distance)
+        near_change = xp.where(is_before & ~has_ended, change, bracket.near_change)
+        bracket = Bracket(near, near_change, far, xp.where(is_before, bracket.far_change, change))
         middle = xp.where(far > 4 * near, xp.sqrt(near) * xp.sqrt(far), (near + far) / 2)
-        time = xp.where(near == 0, xp.maximum(far / stride, tiny), middle)
-        time = xp.where(far == xp.inf, near * stride, time)
-        is_done = will_do | _is_closed(known) | (far <= tiny)
+        distance = xp.where(near == 0, xp.maximum(far / stride, tiny), middle)
+        distance = xp.where(far == xp.inf, near * stride, distance)
+        is_done = is_enough | bracket.is_closed | (far <= tiny)
         return (
-            known,
-            time,
-            xp.minimum(stride**2, 1 / epsilon(time)),
+            bracket,
+            distance,
+            xp.minimum(stride**2, 1 / epsilon(distance)),
             xp.where(is_done, 0, trials_left - 1),
         )
 
-    first = known, time, xp.full_like(time, 4), xp.int32(_MAX_TRIALS)
+    first = bracket, distance, xp.full_like(distance, 4), xp.int32(_MAX_TRIALS)
     return while_loop(lambda carry: carry[3] > 0, trial, first)[0]

@@ -1,8 +1,8 @@
-"""Fisher scoring with a line search, for a loss whose Hessian is expensive. It runs on NumPy.
+"""Fisher scoring with BFGS updates and a line search, for a loss whose Hessian is expensive.
 
-The metric need only be roughly right: BFGS updates, in its orthonormal frame, learn the rest. No
-step depends on the parameters' units or on their linear combinations. The method brings another
-one near the minimum, and gives no verdict of its own.
+The metric need only be roughly right, since BFGS learns the rest in a basis that is orthonormal in
+the metric. So no step depends on the parameters' units or on their linear combinations. The method
+only brings another one near the minimum, and has no convergence test. It runs on NumPy alone.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,15 @@ from dualflat.solve.objective import Objective
 from dualflat.solve.status import RUNNING, STOPPED, Cause, code
 
 _MAX_TRIALS = 20
+"""The most evaluations in one line search. The last tries 3⁻¹⁹ of the step, about 1e-9."""
 _SIMILAR = 0.3
-"""The relative change of the metric's norms over which two gradients still tell of one Hessian."""
+"""The largest relative change of the metric's norms over which a BFGS estimate is kept. A larger
+value keeps curvature that no longer holds, and a smaller one falls back on plain scoring."""
 
 
 class ScoringState(NamedTuple):
+    """What Fisher scoring carries from one step to the next."""
+
     point: Any
     loss: Any
     direction: Any
@@ -30,14 +34,17 @@ class ScoringState(NamedTuple):
     decrement: Any = np.inf
     """The length of the last natural gradient, in standard errors."""
     norms: Any = np.nan
-    """The coordinates' lengths in the last metric. The next three fields are in its frame."""
+    """The square roots of the last metric's diagonal. The next three fields are in its orthonormal
+    basis."""
     gradient: Any = None
     step: Any = None
     inverse: Any = None
-    """The secants' estimate of the inverse Hessian."""
+    """The BFGS estimate of the inverse Hessian."""
 
 
 class Scoring(Method):
+    """Fisher scoring. It ends as `STOPPED`, for another method to finish and to certify."""
+
     objective: Objective
     enough: float
     """The distance from the minimum, in standard errors, at which scoring stops."""
@@ -50,6 +57,7 @@ class Scoring(Method):
         return ScoringState(start, self.objective.loss(start), 0 * start)
 
     def step(self, state: ScoringState, is_running: Any) -> Step:
+        """Evaluate the metric, update BFGS's estimate, and search along the quasi-Newton step."""
         loss, gradient, metric, magnitude, *_ = self.objective.expand(state.point, robust=True)
         norms = metric.norms()
         if not np.isfinite(loss + gradient.sum() + norms.sum()):
@@ -61,38 +69,45 @@ class Scoring(Method):
             inverse = secant_update(state.inverse, state.step, gradient - state.gradient)
         step = -inverse @ gradient
         decrement = np.sqrt(-gradient @ step)
-        time, point, reached = 0.0, state.point, loss
+        length, point, new_loss = 0.0, state.point, loss
         if decrement > max(self.enough, (4 * epsilon(step) * magnitude) ** 0.5):
-            time, point, reached = self._search(point, frame @ step, loss, decrement**2)
-        is_slow = decrement > state.decrement / 2 and loss - reached < self.least_gain
+            length, point, new_loss = self._search(point, frame @ step, loss, decrement**2)
+        is_slow = decrement > state.decrement / 2 and loss - new_loss < self.least_gain
         state = ScoringState(
-            point, reached, state.direction, decrement, norms, gradient, time * step, inverse
+            point, new_loss, state.direction, decrement, norms, gradient, length * step, inverse
         )
-        return Step(state, code(STOPPED if is_slow or not time else RUNNING, norms))
+        return Step(state, code(STOPPED if is_slow or not length else RUNNING, norms))
 
     def certify(self, last: Step) -> Step:
         return last
 
     def _search(self, start: Any, step: Any, loss: Any, slope: Any) -> tuple[float, Any, Any]:
-        """A multiple of the step that lowers the loss, or 0, with its point and its loss."""
-        best, time = (0.0, start, loss), 1.0
+        """Return a step length that lowers the loss, or 0, with its point and its loss.
+
+        The length is doubled while the loss falls almost linearly, and cut to a third until it
+        falls at all.
+        """
+        best, length = (0.0, start, loss), 1.0
         for _ in range(_MAX_TRIALS):
-            point = self.retract(start, time * step)
-            if (reached := self.objective.loss(point)) < best[2]:
-                best = time, point, reached
-                # At the minimum of a parabola, the gain is half of the time times the slope.
-                if time < 1 or loss - reached < 2 / 3 * time * slope:
+            point = self.retract(start, length * step)
+            if (new_loss := self.objective.loss(point)) < best[2]:
+                best = length, point, new_loss
+                # At the minimum of a parabola, the gain is half of the length times the slope.
+                if length < 1 or loss - new_loss < 2 / 3 * length * slope:
                     break
-                time *= 2
+                length *= 2
             elif best[0]:
                 break
             else:
-                time /= 3
+                length /= 3
         return best
 
 
 def _symmetric_frame(metric: Any) -> Any:
-    """The inverse's symmetric root in the units of the norms, which is a smooth function of it."""
+    """Return a matrix F with F Fᵀ = G⁻¹, the symmetric one in the units of G's diagonal.
+
+    Unlike a basis of eigenvectors, it changes smoothly with G, so the BFGS estimate stays valid.
+    """
     units = or_one(metric.norms())
     _, values, axes = np.linalg.svd(metric.root / units, full_matrices=False)
     is_kept = values > rank_tolerance(values) * values[0]
@@ -100,7 +115,7 @@ def _symmetric_frame(metric: Any) -> Any:
 
 
 def secant_update(inverse: Any, step: Any, change: Any) -> Any:
-    """The BFGS update of an inverse Hessian, for a step and the gradient's change over it."""
+    """Return the BFGS update of an inverse Hessian, from a step and the gradient's change."""
     if not step @ change > 0:
         return inverse
     back = np.eye(len(step), dtype=step.dtype) - np.outer(step, change) / (step @ change)

@@ -1,1 +1,1 @@
-"""Damped natural gradient steps along geodesics, for `fit` and `least_squares`."""
+"""The Levenberg-Marquardt method with geodesic acceleration, behind `fit` and `least_squares`."""

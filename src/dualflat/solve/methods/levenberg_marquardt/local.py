@@ -1,4 +1,4 @@
-"""An objective near one point, with the scales that follow from its expansion."""
+"""The quadratic model of an objective at one point, with the scales that follow from it."""
 
 from typing import NamedTuple
 
@@ -13,19 +13,22 @@ from dualflat.solve.objective import Expansion, Objective
 
 
 class Local(NamedTuple):
-    """A parameter is held if the natural gradient is too small to change its last digit.
+    """An objective's expansion at a point, restricted to the parameters that can still move.
 
-    The others then find their best values beside it, and its size does not count as their error.
+    A parameter is held if the natural gradient is too small to change its last digit. The others
+    then find their best values beside it, and its size does not count towards their rounding error.
     """
 
     point: Array
     expansion: Expansion
     is_free: Array
+    """False for each parameter that is held."""
     norms: Array
+    """The square roots of the metric's diagonal."""
 
     @property
     def size(self) -> Array:
-        """The length of the free parameters' vector, with each coordinate taken by itself."""
+        """The length of the free parameters in the units of `norms`, in which nothing cancels."""
         return norm(self.is_free * self.norms * self.point)
 
     @property
@@ -35,6 +38,7 @@ class Local(NamedTuple):
 
     @property
     def gradient(self) -> Array:
+        """The gradient, with zeros for the held parameters."""
         return self.is_free * self.expansion.gradient
 
     @property
@@ -44,10 +48,12 @@ class Local(NamedTuple):
         return when(~self.is_free.all(), lambda: whole.restricted(self.is_free), whole)
 
     def freeing(self, more: Array) -> "Local":
+        """Return the same expansion, with the parameters of the mask `more` set free."""
         return self._replace(is_free=self.is_free | more)
 
 
-def near(objective: Objective, point: Array, *, robust: bool) -> Local:
+def expand_at(objective: Objective, point: Array, *, robust: bool) -> Local:
+    """Expand the objective at a point, and find which parameters are free to move."""
     xp, point = namespace(point), point.astype(objective.dtype)
     expansion = objective.expand(point, robust=robust)
     digits = epsilon(point) * abs(point)
@@ -63,10 +69,7 @@ def near(objective: Objective, point: Array, *, robust: bool) -> Local:
 
 
 def newton_step(objective: Objective, local: Local) -> Array:
-    """Return Newton's step in the free parameters.
-
-    It is NaN unless the Hessian is positive definite in those.
-    """
+    """Return Newton's step in the free parameters, or NaN unless their Hessian is definite."""
     units = local.is_free / or_one(local.norms)
     is_ignored = (units == 0) | (local.norms == 0)
     solve = objective.newton_solver(local.point, units, is_ignored.astype(units.dtype))

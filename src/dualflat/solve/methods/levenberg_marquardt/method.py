@@ -1,7 +1,9 @@
-"""Levenberg and Marquardt's method, with Transtrum and Sethna's geodesic acceleration.
+"""The Levenberg-Marquardt method, with Transtrum and Sethna's geodesic acceleration.
 
-It serves a loss whose metric stands in for its Hessian. Where it does not, as when residuals are
-large, Newton's own step competes with the damped one, as in Fletcher and Xu's hybrid method.
+A step solves (G + λ D²) v = −g, for the gradient g, the metric G (the Fisher information, or JᵀJ in
+least squares), the damping λ and a diagonal scale D. Where G is far from the Hessian, as when
+residuals are large, convergence is only linear. Newton's step then competes with the damped one, as
+in Fletcher and Xu's hybrid method.
 """
 
 from dataclasses import replace
@@ -21,44 +23,58 @@ from dualflat.solve.methods.levenberg_marquardt.damping import (
     sample_space_scale,
     search,
 )
-from dualflat.solve.methods.levenberg_marquardt.local import Local, near, newton_step
-from dualflat.solve.methods.levenberg_marquardt.survey import Examiner, SampleSpaceExaminer
+from dualflat.solve.methods.levenberg_marquardt.examiner import Examiner, SampleSpaceExaminer
+from dualflat.solve.methods.levenberg_marquardt.local import Local, expand_at, newton_step
 from dualflat.solve.objective import Objective
 from dualflat.solve.status import RUNNING, STOPPED, Cause
 
 INITIAL_DAMPING = 1e-2
+"""The first λ. A smaller one saves steps on easy problems, and risks a wild first step on hard
+ones."""
 _MAX_IDLE_STEPS = 8
+"""How many steps in a row may gain less than rounding hides. They can still shrink the gradient,
+which adds digits to the estimate, but each costs a Jacobian."""
 _MAX_RETREATS = 40
+"""How many steps may be taken back, for want of finite derivatives, before the run fails."""
 _MAX_PLATEAU_RETREATS = 6
+"""How many steps onto a plateau may be taken back. After that, the optimum is presumed to lie
+there."""
 
 
 class State(NamedTuple):
+    """What Levenberg-Marquardt carries from one step to the next."""
+
     trial: Array
-    """Where the next step evaluates the metric."""
+    """The point at which the next step evaluates the metric."""
     point: Array
-    """Where the last one did, and found the next three."""
+    """The last point at which it was evaluated. `loss`, `decrement` and `norms` belong to this
+    point."""
     loss: Array
     decrement: Array
-    """The length of the natural gradient."""
+    """The Newton decrement √(gᵀG⁻¹g): the length of the natural gradient in the metric."""
     norms: Array
     damping: Array
     scale: Array
-    """The diagonal that the damping multiplies, in the units of `Metric.norms`."""
+    """The diagonal of D, in the units of `Metric.norms`."""
     idle: Array
     """How many steps in a row gained no more than rounding."""
     slow: Array
-    """How many steps in a row converged only linearly, since Newton's last lost."""
+    """How many steps in a row converged only linearly, since Newton's step was last rejected."""
     patience: Array
-    """How many of those to wait for before Newton's step is tried."""
+    """How many slow steps to wait for before Newton's step is tried. Each rejection doubles it."""
     retreats: Array
     """How many steps were taken back."""
     direction: Array
-    """The last of those steps, or the certificate's direction."""
+    """The last step that was taken back, or the direction of the certificate's verdict."""
 
 
 class LevenbergMarquardt(Method):
-    """The quick form uses Cholesky, and most problems end there. What it cannot certify goes on to
-    the robust one, which takes the same steps with the metric's square root."""
+    """The method, in a quick form and a robust one.
+
+    The quick form factorises the metric by Cholesky, and most problems end there. A point that it
+    cannot certify goes on to the robust form, which takes the same steps with an SVD of the
+    metric's square root, and so does not square the condition number.
+    """
 
     objective: Objective
     damping: Array | float = INITIAL_DAMPING
@@ -76,33 +92,34 @@ class LevenbergMarquardt(Method):
 
     def init(self, start: Array) -> State:
         xp = namespace(start)
-        zeros = xp.zeros_like(start)
-        none = xp.int32(0)
-        infinity = xp.array(xp.inf, start.dtype)
-        damping = xp.asarray(self.damping, start.dtype)
+        zeros, infinity = xp.zeros_like(start), xp.array(xp.inf, start.dtype)
         return State(
-            start,
-            start,
-            infinity,
-            infinity,
-            zeros,
-            damping,
-            zeros,
-            none,
-            none,
-            none + 1,
-            none,
-            zeros,
+            trial=start,
+            point=start,
+            loss=infinity,
+            decrement=infinity,
+            norms=zeros,
+            damping=xp.asarray(self.damping, start.dtype),
+            scale=zeros,
+            idle=xp.int32(0),
+            slow=xp.int32(0),
+            patience=xp.int32(1),
+            retreats=xp.int32(0),
+            direction=zeros,
         )
 
+    def parameters_in(self, state: State) -> Array:
+        return self.objective.parameters_at(state.point)
+
     def step(self, state: State, is_running: Any) -> Step:
+        """Evaluate the metric at `state.trial`, and find the next trial or take the step back."""
         xp = namespace(state.trial)
-        local = near(self.objective, state.trial, robust=self.robust)
+        local = expand_at(self.objective, state.trial, robust=self.robust)
         loss, gradient, norms = local.expansion.loss, local.gradient, local.norms
-        # A parameter that loses all effect in one step was flung onto a plateau, with no way back.
-        was_flung = (norms < rounding_tolerance(norms) * state.norms).any()
-        is_sound = xp.isfinite(loss + gradient.sum() + norms.sum())
-        is_sound &= ~(was_flung & (state.retreats < _MAX_PLATEAU_RETREATS))
+        # A parameter that loses all its effect in one step is on a plateau, and would never return.
+        is_on_plateau = (norms < rounding_tolerance(norms) * state.norms).any()
+        is_valid = xp.isfinite(loss + gradient.sum() + norms.sum())
+        is_valid &= ~(is_on_plateau & (state.retreats < _MAX_PLATEAU_RETREATS))
 
         scale = self._damping_scale(local, state)
         factored = local.metric.factorize(or_one(scale))
@@ -113,10 +130,10 @@ class LevenbergMarquardt(Method):
 
         natural = solver(0.0)(gradient)
         decrement = xp.sqrt(abs(xp.sum(gradient * natural)))
-        is_lost = state.retreats >= _MAX_RETREATS
-        is_settled = is_lost | self._has_settled(state, local, scale, natural, decrement)
-        is_wanted = is_running & is_sound & ~is_settled
-        found = search(
+        has_given_up = state.retreats >= _MAX_RETREATS
+        should_stop = has_given_up | self._should_stop(state, local, scale, natural, decrement)
+        is_wanted = is_running & is_valid & ~should_stop
+        candidate = search(
             self.objective,
             local,
             solver,
@@ -126,18 +143,20 @@ class LevenbergMarquardt(Method):
             is_wanted=is_wanted,
             geodesic=self.geodesic,
         )
-        is_slow = (found.gain < local.expansion.unit**2) & (decrement > state.decrement / 10)
+        is_slow = (candidate.gain < local.expansion.unit**2) & (decrement > state.decrement / 10)
         slow = (state.slow + 1) * is_slow
-        found, has_lost = self._race(local, found, is_wanted & (slow >= state.patience))
+        candidate, has_lost = self._try_newton(
+            local, candidate, is_wanted & (slow >= state.patience)
+        )
         advanced = state._replace(
-            trial=local.point + found.displacement,
+            trial=local.point + candidate.displacement,
             point=local.point,
             loss=xp.minimum(loss, state.loss),  # They differ at most by rounding.
             decrement=decrement,
             norms=norms,
-            damping=found.damping,
+            damping=candidate.damping,
             scale=scale,
-            idle=(state.idle + 1) * ~(found.gain > local.noise),
+            idle=(state.idle + 1) * ~(candidate.gain > local.noise),
             slow=slow * ~has_lost,
             patience=state.patience * (1 + has_lost.astype(xp.int32)),
         )
@@ -149,13 +168,14 @@ class LevenbergMarquardt(Method):
             direction=state.trial - state.point,
         )
         cases = [
-            (~is_sound & (state.trial == state.point).all(), Cause.BAD_START),
-            (is_sound & is_lost, Cause.NO_DERIVATIVE),
-            (is_sound & ~found.is_accepted, STOPPED),
+            (~is_valid & (state.trial == state.point).all(), Cause.BAD_START),
+            (is_valid & has_given_up, Cause.NO_DERIVATIVE),
+            (is_valid & ~candidate.is_accepted, STOPPED),
         ]
-        return Step(select(is_sound, advanced, retreated), first_that_holds(cases, RUNNING), local)
+        return Step(select(is_valid, advanced, retreated), first_that_holds(cases, RUNNING), local)
 
     def certify(self, last: Step) -> Step:
+        """Judge the last point. Unless it is final, restart from it or from a lower point."""
         state, claim, local = last
         (cause, direction), inverse = self.examiner(self.objective).judge(
             local, claim, robust=self.robust
@@ -174,50 +194,52 @@ class LevenbergMarquardt(Method):
             select((cause == RUNNING) | (cause == STOPPED), resumed, judged), cause, inverse
         )
 
-    def _has_settled(
+    def _should_stop(
         self, state: State, local: Local, scale: Array, natural: Array, decrement: Array
     ) -> Array:
+        """Return whether another step is useless, or needs the robust form."""
         xp, metric = namespace(decrement), local.expansion.metric
-        # The step left is a tiny part of a standard error and of the parameters both.
+        # A negligible step is tiny both beside a standard error and beside the parameters.
         negligible = rounding_tolerance(decrement) * xp.minimum(local.expansion.unit, local.size)
         negligible = xp.maximum(negligible, self.enough * local.expansion.unit)
-        is_settled = (decrement <= negligible) | (local.expansion.loss < -huge(decrement))
-        is_settled |= (state.idle >= _MAX_IDLE_STEPS) | (
+        should_stop = (decrement <= negligible) | (local.expansion.loss < -huge(decrement))
+        should_stop |= (state.idle >= _MAX_IDLE_STEPS) | (
             (state.idle > 0) & (decrement >= state.decrement)
         )
         if not isinstance(metric, DenseMetric | GramMetric):
-            return is_settled
-        # Cholesky cannot see the directions that matter now, so hand over to the robust form.
+            return should_stop
+        # If the step lies along eigenvalues below Cholesky's ridge, the robust form takes over.
         scaled = self._ridge_units(local, scale) * natural
         is_hidden = metric.ridge * xp.sum(scaled**2) > 0.1 * decrement**2
         is_hidden |= ((local.norms == 0) & (local.gradient != 0)).any()
-        return is_settled | (is_hidden & (state.damping < metric.ridge))
+        return should_stop | (is_hidden & (state.damping < metric.ridge))
 
     def _damping_scale(self, local: Local, state: State) -> Array:
         return damping_scale(local, state.scale, is_first=state.loss == float("inf"))
 
     def _ridge_units(self, local: Local, scale: Array) -> Array:
-        """The units in which the quick form's factorisation adds its ridge."""
+        """Return the units in which the quick form's factorisation adds its ridge."""
         return local.norms
 
-    def _race(self, local: Local, found: Trial, is_due: Array) -> tuple[Trial, Array]:
-        """The better of Newton's step and the one that was found, and whether Newton's lost."""
+    def _try_newton(self, local: Local, candidate: Trial, is_due: Array) -> tuple[Trial, Array]:
+        """Return the better of Newton's step and the candidate, and whether Newton's was worse."""
         objective, point = self.objective, local.point
 
-        def race() -> tuple[Trial, Array]:
+        def compare() -> tuple[Trial, Array]:
             displacement = objective.straightened(point, newton_step(objective, local))
             gain = local.expansion.loss - objective.loss(point + displacement)
-            has_won = gain > found.gain - local.noise
-            newton = found._replace(displacement=displacement, gain=gain, is_accepted=has_won)
-            return select(has_won, newton, found), ~has_won
+            has_won = gain > candidate.gain - local.noise
+            newton = candidate._replace(displacement=displacement, gain=gain, is_accepted=has_won)
+            return select(has_won, newton, candidate), ~has_won
 
-        return when(is_due, race, (found, is_due))
+        return when(is_due, compare, (candidate, is_due))
 
 
 class SampleSpaceMarquardt(LevenbergMarquardt):
     """The method for more parameters than samples. It never forms a Hessian to take a step.
 
-    Its quick form certifies nothing, so every run ends in the robust one.
+    The metric is singular, so the quick form certifies nothing, and every run ends in the robust
+    one.
     """
 
     examiner: ClassVar[type[Examiner]] = SampleSpaceExaminer
@@ -232,14 +254,14 @@ class SampleSpaceMarquardt(LevenbergMarquardt):
     def _ridge_units(self, local: Local, scale: Array) -> Array:
         return scale
 
-    def _race(self, local: Local, found: Trial, is_due: Array) -> tuple[Trial, Array]:
-        return found, is_due & False
+    def _try_newton(self, local: Local, candidate: Trial, is_due: Array) -> tuple[Trial, Array]:
+        return candidate, is_due & False
 
 
 class Approach(LevenbergMarquardt):
-    """The same steps with no verdict, for a start that need only be near a minimum.
+    """The same steps with no convergence test, to find a start near a minimum.
 
-    It stops after the first step that begins within `distance` standard errors of that minimum. The
+    It stops after the first step that begins within `distance` standard errors of the minimum. The
     state's `trial` is then the end of that step.
     """
 

@@ -1,4 +1,4 @@
-"""The inverse Fisher information of one distribution, in its own parameters."""
+"""The covariance of one fitted exponential family's parameters: the inverse Fisher information."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,24 +18,35 @@ from dualflat.numerics.errors import check_size
 from dualflat.numerics.linalg import matmul
 
 
-class Uncertainty(NamedTuple):
+class FamilyCovariance(NamedTuple):
+    """The covariance of a distribution's flattened parameters, and which of them are identified."""
+
     covariance: Covariance
-    """A parameter that is held has variance 0, and one on an edge NaN."""
+    """A parameter that is held has the variance 0, and one on the boundary of its domain has
+    NaN."""
     rank: Array
     is_identified: Array
 
 
-def uncertainty(p: ExponentialFamily, observations: Array, has_failed: Array) -> Uncertainty:
+def family_covariance(
+    p: ExponentialFamily, observations: Array, has_failed: Array
+) -> FamilyCovariance:
+    """Return the asymptotic covariance of the maximum-likelihood estimate `p`.
+
+    `observations` is their total weight. If the fit `has_failed`, every standard error is NaN.
+    """
     point, unravel = ravel_pytree(p)
     index = jnp.arange(point.size)
     rank = jnp.int32(jax.eval_shape(lambda: p.natural).size)
     is_small = point.size <= MAX_FRAME_DIMENSION
     is_identified = jnp.ones(point.size, bool)
     if isinstance(p, Outcomes | MultivariateNormal):  # Often large, and known in closed form.
-        entry: Callable[..., Array] = _of_outcomes if isinstance(p, Outcomes) else _of_normal
+        entry: Callable[..., Array] = (
+            _multinomial_entries if isinstance(p, Outcomes) else _normal_entries
+        )
         matrix = entry(p, index[:, None], index) / observations if is_small else None
         variances = entry(p, index, index) / observations
-        return Uncertainty(_covariance(variances, matrix, ~has_failed), rank, is_identified)
+        return FamilyCovariance(_covariance(variances, matrix, ~has_failed), rank, is_identified)
 
     check_size(
         point.size, point.size, "The metric", "Use `from_expectation` for the estimate alone."
@@ -47,10 +58,11 @@ def uncertainty(p: ExponentialFamily, observations: Array, has_failed: Array) ->
     frame = inverse.frame
     matrix = None if frame is None else matmul(frame, frame.T) / observations
     covariance = _covariance(inverse.diagonal / observations, matrix, is_known)
-    return Uncertainty(covariance, rank, is_identified)
+    return FamilyCovariance(covariance, rank, is_identified)
 
 
 def _covariance(variances: Array, matrix: Array | None, is_known: Array) -> Covariance:
+    """Wrap the matrix, or only its diagonal if the matrix is too large to keep."""
     freedom = jnp.array(jnp.inf, variances.dtype)
     fields: tuple[Array, Array, Array, Source] = (
         variances,
@@ -61,13 +73,19 @@ def _covariance(variances: Array, matrix: Array | None, is_known: Array) -> Cova
     return ImplicitCovariance(*fields) if matrix is None else MatrixCovariance(*fields, matrix)
 
 
-def _of_outcomes(p: Outcomes, i: Array, j: Array) -> Array:
+def _multinomial_entries(p: Outcomes, i: Array, j: Array) -> Array:
+    """Return the entries pᵢ (δᵢⱼ − pⱼ) / trials of the covariance for one observation."""
     interior = jnp.where((p.probs > 0) & (p.probs < 1), p.probs, jnp.nan)
     probs = jnp.append(interior, jnp.zeros(1, p.dtype))  # The last entry is for `total_count`.
     return probs[i] * ((i == j) - probs[j]) / p.trials
 
 
-def _of_normal(p: MultivariateNormal, i: Array, j: Array) -> Array:
+def _normal_entries(p: MultivariateNormal, i: Array, j: Array) -> Array:
+    """Return the entries (i, j) of the covariance of a multivariate normal's estimates.
+
+    The flat parameters are the mean and then the covariance S, by rows. For one observation, the
+    mean has the covariance S, and cov(S_ab, S_cd) = S_ac S_bd + S_ad S_bc.
+    """
     size, s = len(p.loc), p.covariance
     (a, b), (c, d) = divmod(i - size, size), divmod(j - size, size)
     of_covariance = jnp.where((i >= size) & (j >= size), s[a, c] * s[b, d] + s[a, d] * s[b, c], 0)
