@@ -58,7 +58,7 @@ class Method(PlainModule):
             cause=select(is_unproven, code(Cause.ROUNDING, last.cause), last.cause)
         )
 
-    def parameters_in(self, state: Any) -> Array:
+    def parameters_in(self, state: Any) -> Any:
         """Return the user's flat parameters at a state."""
         return state.point
 

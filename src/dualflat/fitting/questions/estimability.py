@@ -50,7 +50,7 @@ def check_estimable(
         moved = fields(offsets)
         return np.where(moved == centre, 0, np.nan_to_num(abs(moved - centre), nan=np.inf))
 
-    def reads(direction: np.ndarray) -> np.ndarray:
+    def reads(direction: np.ndarray) -> Any:
         nudge = _NUDGE * or_one(abs(point)) * abs(generic(point.shape, point.dtype))
         return changes(direction * nudge).any((0, 2))
 
