@@ -49,10 +49,10 @@ def tomography(rng, qubits=5, shots=200):
     """The most likely state, from measurements in all products of the Pauli bases."""
     size, root = 2**qubits, 0.5**0.5
     bases = np.eye(2), root * np.array([[1, 1], [1, -1]]), root * np.array([[1, 1j], [1, -1j]])
-    vectors = np.vstack([reduce(np.kron, own) for own in product(bases, repeat=qubits)])
+    vectors = np.vstack([reduce(np.kron, axes) for axes in product(bases, repeat=qubits)])
     factor = rng.normal(size=(size, 2, 2)) @ [1, 1j]
-    chances = np.sum(abs(vectors.conj() @ factor) ** 2, 1).reshape(-1, size)
-    counts = rng.multinomial(shots, chances / chances.sum(1, keepdims=True)).ravel()
+    probs = np.sum(abs(vectors.conj() @ factor) ** 2, 1).reshape(-1, size)
+    counts = rng.multinomial(shots, probs / probs.sum(1, keepdims=True)).ravel()
     vectors, shares = vectors[counts > 0], counts[counts > 0] / counts.sum()
 
     def loss(state):
@@ -85,8 +85,9 @@ def _feasible(point):
 
 
 def _timed(function):
-    found = []
-    return seconds(lambda: found.append(function())), found[0]
+    """Return the seconds that a call takes, and its result."""
+    results = []
+    return seconds(lambda: results.append(function())), results[0]
 
 
 def _with_cvxpy(peer, solver, time_limit):

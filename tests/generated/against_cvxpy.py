@@ -7,6 +7,7 @@ It needs cvxpy, which the tests do not. The exit status is 1 if an answer is wro
 import argparse
 import secrets
 import sys
+import warnings
 from collections import Counter
 
 import cvxpy
@@ -33,7 +34,8 @@ def minimum_by_cvxpy(program):
     loss = program.slope.ravel() @ d + cvxpy.sum_squares(program.squares @ d)
     problem = cvxpy.Problem(cvxpy.Minimize(loss + cvxpy.sum(cvxpy.exp(r) - 1 - r)), [constraint])
     try:
-        return problem.solve("CLARABEL")
+        with warnings.catch_warnings(action="ignore"):  # An inaccurate one shows as a mismatch.
+            return problem.solve("CLARABEL")
     except cvxpy.SolverError:
         return np.nan
 
@@ -54,6 +56,8 @@ def main():
         agreements += difference <= 1e-6
         verdicts[str(outcome.verdict)] += 1
         places[outcome.choices["place"]] += 1
+        if verdicts.total() % 50 == 0:
+            print(f"{agreements} of {verdicts.total()} agree so far", flush=True)
     print(f"{dict(places)}\n{dict(verdicts)}\n{agreements} of {options.count} agree with cvxpy")
     return int(any(verdicts[failure] for failure in FAILURES) or agreements < 0.99 * options.count)
 

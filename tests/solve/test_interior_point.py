@@ -139,6 +139,11 @@ def test_a_loss_with_only_a_reverse_rule():
     assert_allclose(result.params, [1.6, 1.2], atol=1e-10)
 
 
+@pytest.mark.parametrize("seed", [163844245, 218955124], ids=["a flat valley", "a flat face"])
+def test_a_loss_that_is_zero_on_a_whole_set_of_minima(seed):
+    assert judge("own_potentials", seed).verdict == Verdict.RIGHT
+
+
 @pytest.mark.parametrize(
     "seed",
     [

@@ -220,17 +220,15 @@ def test_a_geometry_takes_the_pytree_that_the_loss_takes():
 
 
 def test_no_step_leaves_the_trust_region_or_the_domain():
-    def run(steps):
-        return dfl.minimize(
-            lambda t: (t[0] - 1) ** 2 + (t[1] - 0.3) ** 2,
-            [0, 1],
-            geometry=FISHER,
-            max_divergence=0.05,
-            max_steps=steps,
-            throw=False,
-        ).params
-
-    points = np.array([run(steps) for steps in range(1, 25)]).T
+    points = dfl.minimize(
+        lambda t: (t[0] - 1) ** 2 + (t[1] - 0.3) ** 2,
+        [0, 1],
+        geometry=FISHER,
+        max_divergence=0.05,
+        max_steps=24,
+        iterates=True,
+        throw=False,
+    ).iterates.T
     moves = dfl.kl(normal(points[:, :-1]), normal(points[:, 1:]))
     assert 0.01 < moves.max() <= 0.05
     np.testing.assert_allclose(points[:, -1], [1, 0.3])
@@ -238,7 +236,7 @@ def test_no_step_leaves_the_trust_region_or_the_domain():
 
 @pytest.mark.parametrize("kind", ["model", "potential"])
 def test_many_parameters_run_in_linear_memory(kind, rng):
-    size = 100_000
+    size = 20_000  # A dense metric would take 200 times the memory that is allowed below.
     counts = rng.poisson(np.exp(3 * np.sin(np.arange(size) / 500)))
 
     def loss(t):

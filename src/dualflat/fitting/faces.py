@@ -1,10 +1,11 @@
-"""The bounds that are active in the quadratic model of a fit, at the point where it has ended.
+"""Finding which bounds are active at the end of a fit, by the primal active-set method.
 
 Along a valley of nearly dependent parameters, such as an intercept and the coefficient of a date,
-the last of the way to a bound gains less than rounding hides. The steps then end short of it, and
-one parameter cannot be put there unless the others follow. The gradient still resolves that way,
-so the primal active-set method for quadratic programs completes it: Newton's step, with the active
-bounds held, is followed to the first bound that blocks it, which becomes active too.
+the last part of the way to a bound lowers the loss by less than its rounding error. The steps then
+end short of the bound, and one parameter cannot be put there unless the others follow. The gradient
+is still accurate enough to show the way. So this module minimises the fit's quadratic model:
+Newton's step, with the active bounds held, is followed to the first bound that blocks it, which
+becomes active too.
 """
 
 from typing import NamedTuple
@@ -22,30 +23,37 @@ from dualflat.solve.methods.levenberg_marquardt.survey import inverse_metric
 
 
 class Face(NamedTuple):
-    """A point, and the bounds that are held there."""
+    """A point on a face of the box of bounds, with the bounds that are active there."""
 
     point: Array
     sides: Array
     """−1 for a parameter on its lower bound, 1 for one on its upper, and otherwise 0."""
     inverse: Inverse
-    """The inverse of the metric of `held`."""
+    """The inverse of the metric, with the parameters on their bounds held fixed."""
 
     def held(self, objective: Bounded) -> tuple[Bounded, Array]:
-        """The objective with those parameters fixed and no bounds, and the point in its chart."""
+        """Return the objective with the active parameters fixed, and the point in its chart."""
         return objective.holding(self.sides, self.point)
 
 
 def active_face(objective: Bounded, point: Array, sides: Array, has_converged: Array) -> Face:
-    """The face on which the model's minimum lies, from the `sides` that are known to be active."""
+    """Return the face that holds the quadratic model's minimum, given the `sides` known active."""
     limits = objective.chart.limits
     face = Face(point, sides, inverse_metric(*objective.holding(sides, point)))
-    is_loose = (limits.is_limited & ~limits.is_fixed & (sides == 0)).any() & has_converged
-    is_blocked = when(is_loose, lambda: _next_bound(objective, face)[1].any(), is_loose)
-    return seldom(is_blocked, _completed, (objective, face), face)
+    has_inactive_bound = (limits.is_limited & ~limits.is_fixed & (sides == 0)).any() & has_converged
+    is_blocked = when(
+        has_inactive_bound, lambda: _next_bound(objective, face)[1].any(), has_inactive_bound
+    )
+    return seldom(is_blocked, _with_blocking_bounds, (objective, face), face)
 
 
 def _next_bound(objective: Bounded, face: Face) -> tuple[Array, Array]:
-    """Where Newton's step first meets a bound, and the side that it meets, or zeros if none."""
+    """Follow Newton's step to the first bound that it meets.
+
+    Returns:
+        The point reached, and −1 or 1 for the parameter that has met its lower or upper bound. All
+        are 0 if the whole step fits.
+    """
     xp, limits, point = namespace(face.point), objective.chart.limits, face.point
     (held, z), frame = face.held(objective), face.inverse.frame
     if frame is None:
@@ -57,14 +65,14 @@ def _next_bound(objective: Bounded, face: Face) -> tuple[Array, Array]:
     room = xp.where(step < 0, point - limits.lower, limits.upper - point)
     # Along a direction that changes nothing, the step is only rounding error.
     is_crossed = (room < abs(step)) & ~face.inverse.unidentified
-    shares = xp.where(is_crossed, room / or_one(abs(step)), 1)
-    sides = xp.where(is_crossed & (shares == shares.min()), xp.sign(step), 0).astype(xp.int32)
-    moved = xp.clip(point + shares.min() * step, limits.lower, limits.upper)
+    fractions = xp.where(is_crossed, room / or_one(abs(step)), 1)
+    sides = xp.where(is_crossed & (fractions == fractions.min()), xp.sign(step), 0).astype(xp.int32)
+    moved = xp.clip(point + fractions.min() * step, limits.lower, limits.upper)
     return limits.on_sides(sides, moved), sides
 
 
-def _completed(objective: Bounded, first: Face) -> Face:
-    """Bounds are added while the loss itself agrees, to rounding, that they cost nothing."""
+def _with_blocking_bounds(objective: Bounded, first: Face) -> Face:
+    """Add blocking bounds one by one, while the loss rises by no more than its rounding error."""
     loss, _, metric, magnitude, unit, is_exact = objective.objective.expand(
         first.point, robust=False
     )

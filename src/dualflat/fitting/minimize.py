@@ -1,4 +1,4 @@
-"""Any loss, in the geometry that suits it."""
+"""`minimize`: any smooth loss, by mirror descent, natural gradient or interior-point steps."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,46 +56,72 @@ def minimize(
     progress: bool = True,
     throw: bool = True,
 ) -> Minimum:
-    """Find a local minimum of a smooth loss, with no step size to choose.
+    """Find a local minimum of a smooth loss, within constraints, with no step size to choose.
 
-    ```python
-    target = jnp.array([0.8, 0.5, -0.3])
-    simplex = dfl.potentials.SimplexEntropy()
-    result = dfl.minimize(lambda w: jnp.sum((w - target) ** 2), jnp.ones(3) / 3, geometry=simplex)
-    result.params, result.gap, result.method
-    ```
+    The `geometry` sets both the domain and the method:
+
+    - A built-in potential gives mirror descent within its domain, whose edge may hold the minimum.
+      Entries that belong at 0 come back tiny. A start on the edge is moved a thousandth of the way
+      inwards.
+    - A hand-written `Potential(psi)` gives an interior-point method. The start must lie strictly
+      inside, and `psi` is differentiated four times. It stops at the loss's rounding error, so
+      `tolerance` has no effect and `result.gap` is ∞. In a pytree of potentials, one that is
+      hand-written brings all leaves to this method. So does `path` or `matrix_free` with a
+      built-in potential on vectors, and the first six steps then follow the `path`.
+    - A `Geometry` gives natural gradient descent.
+
+    Mirror descent and natural gradient turn to damped Newton steps once first-order ones are slow.
+    If mirror descent stalls, loses half its digits in the mirror map, has not ended after 300
+    steps, or finds no minimum though the parameters stay bounded, the interior-point method solves
+    the problem again from the start. `method`, `steps` and `history` describe the run that decided.
+    There is no such second run above 500 parameters, or under `jit` or `vmap`.
 
     Args:
         loss: Maps a pytree like `start` to a scalar.
         start: Any pytree of numbers. Under `VonNeumann` or `LogDet`, a complex matrix is
             optimised among the Hermitian ones, and a real one among the symmetric ones.
-        geometry: A `Potential`, or a pytree of them like `start`, keeps to their domains, whose
-            edge may hold the minimum. The method is mirror descent. An interior-point method takes
-            over if that fails, and from the start for a `Potential(psi)`. A `Geometry` gives
-            natural gradient; its function takes what `loss` takes. The default is Euclidean.
+        geometry: A `Potential`, a pytree of them like `start`, or a `Geometry` whose function takes
+            what `loss` takes. The default is Euclidean, with no constraints.
         path: How a natural gradient step moves: "straight" (the default), along a "geodesic" to
             second order, or along the "e"- or "m"-geodesic, exactly where the space is flat.
         alpha: The connection of a "geodesic". The default is 0, Levi-Civita's.
         max_divergence: A trust region: no step has a true divergence D(old, new) above this.
-        tolerance: The duality gap to stop at, in a domain that gives one. The default is 1e-8, and
-            less if the gap at the start is below 100.
-        second_order: Finish with products of the loss's Hessian, if progress is slow without.
-        matrix_free: Solve with the metric by conjugate gradients. The default above 500 parameters.
+        tolerance: The duality gap to stop at, in a bounded domain. The default is 1e-8, and less if
+            the gap at the start is below 100. If rounding keeps the gap open, the default accepts
+            that, and a tolerance that you give raises an error.
+        second_order: Use products with the loss's Hessian. With `False`, mirror descent and natural
+            gradient stay first-order, and interior-point steps use differences of the gradient.
+        matrix_free: Solve with the metric by conjugate gradients, in memory that is linear in the
+            number of parameters. This is the default above 500 parameters.
+        max_steps: The most steps to take.
+        iterates: Keep the points on the way as `result.iterates`, to plot the path.
+        dtype: `jnp.float32` to work without float64, and get fewer digits.
+        progress: Show a progress bar once the run has taken three seconds.
+        throw: Raise an error if no minimum is found. With `False`, check `result.status`; this also
+            works under `jit` and `vmap`.
 
-    `max_steps`, `iterates`, `dtype`, `progress` and `throw` are as in `fit`.
+    Returns:
+        A `Minimum`, with the `params`, the `loss`, the duality `gap` and the `method` that ran.
 
     Raises:
         DomainError: For a start outside the domain, or one where the loss is not finite.
         NoOptimumError: If the loss keeps falling for ever.
         ConvergenceError: If no minimum was reached for another reason.
+
+    Examples:
+        Project a vector onto the probability simplex.
+
+        >>> target, simplex = jnp.array([0.8, 0.5, -0.3]), dfl.potentials.SimplexEntropy()
+        >>> loss = lambda w: jnp.sum((w - target) ** 2)
+        >>> print(dfl.minimize(loss, jnp.ones(3) / 3, geometry=simplex).params.round(4))
+        [0.65 0.35 0.  ]
     """
     dtype = solver_dtype(dtype)
     check_positive(tolerance, "tolerance")
     check_positive(max_divergence, "max_divergence")
     forms = RealForms(start, geometry)
-    restored = forms.restore
     parameters = read_parameters(forms.embed(start, "start"), dtype, "start")
-    staged = stage_scalar(lambda params: loss(restored(params)), parameters, "`loss`")
+    staged = stage_scalar(lambda params: loss(forms.restore(params)), parameters, "`loss`")
     space, point = _choose_space(geometry, parameters, path, alpha, matrix_free)
     problem = Problem(staged, space, tolerance, max_divergence, second_order, dtype)
     options: Any = {"max_steps": max_steps, "progress": progress, "iterates": bool(iterates)}
@@ -114,15 +140,16 @@ def minimize(
         has_potential = geometry is not None and not isinstance(geometry, Geometry)
         message = explain_minimum(result, end.gradient, has_potential=has_potential)
         result = replace(result, message=message)
-    result = replace(result, params=restored(result.params), direction=restored(result.direction))
+    result = replace(
+        result, params=forms.restore(result.params), direction=forms.restore(result.direction)
+    )
     if iterates:
-        path = stacked_path(
-            [constant(parameters.start), *positions, end.position], parameters.unravel
-        )
-        result = replace(result, iterates=restored(path))
+        points = [constant(parameters.start), *positions, end.position]
+        result = replace(result, iterates=forms.restore(stacked_path(points, parameters.unravel)))
     result = deliver(result, throw)
     if is_concrete((problem, parameters.start)):
         return result
+    # The solver ran on constants. Implicit differentiation gives the minimum its derivatives.
     has_converged = jnp.asarray(run.cause == Cause.NONE)
     if joint is None:
         position = as_root(
@@ -134,12 +161,16 @@ def minimize(
         )
     else:
         position = joint.position(with_derivatives(problem, run.state, has_converged))
-    params = restored(parameters.complete(parameters.unravel(position)))
+    params = forms.restore(parameters.complete(parameters.unravel(position)))
     return replace(result, params=params, loss=following(result.loss, staged(position)))
 
 
 def _stationarity(problem: tuple[Staged, Space], x: Array) -> Array:
-    """The gradient. On a simplex or in a box, where that need not vanish, the mirror step."""
+    """Return a function of x that is 0 at the minimum, for implicit differentiation.
+
+    That is the gradient. On a simplex or in a box, where the gradient need not vanish, it is the
+    change that one mirror step would make.
+    """
     loss, space = problem
     if not isinstance(space, MirrorSpace):
         return jax.grad(loss)(x)
@@ -155,6 +186,7 @@ def _stationarity(problem: tuple[Staged, Space], x: Array) -> Array:
 
 
 def _inverse_jacobian(problem: tuple[Staged, Space], x: Array, has_converged: Array) -> Array:
+    """Return the inverse Jacobian of `_stationarity`, or NaN if the minimum has no derivative."""
     check_size(x.size, x.size, "The Hessian", "A minimum of this size has no derivative here.")
     matrix = jax.jacfwd(partial(_stationarity, problem))(x)
     inverse = jnp.linalg.inv(matrix)
@@ -169,6 +201,7 @@ def _choose_space(
     alpha: float | None,
     matrix_free: bool | None,
 ) -> tuple[Space, Array]:
+    """Return the space that the options call for, and the start as a point of it."""
     point, wants_mirror = parameters.start, path is None and alpha is None and matrix_free is None
     path = path or ("straight" if alpha is None else "geodesic")
     if isinstance(geometry, Geometry):
@@ -191,11 +224,13 @@ def _choose_space(
 
 
 def _check_geometry(space: NaturalSpace, point: Array) -> None:
+    """Raise an error that says what is wrong with a dense geometry at the point, if anything is."""
     if not space.is_matrix_free:
         raise_for_point(space.source, point, needs_inverse=False)
 
 
 def _describe(space: Space, has_limit: bool) -> str:
+    """Return the method in words, for `result.method`."""
     if isinstance(space, MirrorSpace):
         method = f"mirror descent with {_names(space)}"
     else:
@@ -211,5 +246,6 @@ def _describe(space: Space, has_limit: bool) -> str:
 
 
 def _names(space: MirrorSpace) -> str:
+    """Return the names of a space's potentials as the user wrote them, each once."""
     names = dict.fromkeys(type(potential).__name__ for potential in space.potentials)
     return " and ".join(names).replace("FunctionPotential", "Potential")

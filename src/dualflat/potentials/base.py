@@ -1,4 +1,8 @@
-"""Convex potentials, and what Legendre duality derives from them."""
+"""Convex potentials, with their Legendre transforms and Bregman divergences.
+
+`Potential` derives everything from the function ψ alone, by automatic differentiation and Newton's
+method. The subclasses in `vectors` and `spectral` replace those steps by closed forms.
+"""
 
 import math
 from collections.abc import Callable
@@ -43,25 +47,35 @@ FAILURES = {
     Ending.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's gradient, "
     "within rounding of the edge of that range, or where the potential has no curvature",
 }
+"""The reason that an error message gives for each way in which solving ∇ψ(x) = y can fail."""
 
 
 class Potential(Printable):
-    """A convex function ψ with a domain. `Potential(psi)` makes one from any function.
+    """A convex function ψ on a domain, with its Legendre transform and its Bregman divergence.
 
-    ```python
-    potential = dfl.Potential(lambda x: jnp.sum(jnp.cosh(x)))
-    y = potential.gradient([0.5, 2.0])
-    potential.inverse_gradient(y), potential.conjugate(y)
-    ```
+    `Potential(psi)` makes one from any JAX function. Pass it to `minimize` to keep the parameters
+    in its domain, or to `mirror_descent`. Every method takes batches, with the batch axes first,
+    and can be compiled and differentiated.
 
     Args:
         psi: Maps one point to a scalar. Outside its domain it should be NaN or infinite.
         ndim: 0 if a point is a scalar, 1 (the default) for a vector, 2 for a symmetric matrix.
         domain: Tells whether a point is allowed, if `psi` is also finite where it is not.
-        start: A point in the domain, if no simple one (zeros, ones, mixed signs) is.
+        start: A point in the domain, from which `inverse_gradient` searches. It is needed only if
+            no simple point (zeros, ones, mixed signs) lies in the domain.
 
-    Every method takes batches, with the batch axes first. A point outside the domain raises
-    `DomainError`, or gives NaN under `jit`.
+    Raises:
+        DomainError: From any method, for a point outside the domain, or where ψ is not convex.
+            Under `jit` the result is NaN instead.
+
+    Examples:
+        The gradient of Σ exp x is exp x, and its conjugate is Σ y log y − y.
+
+        >>> potential = dfl.Potential(lambda x: jnp.sum(jnp.exp(x)))
+        >>> print(potential.inverse_gradient([2.0, 3.0]).round(4))
+        [0.6931 1.0986]
+        >>> print(f"{potential.conjugate([1.0, 1.0]):.4f}")
+        -2.0000
     """
 
     def __new__(cls, *_args: Any, **_options: Any) -> Any:
@@ -69,12 +83,12 @@ class Potential(Printable):
 
     @property
     def domain(self) -> Domain:
-        """The points x."""
+        """The set of points x at which ψ is defined."""
         return VECTOR
 
     @property
     def dual_domain(self) -> Domain:
-        """The points y, as far as they are known without solving."""
+        """A set that contains all gradients y = ∇ψ(x). It is exact only for a closed form."""
         return (REAL, VECTOR, SYMMETRIC)[self.domain.ndim]
 
     @property
@@ -88,29 +102,73 @@ class Potential(Printable):
         return Conjugate(self)
 
     def __call__(self, x: Numbers) -> Array:
-        """ψ(x)."""
+        """Return ψ(x), with one value for each point of the batch."""
         return self._run("_value", x=x)
 
     def gradient(self, x: Numbers) -> Array:
-        """The dual coordinates y = ∇ψ(x)."""
+        """Return the dual coordinates y = ∇ψ(x). This is the mirror map.
+
+        Args:
+            x: A point of the domain, or a batch of them.
+
+        Returns:
+            An array of the shape of `x`.
+        """
         return self._run("_gradient", x=x)
 
     def hessian(self, x: Numbers) -> Array:
-        """∇²ψ(x), in the shape of `x` followed by that of one point."""
+        """Return ∇²ψ(x), which is the metric of the potential's geometry.
+
+        Args:
+            x: A real point of the domain, or a batch of them.
+
+        Returns:
+            An array of the shape of `x` followed by that of one point.
+
+        Raises:
+            SizeError: If that array would be too large. Apply `jax.jvp` to `gradient` instead.
+        """
         return self._run("_hessian", x=x)
 
     def inverse_gradient(self, y: Numbers) -> Array:
-        """The x with ∇ψ(x) = y."""
+        """Return the point x at which ∇ψ(x) = y.
+
+        Without a closed form, it is found by Newton's method with a dense Hessian.
+
+        Args:
+            y: A dual point, or a batch of them.
+
+        Returns:
+            An array of the shape of `y`.
+
+        Raises:
+            DomainError: If no point has that gradient.
+        """
         return self.conjugate._run("_gradient", y=y)
 
     def divergence(self, x: Numbers, y: Numbers) -> Array:
-        """The Bregman divergence ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩, accurate also for close points."""
+        """Return the Bregman divergence ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩.
+
+        It keeps its relative accuracy for close points, where that formula would cancel.
+
+        Args:
+            x: A point of the domain, or a batch of them.
+            y: The point at which ψ is linearised, or a batch that broadcasts with `x`.
+
+        Returns:
+            One nonnegative number for each pair of points.
+        """
         return self._run("_exact_divergence", x=x, y=y)
 
     def tangent(self, x: Numbers, y: Numbers) -> Array:
-        """ψ(y) + ⟨∇ψ(y), x − y⟩: the height at x of the hyperplane that supports ψ at y.
+        """Return ψ(y) + ⟨∇ψ(y), x − y⟩, the height at x of the hyperplane that touches ψ at y.
 
-        It lies `divergence(x, y)` below ψ(x). Unlike y, x need not be in the domain.
+        Args:
+            x: Where to read the hyperplane. It need not lie in the domain.
+            y: A point of the domain, or a batch that broadcasts with `x`.
+
+        Returns:
+            One number for each pair of points. It lies `divergence(x, y)` below ψ(x).
         """
         if self._is_spectral and is_complex((x, y)):
             x, y = map(jnp.asarray, (x, y))
@@ -123,13 +181,15 @@ class Potential(Printable):
         return self._run("_value", y=y) + rise
 
     def pairing(self, x: Array, y: Array) -> Array:
-        """⟨x, y⟩ for batches. A zero in `x` outweighs an infinity in `y`."""
+        """Return the inner product ⟨x, y⟩ for each point of a batch, with 0 × ∞ counted as 0."""
         terms = jnp.conj(x) * jnp.where((x == 0) & jnp.isinf(y), 0, y)
         return jnp.sum(terms.real, axis=self._axes)
 
-    # What follows takes batches of checked arrays. A closed form overrides what it can do better.
+    # The private methods take batches of checked arrays, and fail with NaN. Only `_value` is
+    # required. A subclass overrides any other for which it has a closed form.
 
     def _value(self, x: Array) -> Array:
+        """Return ψ(x)."""
         raise NotImplementedError
 
     def _gradient(self, x: Array) -> Array:
@@ -153,30 +213,32 @@ class Potential(Printable):
         return self._solve(y)[0]
 
     def _conjugate(self, y: Array) -> Array:
+        """Return the Legendre transform φ(y) = ⟨x, y⟩ − ψ(x), for the x with ∇ψ(x) = y."""
         x = self._inverse_gradient(y)
         return self.pairing(x, y) - self._value(x)
 
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        """Return the Bregman divergence of φ, which is that of ψ with the points swapped."""
         return self._divergence(self._inverse_gradient(y), self._inverse_gradient(x))
 
     def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
-        """The derivative of `inverse_gradient` at y."""
+        """Return the product with ∇²φ(y), which is the derivative of `inverse_gradient`."""
         return jax.linearize(self.conjugate._gradient, y)[1]
 
     def _tangential(self, x: Array, covector: Array) -> Array:
-        """A covector at x without the part that no move within the domain can feel."""
+        """Return a gradient at x without its part across the domain's equality constraints."""
         return symmetric(covector) if self.domain.ndim == 2 else covector
 
     def _gap(self, x: Array, gradient: Array) -> Array:
-        """The largest ⟨gradient, x − z⟩ over z in the domain, or ∞ if that is unbounded."""
+        """Return the Frank-Wolfe gap, max ⟨gradient, x − z⟩ over z in the domain, or else ∞."""
         return jnp.full((), jnp.inf, x.dtype)
 
     def _started_at(self, x: Array) -> Self:
-        """This potential, told of some points in its domain."""
+        """Return this potential with the first point of the batch `x` as its default `start`."""
         return self
 
     def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        """The first of some simple points where ψ is finite, and if possible curves upwards."""
+        """Return a start for Newton's method: a simple point where ψ is finite, and best convex."""
         unit = np.eye(shape[0]) if len(shape) == 2 else np.ones(shape)
         # Whole numbers come first: between its poles, log Γ is finite but on the wrong branch.
         signs = np.sign(generic((48, *shape), dtype))
@@ -191,27 +253,28 @@ class Potential(Printable):
         return jax.lax.stop_gradient(points[jnp.argmax(finite * (1 + (curvature > 0)))])
 
     def _solve(self, y: Array) -> tuple[Array, Array]:
-        """`_inverse_gradient` by Newton's method, with the `Ending`s."""
+        """Solve ∇ψ(x) = y by Newton's method, and return x with the `Ending` of each solve."""
         shape = self._point_shape(y)
         check_size(math.prod(shape), math.prod(shape), "The Hessian", "Use a closed form.")
         start = to_vector(self._start(shape, y.dtype))
 
         def solve(y: Array) -> tuple[Array, Array]:
             target = to_vector(y, dual=True)
-            z, outcome = solve_gradient(lambda z: self._value(to_point(z, shape)), target, start)
-            return to_point(z, shape), outcome
+            z, ending = solve_gradient(lambda z: self._value(to_point(z, shape)), target, start)
+            return to_point(z, shape), ending
 
         return map_batch(solve, y.shape[: y.ndim - len(shape)], y)
 
     def _exact_divergence(self, x: Array, y: Array) -> Array:
+        """Return the divergence, made exactly 0 for equal points without harm to derivatives."""
         return as_divergence(self._divergence(x, y), jnp.all(x == y, axis=self._axes))
 
     @property
     def _has_mirror_map(self) -> bool:
         """Whether the inverse of the gradient has a closed form, and so reaches the edge."""
-        own = type(self)
-        is_solved = own._inverse_gradient is Potential._inverse_gradient
-        return not is_solved or own.conjugate is not Potential.conjugate
+        cls = type(self)
+        overrides_inverse = cls._inverse_gradient is not Potential._inverse_gradient
+        return overrides_inverse or cls.conjugate is not Potential.conjugate
 
     @property
     def _is_spectral(self) -> bool:
@@ -220,17 +283,18 @@ class Potential(Printable):
 
     @property
     def _axes(self) -> tuple[int, ...]:
+        """The axes of one point within a batch."""
         return tuple(range(-self.domain.ndim, 0))
 
     def _point_shape(self, x: Array) -> tuple[int, ...]:
         return x.shape[x.ndim - self.domain.ndim :]
 
     def _prepared(self, x: Array) -> Self:
-        """This potential, ready to be compiled for points like `x`."""
+        """Return this potential with the user's function traced for points like those of `x`."""
         return self
 
     def _read(self, **points: Numbers) -> tuple[Self, list[Array]]:
-        """The prepared potential, and checked points that have been broadcast together."""
+        """Return the prepared potential, and the user's points, checked and broadcast together."""
         names = [f"`{name}`" for name in points]
         numbers = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))
         like = jnp.result_type(0.0, *numbers) if any(a.ndim for a in numbers) else 0.0
@@ -242,6 +306,7 @@ class Potential(Printable):
         return ready, list(lazy_jit(jnp.broadcast_arrays)(*arrays))
 
     def _run(self, method: str, **points: Numbers) -> Array:
+        """Call a private method on the user's points, and explain any NaN in an error."""
         if self._is_spectral and is_complex(points):
             return on_hermitian(self, method, points, is_dual=isinstance(self, Conjugate))
         ready, arrays = self._read(**points)
@@ -257,30 +322,36 @@ class Potential(Printable):
         return result
 
     def _fault(self, x: Array) -> str | None:
-        """Why a point cannot be used, if it cannot."""
+        """Return the reason why a point gave NaN, or `None` if the point itself is not at fault."""
         finite = jnp.isfinite(compiled(self, "_value", x))
         return None if finite else "the potential is not finite: it lies outside the domain"
 
     def _dual_fault(self, y: Array) -> str | None:
+        """Return the reason why no point has the gradient y, or `None` if one has."""
         solved = not jnp.isnan(compiled(self, "_inverse_gradient", y)).any()
         return None if solved else FAILURES[Ending.UNREACHABLE]
 
 
 def as_potential(given: Potential | Callable[[Array], Array]) -> Potential:
+    """Return a potential as it is, and a plain function as `Potential(function)`."""
     return given if isinstance(given, Potential) else FunctionPotential(given)
 
 
 def to_vector(point: Array, *, dual: bool = False) -> Array:
-    """The free entries of one point, which for a symmetric matrix are its lower triangle."""
+    """Return the free entries of one point, which for a symmetric matrix are its lower triangle.
+
+    With `dual`, entries off the diagonal are doubled, so that dot products equal ⟨x, y⟩.
+    """
     return pack(point, dual=dual) if point.ndim == 2 else point.ravel()
 
 
 def to_point(vector: Array, shape: tuple[int, ...]) -> Array:
+    """Return the point of the given shape whose free entries are `vector`."""
     return unpack(vector) if len(shape) == 2 else vector.reshape(shape)
 
 
 class Conjugate(Potential):
-    """The Legendre transform of another potential."""
+    """The Legendre transform φ of another potential ψ. It swaps the roles of x and y = ∇ψ(x)."""
 
     primal: Potential
 
@@ -323,7 +394,7 @@ class Conjugate(Potential):
 
 
 class FunctionPotential(Potential):
-    """What `Potential(psi)` returns: everything is derived by autodiff and Newton's method."""
+    """The class of `Potential(psi)`, which wraps a user's function of one point."""
 
     psi: Callable[[Array], Array]
     start: Array | None
@@ -363,6 +434,7 @@ class FunctionPotential(Potential):
         return map_batch(self.psi, x.shape[: x.ndim - self.ndim], x)
 
     def _hessian(self, x: Array) -> Array:
+        """Return the Hessian, or NaN where it has a negative eigenvalue beyond rounding."""
         hessian, size = super()._hessian(x), math.prod(self._point_shape(x))
         matrix = jax.lax.stop_gradient(hessian).reshape(*x.shape[: x.ndim - self.ndim], size, size)
         scale = diagonal_scale(matrix)
@@ -379,6 +451,7 @@ class FunctionPotential(Potential):
         return jnp.broadcast_to(self.start, shape).astype(dtype)
 
     def _prepared(self, x: Array) -> Any:
+        """Trace `psi` for one point, and check that it gives a scalar and indexes within range."""
         ndim = 0 if x.ndim == 0 and self.ndim == 1 else self.ndim
 
         def scalar(point: Array) -> Array:

@@ -22,7 +22,7 @@ def is_complex(given: Any) -> bool:
 
 
 def real_form(given: Any, name: str) -> Any:
-    """Return the real form of a matrix, or of a batch of them."""
+    """Return [[A, −B], [B, A]] for A + iB, or for a batch. `name` is for the error message."""
     matrix = (np if is_concrete(given) else jnp).asarray(given)
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(f"{name} must be a square matrix, got shape {matrix.shape}.")
@@ -40,10 +40,11 @@ def complex_form(matrix: Any) -> Any:
 
 
 def on_hermitian(potential: Any, method: str, points: dict[str, Any], *, is_dual: bool) -> Array:
-    """Return what a method of a spectral potential, or of its conjugate, gives for such points.
+    """Evaluate a private method of a spectral potential at complex points, by their real forms.
 
-    A real form has twice the trace. So for density matrices it is halved, which adds log 2 to the
-    entropy, and for the others the sum over the eigenvalues is.
+    A real form has each eigenvalue twice. So a sum over its eigenvalues is halved. For a density
+    matrix the real form itself is halved instead, to keep its trace at 1, and the log 2 that this
+    adds to the entropy is taken off again. `is_dual` says that `potential` is a conjugate.
     """
     if method == "_hessian":
         raise TypeError(
@@ -55,16 +56,16 @@ def on_hermitian(potential: Any, method: str, points: dict[str, Any], *, is_dual
         name: real_form(a, f"`{name}`") / (1 if is_dual else scale) for name, a in points.items()
     }
     try:
-        found = potential._run(method, **forms)
+        result = potential._run(method, **forms)
     except ValueError as error:
         error.add_note("A complex A + iB must be Hermitian, and is checked as [[A, −B], [B, A]].")
         raise
     if method == "_gradient":
-        matrix = complex_form(found)
+        matrix = complex_form(result)
         return (
             scale * matrix
             if is_dual
-            else matrix + math.log(scale) * np.eye(matrix.shape[-1], dtype=found.dtype)
+            else matrix + math.log(scale) * np.eye(matrix.shape[-1], dtype=result.dtype)
         )
     shift = math.log(scale) * (method == "_value")
-    return scale * found / 2 + (-shift if is_dual else shift)
+    return scale * result / 2 + (-shift if is_dual else shift)

@@ -60,7 +60,18 @@ class Eigenframe(NamedTuple):
 
 
 class LogDet(Potential):
-    """−log det X. Its divergence is trace(Y⁻¹X) − log det(Y⁻¹X) − n."""
+    """The log-determinant barrier ψ(X) = −log det X, on positive definite matrices.
+
+    Its divergence is Stein's loss, trace(Y⁻¹X) − log det(Y⁻¹X) − n. A matrix may be real symmetric
+    or complex Hermitian.
+
+    Examples:
+        The gradient is −X⁻¹.
+
+        >>> print(dfl.potentials.LogDet().gradient([[2.0, 1.0], [1.0, 1.0]]).round(3))
+        [[-1.  1.]
+         [ 1. -2.]]
+    """
 
     _is_spectral: ClassVar = True
     domain: ClassVar = POSITIVE_DEFINITE
@@ -88,14 +99,21 @@ class LogDet(Potential):
 
 
 class VonNeumann(Potential):
-    """trace(X log X − X), whose divergence is the quantum relative entropy.
+    """The negative von Neumann entropy ψ(X) = trace(X log X − X), on semidefinite matrices.
 
-    With `unit_trace=True` its domain is the density matrices, which may be complex.
+    Its divergence is the quantum relative entropy. A matrix may be real symmetric or complex
+    Hermitian.
 
-    ```python
-    qubit = jnp.array([[0.6, -0.2j], [0.2j, 0.4]])
-    dfl.potentials.VonNeumann(unit_trace=True).divergence(qubit, jnp.eye(2) / 2)
-    ```
+    Args:
+        unit_trace: Restrict the domain to density matrices, whose trace is 1.
+
+    Examples:
+        A pure state of a qubit is log 2 away from the fully mixed one.
+
+        >>> pure = jnp.array([[0.5, -0.5j], [0.5j, 0.5]])
+        >>> entropy = dfl.potentials.VonNeumann(unit_trace=True)
+        >>> print(f"{entropy.divergence(pure, jnp.eye(2) / 2):.4f}")
+        0.6931
     """
 
     unit_trace: bool = eqx.field(static=True, default=False)
@@ -156,12 +174,14 @@ class VonNeumann(Potential):
 
 
 def _shifted_exp(y: Array) -> tuple[Array, Array]:
+    """Return exp(Y − s I), which cannot overflow, and s, the largest eigenvalue of Y."""
     shift = jnp.linalg.eigvalsh(jax.lax.stop_gradient(y))[..., -1]
     return matrix_exp(y - shift[..., None, None] * identity_like(y)), shift
 
 
 @jax.custom_jvp
 def _negative_entropy(x: Array) -> Array:
+    """Return trace(X log X − X). Its own derivative rule holds at repeated eigenvalues too."""
     values = jnp.linalg.eigvalsh(x)
     return jnp.sum(values * (jnp.log(or_one(values)) - 1), axis=-1)
 
@@ -170,13 +190,14 @@ _negative_entropy.defjvps(lambda tangent, _, x: jnp.sum(matrix_log(x) * tangent,
 
 
 def _by_definition(x: Array, y: Array) -> Array:
+    """Return the relative entropy in a form that can be differentiated, but cancels if X ≈ Y."""
     tangent_plane = _negative_entropy(y) + jnp.sum(matrix_log(y) * (x - y), axis=(-2, -1))
     return _negative_entropy(x) - tangent_plane
 
 
 @differentiated_as(_by_definition)
 def _relative_entropy(x: Array, y: Array) -> Array:
-    """A sum over pairs of eigenvectors, of terms that are never negative."""
+    """Return the relative entropy as a sum of nonnegative terms, one for each two eigenvectors."""
     (a, u), (b, v) = jnp.linalg.eigh(x), jnp.linalg.eigh(y)
     a, b = jnp.maximum(a, 0)[..., :, None], jnp.maximum(b, 0)[..., None, :]
     overlaps = matmul(u.mT, v) ** 2

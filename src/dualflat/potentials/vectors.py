@@ -1,4 +1,4 @@
-"""Potentials on vectors, in closed form."""
+"""The common potentials on vectors, with closed forms that keep their digits for close points."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -39,16 +39,24 @@ _BELOW_INFINITY = vectors(Domain("finite or -inf", lambda y: y < np.inf))
 
 
 def _x_log_x(x: Array) -> Array:
+    """Return x log x, which is 0 at x = 0."""
     return x * jnp.log(or_one(x))
 
 
 def _relative_entropy(x: Array, y: Array, difference: Array | None = None) -> Array:
-    """Σ x log(x/y) − x + y, given y − x if that is known better."""
+    """Return Σ x log(x/y) − x + y. Pass `difference` if y − x is known more accurately."""
     return entropy_gap(x, y, log_ratio(y, x, difference)).sum(-1)
 
 
 class Euclidean(Potential):
-    """½‖x‖², whose divergence is half the squared distance."""
+    """The potential ψ(x) = ½‖x‖², whose divergence is half the squared distance.
+
+    Mirror descent under it is plain gradient descent.
+
+    Examples:
+        >>> print(dfl.potentials.Euclidean().divergence([3.0, 4.0], [0.0, 0.0]))
+        12.5
+    """
 
     @property
     def conjugate(self) -> Potential:
@@ -65,7 +73,18 @@ class Euclidean(Potential):
 
 
 class Mahalanobis(Potential):
-    """½ xᵀ `matrix` x, for a positive definite matrix."""
+    """The potential ψ(x) = ½ xᵀAx, whose divergence is half the squared Mahalanobis distance.
+
+    Args:
+        matrix: The symmetric positive definite matrix A.
+
+    Raises:
+        DomainError: If the matrix is not positive definite.
+
+    Examples:
+        >>> print(dfl.potentials.Mahalanobis([[2.0, 1.0], [1.0, 3.0]]).gradient([1.0, 1.0]))
+        [3. 4.]
+    """
 
     matrix: Array
 
@@ -90,7 +109,15 @@ class Mahalanobis(Potential):
 
 
 class OrthantEntropy(Potential):
-    """Σ x log x − x on x ≥ 0. Its divergence is the generalised KL, and its conjugate Σ exp y."""
+    """The unnormalised negative entropy ψ(x) = Σ x log x − x, on nonnegative vectors.
+
+    Its divergence is the generalised KL divergence Σ x log(x/y) − x + y, and its conjugate is Σ exp
+    y.
+
+    Examples:
+        >>> print(dfl.potentials.OrthantEntropy().gradient([1.0, 2.0]).round(4))
+        [0.     0.6931]
+    """
 
     domain: ClassVar = vectors(NONNEGATIVE)
     dual_domain: ClassVar = _BELOW_INFINITY
@@ -115,7 +142,17 @@ class OrthantEntropy(Potential):
 
 
 class SimplexEntropy(Potential):
-    """Σ x log x on the simplex. Its divergence is KL, and its conjugate log Σ exp y."""
+    """The negative entropy ψ(x) = Σ x log x, on the probability simplex.
+
+    Its divergence is the KL divergence, and its conjugate is log Σ exp y. Each row of a matrix lies
+    on a simplex of its own.
+
+    Examples:
+        The inverse of the gradient is the softmax.
+
+        >>> print(dfl.potentials.SimplexEntropy().inverse_gradient(np.log([1.0, 3.0])).round(3))
+        [0.25 0.75]
+    """
 
     domain: ClassVar = SIMPLEX
     dual_domain: ClassVar = LOGITS
@@ -153,7 +190,14 @@ class SimplexEntropy(Potential):
 
 
 class Burg(Potential):
-    """−Σ log x on x > 0. Its divergence is Itakura and Saito's."""
+    """Burg's entropy, or the logarithmic barrier, ψ(x) = −Σ log x, on positive vectors.
+
+    Its divergence is the Itakura-Saito divergence Σ x/y − log(x/y) − 1.
+
+    Examples:
+        >>> print(f"{dfl.potentials.Burg().divergence([2.0], [1.0]):.4f}")  # 1 − log 2
+        0.3069
+    """
 
     domain: ClassVar = vectors(POSITIVE)
     dual_domain: ClassVar = vectors(between(-np.inf, 0, "negative and finite"))
@@ -172,7 +216,22 @@ class Burg(Potential):
 
 
 class FermiDirac(Potential):
-    """Σ (x − l) log(x − l) + (u − x) log(u − x) on the box from `lower` = l to `upper` = u."""
+    """The Fermi-Dirac entropy ψ(x) = Σ (x − l) log(x − l) + (u − x) log(u − x), on a box.
+
+    Args:
+        lower: The lower bounds l: a number, or one for each entry.
+        upper: The upper bounds u, likewise.
+
+    Raises:
+        DomainError: Unless all bounds are finite, with `lower` below `upper`.
+
+    Examples:
+        The inverse of the gradient is a logistic function onto the box.
+
+        >>> box = dfl.potentials.FermiDirac(0.0, 4.0)
+        >>> print(box.inverse_gradient(np.log([1.0, 3.0])).round(3))
+        [2. 3.]
+    """
 
     lower: Array
     upper: Array
@@ -198,6 +257,7 @@ class FermiDirac(Potential):
 
     def _inverse_gradient(self, y: Array) -> Array:
         width = self.upper - self.lower
+        # Measuring from the nearer side keeps the digits of the distance to it.
         rising, falling = width * jax.nn.sigmoid(y), width * jax.nn.sigmoid(-y)
         return jnp.where(y < 0, self.lower + rising, self.upper - falling)
 
@@ -210,6 +270,7 @@ class FermiDirac(Potential):
         return below + _relative_entropy(self.upper - x, self.upper - y, x - y)
 
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
+        # Each entry is a distribution on the two sides of its interval, with the logits (0, y).
         pairs = (jnp.stack([jnp.zeros_like(z), z], axis=-1) for z in (x, y))
         each = SimplexEntropy()._conjugate_divergence(*pairs)
         return jnp.sum((self.upper - self.lower) * each, axis=-1)
@@ -219,7 +280,20 @@ class FermiDirac(Potential):
 
 
 class PNorm(Potential):
-    """½‖x‖ₚ² for p > 1. Its conjugate is that of the dual norm."""
+    """Half the squared p-norm, ψ(x) = ½‖x‖ₚ², on all vectors.
+
+    Its conjugate is the same for the dual exponent p / (p − 1).
+
+    Args:
+        p: The exponent.
+
+    Raises:
+        DomainError: Unless `p` is finite and greater than 1.
+
+    Examples:
+        >>> print(dfl.potentials.PNorm(3).conjugate.p)
+        1.5
+    """
 
     p: float = eqx.field(static=True, converter=float)
 
@@ -241,15 +315,29 @@ class PNorm(Potential):
         return jnp.sign(x) * norm * jnp.abs(x / norm) ** (self.p - 1)
 
     def _norm(self, x: Array) -> Array:
+        """Return ‖x‖ₚ with a last axis of length 1, scaled on the way so as not to overflow."""
         largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
         powers = jnp.where(x == 0, 0, or_one(jnp.abs(x) / or_one(largest)) ** self.p)
         return largest * or_one(powers.sum(-1, keepdims=True)) ** (1 / self.p)
 
 
 class Tsallis(Potential):
-    """Σ (x^q − x) / (q − 1) on x ≥ 0, for q > 0. As q nears 1 it becomes Σ x log x.
+    """The negative Tsallis entropy ψ(x) = Σ (x^q − x) / (q − 1), on nonnegative vectors.
 
-    For q > 1 the gradient is bounded below, and `inverse_gradient` gives 0 beyond that bound.
+    At q = 1 it is Σ x log x. For q > 1 the gradient is bounded below, and `inverse_gradient` gives
+    0 beyond that bound.
+
+    Args:
+        q: The entropic index.
+
+    Raises:
+        DomainError: Unless `q` is positive and finite.
+
+    Examples:
+        For q = 2 the divergence is the squared distance.
+
+        >>> print(f"{dfl.potentials.Tsallis(2).divergence([1.0, 4.0], [2.0, 1.0]):.3f}")
+        10.000
     """
 
     q: float = eqx.field(static=True, converter=float)
@@ -267,10 +355,10 @@ class Tsallis(Potential):
         return vectors(between(-np.inf, 1 / (1 - self.q), "below 1/(1 - q)"))
 
     def _value(self, x: Array) -> Array:
-        return jnp.sum(x * self._bend(jnp.log(or_one(x))), axis=-1)
+        return jnp.sum(x * self._deformed_log(jnp.log(or_one(x))), axis=-1)
 
     def _gradient(self, x: Array) -> Array:
-        return self.q * self._bend(jnp.log(x)) + 1
+        return self.q * self._deformed_log(jnp.log(x)) + 1
 
     def _inverse_gradient(self, y: Array) -> Array:
         u, power = (y - 1) / self.q, self.q - 1
@@ -285,6 +373,8 @@ class Tsallis(Potential):
         return jnp.sum(x * (1 + (self.q - 1) * y) / self.q, axis=-1)
 
     def _divergence(self, x: Array, y: Array) -> Array:
+        # Entries at 0 have their own formula. Each formula gets harmless inputs where the other
+        # applies, so that no NaN reaches a derivative.
         inside, k = (x > 0) & (y > 0), self.q - 1
         terms = self.q * power_gap(jnp.where(inside, x, 1), jnp.where(inside, y, 1), self.q)
         x, y = jnp.where(inside, 1, x), jnp.where(inside, 1, y)
@@ -300,6 +390,6 @@ class Tsallis(Potential):
     def _conjugate_divergence(self, x: Array, y: Array) -> Array:
         return bregman(self._conjugate, x, y, ndim=1)
 
-    def _bend(self, logarithm: Array) -> Array:
-        """(x^(q − 1) − 1) / (q − 1), from log x."""
+    def _deformed_log(self, logarithm: Array) -> Array:
+        """Return (x^(q − 1) − 1) / (q − 1) from log x. It tends to log x as q nears 1."""
         return jnp.expm1((self.q - 1) * logarithm) / (self.q - 1) if self.q != 1 else logarithm

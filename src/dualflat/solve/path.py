@@ -1,4 +1,4 @@
-"""Paths: how a direction becomes a step."""
+"""The second-order approximation of a geodesic, as in geodesic acceleration."""
 
 from jax import Array
 
@@ -6,11 +6,17 @@ from dualflat.numerics.linalg import namespace, norm, or_one
 
 
 def geodesic(v: Array, acceleration: Array, scale: Array) -> tuple[Array, Array]:
-    """t v + ½ t² a to second order, and the largest t ≤ 1 at which that expansion can be trusted.
+    """Return the displacement t v + ½ t² a along a geodesic, and the time t ≤ 1 that it covers.
 
-    The part of the acceleration along `v` only changes the speed. If it brakes, at the rate c, the
+    The time is shortened to where the expansion can be trusted, which is one radius of curvature.
+    The part of the acceleration a along v only changes the speed. If it brakes, at the rate c, the
     distance covered is taken as log(1 + c t) / c. That is exact for an exponential link, where the
-    parabola would turn back. Lengths are measured in the units `scale`.
+    parabola would turn back.
+
+    Args:
+        v: The initial velocity.
+        acceleration: The geodesic's second derivative, −Γ(v, v). If not finite, it counts as 0.
+        scale: The length of a unit of each coordinate, by which angles are measured.
     """
     xp = namespace(v)
     acceleration = xp.where(xp.isfinite(acceleration).all(), acceleration, 0)

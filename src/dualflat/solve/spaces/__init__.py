@@ -1,1 +1,1 @@
-"""The geometries that a descent moves in."""
+"""The spaces in which `minimize` moves: dual coordinates, or a geometry's own coordinates."""

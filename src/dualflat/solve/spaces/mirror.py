@@ -1,4 +1,8 @@
-"""The space of mirror descent: a potential on each leaf, and steps in the dual coordinates."""
+"""The space of mirror descent (Nemirovski and Yudin, 1983), with a potential on each leaf.
+
+A point is the dual variable y = ∇ψ(x), in which steps are straight. The position x = ∇φ(y) then
+stays in the domain of ψ by itself, and reaches its edge as y goes to infinity.
+"""
 
 import math
 from collections.abc import Callable
@@ -24,12 +28,15 @@ from dualflat.solve.spaces.hermitian import is_potential
 
 
 def as_points(potential: Potential, leaf: Array) -> Array:
-    """A scalar counts as a vector with one entry."""
+    """Return a leaf as its potential's points. A scalar becomes a vector with one entry."""
     return leaf[None] if potential.domain.ndim == 1 and not leaf.ndim else leaf
 
 
 def assign_potentials(potentials: PyTree, params: PyTree, name: str) -> list[Potential]:
-    """The potential of each leaf, prepared for it. A concrete leaf must lie in its domain."""
+    """Return one potential for each leaf of `params`, traced for that leaf's shape.
+
+    A concrete leaf outside its potential's domain raises `DomainError`, which calls it `name`.
+    """
     for given in jax.tree.leaves(potentials, is_leaf=is_potential):
         if not is_potential(given):
             raise TypeError(
@@ -51,11 +58,13 @@ def assign_potentials(potentials: PyTree, params: PyTree, name: str) -> list[Pot
 
 
 class MirrorSpace(Space):
+    """The product of the leaves' domains, with all leaves flattened into one vector."""
+
     potentials: list[Potential]
     conjugates: list[Potential]
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     inside: Array
-    """A position in the interior."""
+    """The position of the start. After `entered`, it lies in the interior."""
 
     is_mirrored: ClassVar = True
 
@@ -67,7 +76,7 @@ class MirrorSpace(Space):
 
     @lazy_jit
     def entered(self) -> "MirrorSpace":
-        """The space in which a start on the edge has been moved a little inwards."""
+        """Return the space with a start on the edge moved a thousandth of the way inwards."""
 
         def inwards(potential: Potential, x: Array) -> Array:
             if not potential._has_mirror_map:
@@ -93,7 +102,7 @@ class MirrorSpace(Space):
         return x + self.each(_off_the_edge, *jax.lax.stop_gradient((x, self.inside)))
 
     def near(self, point: Array) -> Neighbourhood:
-        return _Mirrored(self, point)
+        return _MirrorNeighbourhood(self, point)
 
     def follow(self, point: Array, heading: Array) -> tuple[Array, Array]:
         if not self.has_rotations:
@@ -112,7 +121,7 @@ class MirrorSpace(Space):
         return self.each(lambda potential, x, y: potential._divergence(x, y), *ends).sum()
 
     def gap(self, position: Array, gradient: Array) -> Array:
-        """How far a linear function with this gradient can fall in the domain."""
+        """Return how far a linear function with this gradient can fall within the domain."""
         return self.each(lambda p, x, g: p._gap(x, g), position, gradient).sum()
 
     def nears_origin(self, position: Array, share: Array) -> Array:
@@ -123,15 +132,18 @@ class MirrorSpace(Space):
         return self.each(lambda p, x, y: p._tangential(x, y), self.position(point), point)
 
     def split(self, vector: Array) -> list[Array]:
+        """Cut a flat vector into one array for each leaf."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])[:-1]
         return list(map(jnp.reshape, jnp.split(vector, ends), self.shapes))
 
     def each(self, function: Callable[..., Array], *vectors: Array) -> Array:
-        """Apply a function of a potential and its parts of the vectors, and join the results."""
+        """Call `function(potential, *parts)` for each leaf, and join the results into a vector."""
         return _join(list(map(function, self.potentials, *map(self.split, vectors))))
 
 
-class _Mirrored(Neighbourhood):
+class _MirrorNeighbourhood(Neighbourhood):
+    """A mirror space at one dual point. A heading is a dual vector, so it is its own covector."""
+
     def __init__(self, space: MirrorSpace, point: Array):
         self.space, self.point, self.position = space, point, space.position(point)
         self.is_euclidean = all(isinstance(p, Euclidean) for p in space.potentials)
@@ -218,7 +230,7 @@ def _edge_curvature(frame: Eigenframe, gradient: Array) -> Array:
 
 
 def _off_the_edge(potential: Potential, x: Array, inside: Array) -> Array:
-    """The least change that undoes a rounding onto the side of a box."""
+    """Return the least change that moves an entry which has rounded onto a box's side inside."""
     if not isinstance(potential, FermiDirac):
         return jnp.zeros_like(x)
     is_on_edge = (x == potential.lower) | (x == potential.upper)
@@ -227,4 +239,5 @@ def _off_the_edge(potential: Potential, x: Array, inside: Array) -> Array:
 
 @lazy_jit
 def _join(parts: list[Array]) -> Array:
+    """Flatten arrays into one vector."""
     return jnp.concatenate([part.ravel() for part in parts])

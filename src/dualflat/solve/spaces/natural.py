@@ -1,4 +1,4 @@
-"""The space of natural gradient descent: any geometry, in the user's own coordinates."""
+"""The space of natural gradient descent (Amari, 1998), in the user's own coordinates."""
 
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -21,14 +21,20 @@ from dualflat.solve import path
 from dualflat.solve.spaces.base import Curve, Neighbourhood, Space
 
 Path = Literal["straight", "geodesic", "e", "m"]
-MAX_DENSE_DIMENSION = 500  # Unless the user asks for more.
+MAX_DENSE_DIMENSION = 500
+"""Above this many parameters the metric is by default not formed, since factorising it costs n³."""
 
 _FLAT_ALPHA = {"e": 1, "m": -1}
+"""The α of the connection whose geodesics each exact path follows."""
 _MAX_NEWTON_TRIALS = 300
+"""The trials to find the end of an exact path. A step that needs more is shortened instead."""
 
 
 class NaturalSpace(Space):
+    """The coordinates of a `Geometry`, with a choice of path. Points and positions are the same."""
+
     source: Source
+    """The model, divergence, metric or potential that defines the geometry."""
     damping: ArrayLike
     """The multiple of the identity that is added to the metric, but not to the divergence."""
     path: Path = eqx.field(static=True)
@@ -65,13 +71,15 @@ class NaturalSpace(Space):
         return poison(point, self.source.contains(jax.lax.stop_gradient(point)))
 
     def near(self, point: Array) -> Neighbourhood:
-        return _Curved(self, point)
+        return _NaturalNeighbourhood(self, point)
 
     def divergence(self, old: Array, new: Array) -> Array:
         return self.source.divergence(old, new)
 
 
-class _Newton(NamedTuple):
+class _NewtonIterate(NamedTuple):
+    """The state of the damped Newton's method that finds the end of an e- or m-geodesic."""
+
     point: Array
     step: Array
     fraction: Array
@@ -80,30 +88,29 @@ class _Newton(NamedTuple):
     trials: Array
 
 
-class _Curved(Neighbourhood):
-    """A ridge makes a singular metric definite, since the loss may see what the metric does not."""
+class _NaturalNeighbourhood(Neighbourhood):
+    """The metric at one point, as a dense matrix or through its products.
+
+    A small ridge makes a singular metric definite, since the loss may depend on a direction that
+    has no length. If the metric is dense, `frame` has columns that are orthonormal in it.
+    """
 
     def __init__(self, space: NaturalSpace, point: Array):
         self.space, self.point, self.position = space, point, space.position(point)
         self.local = space.source.at(point)
         self.product = self.local.operator()
-        eps = epsilon(point)
         damping = jnp.asarray(space.damping, point.dtype)
         if space.is_matrix_free:
             diagonal = estimate_diagonal(self.product, point)
-            # A coordinate whose length is only rounding, like a shift of all logits, would run off.
-            is_blind = (diagonal <= 10 * rank_tolerance(point) ** 2 * diagonal.max()) & (
-                damping == 0
-            )
-            self.ridge = damping + rank_tolerance(point) * diagonal + is_blind
+            # A coordinate whose length is only rounding error, like a shift of all logits, would
+            # take huge steps. Without damping it gets the length 1.
+            is_null = diagonal <= 10 * rank_tolerance(point) ** 2 * diagonal.max()
+            self.ridge = damping + rank_tolerance(point) * diagonal + (is_null & (damping == 0))
         else:
             identity = jnp.eye(point.size, dtype=point.dtype)
             matrix = symmetric(jax.lax.map(self.product, identity, batch_size=min(point.size, 50)))
             self.product, diagonal = DenseMetric(matrix).mv, jnp.abs(matrix.diagonal())
-            frame = DenseMetric(matrix).frame()
-            is_regular = (diagonal * jnp.sum(frame**2, axis=1)).max() < 1 / rank_tolerance(point)
-            ridge = rounding_tolerance(point) * diagonal + 100 * eps * or_one(diagonal.max())
-            self.ridge = damping + jnp.where(is_regular, 0, ridge)
+            self.ridge = damping + _ridge_if_singular(matrix)
             self.frame = DenseMetric(matrix + jnp.diag(self.ridge)).frame()
         self.diagonal = diagonal + self.ridge
 
@@ -124,16 +131,20 @@ class _Curved(Neighbourhood):
         if self.space.path in _FLAT_ALPHA:
             return lambda time: self._flat_end(time * self.lower(heading))
         alpha = jnp.asarray(self.space.alpha, heading.dtype) if self.space.alpha else None
-        bend = self.local.connection(heading, alpha)
+        christoffel = self.local.connection(heading, alpha)
         scale = jnp.sqrt(self.diagonal)
         if self.space.is_matrix_free:
-            bend = self.solve(bend, tolerance=1e-3).solution
+            christoffel = self.solve(christoffel, tolerance=1e-3).solution
         else:
-            bend = self.precondition(bend)
-        return lambda t: self.point + path.geodesic(t * heading, -(t**2) * bend, scale)[0]
+            christoffel = self.precondition(christoffel)
+        return lambda t: self.point + path.geodesic(t * heading, -(t**2) * christoffel, scale)[0]
 
     def _flat_end(self, target: Array) -> Array:
-        """The point whose affine coordinates differ from this one's by `target`, or NaN."""
+        """Return the point whose affine coordinates differ from this one's by `target`, or NaN.
+
+        Those are θ for an e-step and η for an m-step. Their difference, as a covector here, is the
+        geometry's `secant`, and Newton's method with backtracking inverts it.
+        """
         goal = jax.lax.stop_gradient(target)
 
         def secant(t: Array) -> tuple[Array, Array]:
@@ -147,25 +158,35 @@ class _Curved(Neighbourhood):
             whitened = matmul(self.frame.T, matmul(jacobian, self.frame))
             return matmul(self.frame, jnp.linalg.solve(whitened, matmul(covector, self.frame)))
 
-        def advance(before: _Newton) -> _Newton:
+        def advance(before: _NewtonIterate) -> _NewtonIterate:
             point = before.point + before.fraction * before.step
             jacobian, value = jax.jacfwd(secant, has_aux=True)(point)
             error, trials = size(goal - value), before.trials + 1
             step = solve(jacobian, goal - value)
             fraction = jnp.minimum(4 * before.fraction, 1)
-            after = _Newton(point, step, fraction, error, jacobian, trials)
+            after = _NewtonIterate(point, step, fraction, error, jacobian, trials)
             shorter = before._replace(fraction=before.fraction / 4, trials=trials)
             return select(error < before.error, after, shorter)
 
-        def unfinished(state: _Newton) -> Array:
-            is_polished = (state.error <= allowed) & (state.fraction < 1)
-            return ~is_polished & (state.fraction > 1e-30) & (state.trials < _MAX_NEWTON_TRIALS)
+        def unfinished(state: _NewtonIterate) -> Array:
+            has_converged = (state.error <= allowed) & (state.fraction < 1)
+            return ~has_converged & (state.fraction > 1e-30) & (state.trials < _MAX_NEWTON_TRIALS)
 
         one = jnp.ones((), goal.dtype)
-        reach = jnp.linalg.norm(self.diagonal**0.5 * self.point)
-        allowed = rounding_tolerance(goal) * or_one(size(goal) + reach)
-        blank = jnp.zeros_like(self.frame)
-        first = _Newton(self.point, jnp.zeros_like(goal), one, jnp.inf * one, blank, jnp.int32(0))
-        found = jax.lax.while_loop(unfinished, advance, first)
+        point_size = jnp.linalg.norm(self.diagonal**0.5 * self.point)
+        allowed = rounding_tolerance(goal) * or_one(size(goal) + point_size)
+        no_jacobian = jnp.zeros_like(self.frame)
+        first = _NewtonIterate(
+            self.point, jnp.zeros_like(goal), one, jnp.inf * one, no_jacobian, jnp.int32(0)
+        )
+        last = jax.lax.while_loop(unfinished, advance, first)
         # The second term is 0, and gives the derivative by the implicit function theorem.
-        return poison(found.point + solve(found.jacobian, target - goal), found.error <= allowed)
+        return poison(last.point + solve(last.jacobian, target - goal), last.error <= allowed)
+
+
+def _ridge_if_singular(matrix: Array) -> Array:
+    """Return a small diagonal that makes a numerically singular metric definite, or else zeros."""
+    diagonal, frame = jnp.abs(matrix.diagonal()), DenseMetric(matrix).frame()
+    is_regular = (diagonal * jnp.sum(frame**2, axis=1)).max() < 1 / rank_tolerance(diagonal)
+    floor = 100 * epsilon(diagonal) * or_one(diagonal.max())
+    return jnp.where(is_regular, 0, rounding_tolerance(diagonal) * diagonal + floor)

@@ -1,4 +1,4 @@
-"""The potentials of all leaves as one, on coordinates that no equation ties together."""
+"""The space of the interior-point method, whose coordinates obey no equality constraint."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class JointPotential(Potential):
     leaves: MirrorSpace
 
     def coordinates(self, position: Array) -> Array:
-        """The free coordinates of the flattened leaves."""
+        """Return the free coordinates of the flattened leaves."""
 
         def free(potential: Potential, x: Array) -> Array:
             entries = pack(x) if potential.domain.ndim == 2 else x
@@ -45,20 +45,24 @@ class JointPotential(Potential):
     def space(
         self, path: Path, alpha: float | None, matrix_free: bool | None
     ) -> tuple[NaturalSpace, Array]:
-        """The space of its Hessian metric, and the coordinates of the start."""
+        """Return the space whose metric is this potential's Hessian, and the start in it."""
         start = compiled(self, "coordinates", self.leaves.inside)
         source = _ConnectedSource(self, jax.tree_util.Partial(jnp.asarray))
         return NaturalSpace(source, start, path, alpha, matrix_free), start
 
     def position(self, point: Array) -> Array:
-        """The flattened leaves. This is the inverse of `coordinates`."""
+        """Return the flattened leaves that have these coordinates. It inverts `coordinates`."""
         shapes = list(map(_free_shape, self.leaves.potentials, self.leaves.shapes))
         parts = jnp.split(point, np.cumsum(list(map(math.prod, shapes)))[:-1])
         leaves = map(_completed, self.leaves.potentials, map(jnp.reshape, parts, shapes))
         return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
     def is_connected(self, point: Array) -> Array:
-        """Whether no pole lies between the start and this point. Beyond its pole, 1/s is finite."""
+        """Return whether no pole of the potential lies between the start and this point.
+
+        A barrier such as 1/s is finite again beyond its pole, so finite values do not show that a
+        point is in the domain.
+        """
 
         def is_cut_off(potential: Potential, start: Array, end: Array) -> Array:
             if not isinstance(potential, FunctionPotential):
@@ -81,12 +85,12 @@ class JointPotential(Potential):
             is_inside = potential.domain.contains(jax.lax.stop_gradient(part))
             return poison(potential._gradient(part), is_inside)
 
-        position, pull = jax.vjp(self.position, x)
-        return pull(self.leaves.each(gradient, position))[0]
+        position, pull_back = jax.vjp(self.position, x)
+        return pull_back(self.leaves.each(gradient, position))[0]
 
 
 class _ConnectedSource(PotentialSource):
-    """The source whose domain is the part of the potential's that holds the start."""
+    """A potential's geometry, restricted to the connected part of its domain around the start."""
 
     potential: JointPotential
 
@@ -95,7 +99,7 @@ class _ConnectedSource(PotentialSource):
 
 
 class InCoordinates(eqx.Module):
-    """A function of the flattened leaves, as one of a joint potential's coordinates."""
+    """A function of the flattened leaves, rewritten as a function of their free coordinates."""
 
     function: Callable[[Array], Array]
     potential: JointPotential
@@ -105,18 +109,20 @@ class InCoordinates(eqx.Module):
 
 
 def joint_potential(space: Space) -> JointPotential | None:
-    """The potential whose domain the interior-point method keeps to, if that is the method."""
+    """Return the joint potential of a space for the interior-point method, and else `None`."""
     source = getattr(space, "source", None)
     return source.potential if isinstance(source, _ConnectedSource) else None
 
 
 def _free_shape(potential: Potential, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of the free coordinates of a leaf."""
     if potential.domain.ndim == 2:
         shape = (*shape[:-2], math.comb(shape[-1] + 1, 2))
     return (*shape[:-1], shape[-1] - 1) if potential.is_constrained else shape
 
 
 def _completed(potential: Potential, free: Array) -> Array:
+    """Return a leaf from its free coordinates. A last entry makes its sum, or its trace, 1."""
     is_matrix = potential.domain.ndim == 2
     if potential.is_constrained:
         padded = jnp.concatenate([free, jnp.zeros((*free.shape[:-1], 1), free.dtype)], -1)

@@ -1,4 +1,4 @@
-"""Steps of bounded divergence as an optax transformation, for stochastic and online use."""
+"""Natural gradient steps within a trust region of the true divergence, for optax."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,14 +32,18 @@ from dualflat.staging.tracing import Staged
 
 
 class TrustRegionState(NamedTuple):
+    """The state of `trust_region`, which also reports on the last step."""
+
     steps: Array
+    """The number of calls of `update` so far."""
     step_size: Array
     """The multiple of the natural gradient that the last step took."""
     divergence: Array
     """The step's true divergence, from the old point to the new."""
     failed: Array
-    """Whether no allowed step was found, so that the old point was kept."""
+    """Whether no allowed step was natural, so that the old point was kept."""
     failures: Array
+    """The number of steps that have failed so far."""
     residual: Array
     """The relative error that the solve for the natural gradient left. It only slows progress."""
 
@@ -55,19 +59,46 @@ def trust_region(
     damping: ArrayLike = 0.0,
     max_products: int = 100,
 ) -> optax.GradientTransformationExtraArgs:
-    """Natural gradient steps whose true divergence, D(old, new), is at most `max_divergence`.
+    """Return an optax optimizer whose steps have a divergence D(old, new) ≤ `max_divergence`.
 
-    A step follows the natural gradient until its divergence is between 99% and 100% of the limit,
-    but no further than `learning_rate` times the natural gradient. If the divergence levels off
-    below the limit, the step is that of the quadratic model.
+    A step follows the natural gradient until its true divergence, and not only the quadratic model
+    of it, is between 99% and 100% of the limit. For a model, D is the KL divergence, as in trust
+    region policy optimization. If the divergence levels off below the limit, the step is that of
+    the quadratic model. If the domain ends first, that step is halved until it is inside.
 
-    `update` also takes `geometry=`, for one that depends on the batch, and `value_fn=`, a loss. The
-    step is then halved until it does not raise that loss. As in optax's line searches, `value_fn`
-    is given the other keyword arguments that it accepts.
+    `update` needs the parameters, and takes two more keywords. `geometry=` gives a geometry that
+    depends on the batch. `value_fn=` gives a loss, and the step is then halved until it does not
+    raise that loss. As in optax's line searches, `value_fn` gets those of the remaining keywords
+    that it accepts. If no step is allowed, the updates are zero and `state.failed` is true.
 
-    The natural gradient comes from at most `max_products` steps of conjugate gradients. `damping`
-    times the identity is added to the metric, which keeps a network from moving far in directions
-    that barely show at first order. The other options are those of `minimize`.
+    Args:
+        geometry: A `Geometry` of the parameters, or `None` if each `update` is given one.
+        max_divergence: The limit of each step's divergence: a positive number or a schedule.
+        learning_rate: If given, no step is longer than this multiple of the natural gradient.
+        path: How a step moves, as in `minimize`.
+        alpha: The connection of a "geodesic" path, as in `minimize`.
+        matrix_free: Never form the metric. This is the default above 500 parameters.
+        damping: A multiple of the identity to add to the metric. It keeps a network from moving far
+            in directions that barely show at first order. Without it, the step does not depend on
+            the parameters' units.
+        max_products: The most steps of conjugate gradients for the natural gradient.
+            `state.residual` is the relative error that they leave.
+
+    Returns:
+        An optax transformation.
+
+    Raises:
+        DomainError: If a limit or a rate is not positive, or `damping` is negative.
+        TypeError: From `update`, if it has no geometry or no parameters.
+
+    Examples:
+        A normal's mean has moved by a KL divergence of ½ once it has moved by its scale.
+
+        >>> geometry = dfl.Geometry.from_model(lambda mean: dfl.Normal(mean, 3.0))
+        >>> optimizer, mean = dfl.trust_region(geometry, max_divergence=0.5), jnp.array(0.0)
+        >>> update, state = optimizer.update(jnp.array(-1.0), optimizer.init(mean), mean)
+        >>> print(f"{update:.3f} {state.divergence:.3f}")
+        3.000 0.500
     """
     check_positive(max_divergence, "max_divergence")
     check_positive(learning_rate, "learning_rate")
@@ -122,6 +153,12 @@ def _trusted_step(
     rate: Array,
     max_products: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:
+    """Take one step of `trust_region`.
+
+    Returns:
+        The change of the point, its multiple of the natural gradient, its divergence, whether no
+        step was allowed, and the relative residual of the solve.
+    """
     before = None if loss is None else loss(point)
     space, units = in_own_units(space, point)
     point, gradient = point / units, gradient * units
@@ -129,35 +166,37 @@ def _trusted_step(
     unit = magnitude(gradient)
     slack = rounding_tolerance(point)
     # However early the solve ends, its result leads downhill, and the step is checked below.
-    found = near.solve(-gradient / unit, tolerance=slack, max_steps=max_products)
-    curve = near.curve(found.solution)
-    length = near.length(found.solution)
-    fastest = (rate * unit).astype(point.dtype)
+    natural = near.solve(-gradient / unit, tolerance=slack, max_steps=max_products)
+    curve = near.curve(natural.solution)
+    length = near.length(natural.solution)
+    longest = (rate * unit).astype(point.dtype)
     budget = (1 - slack) * limit
 
-    def arrive(time: Array) -> tuple[Array, Array]:
+    def end_and_divergence(time: Array) -> tuple[Array, Array]:
         new = space.position(point + difference(curve(time), point))
         return new, jnp.where(jnp.isfinite(new).all(), space.divergence(point, new), jnp.nan)
 
     def is_allowed(time: Array) -> Array:
-        new, divergence = arrive(time)
+        new, divergence = end_and_divergence(time)
         allowed = divergence <= budget
         # A step that rounds to nothing is no success, unless the learning rate asked for it.
-        allowed &= (new != point).any() | (time == fastest)
+        allowed &= (new != point).any() | (time == longest)
         return allowed if loss is None else allowed & (loss(units * new) <= before)
 
     # Rounding must neither hide a breach of the limit, nor shorten a step whose model is exact.
-    reach = jnp.sqrt(2 * (1 - 2 * slack) * limit) / or_one(length)
-    guess = jnp.where(length > 0, reach, 0).astype(point.dtype)
-    time = backtrack(is_allowed, time_at_limit(lambda t: arrive(t)[1], budget, guess, fastest))
+    model_time = jnp.sqrt(2 * (1 - 2 * slack) * limit) / or_one(length)
+    guess = jnp.where(length > 0, model_time, 0).astype(point.dtype)
+    time = backtrack(
+        is_allowed, time_at_limit(lambda t: end_and_divergence(t)[1], budget, guess, longest)
+    )
     change = jnp.where(time > 0, difference(curve(time), point), 0)
     size = jnp.where(time > 0, time / unit, 0)
     failed = (time == 0) & (gradient != 0).any()
-    return units * change, size, space.divergence(point, point + change), failed, found.residual
+    return units * change, size, space.divergence(point, point + change), failed, natural.residual
 
 
 def in_own_units(space: NaturalSpace, point: Array) -> tuple[NaturalSpace, Array]:
-    """The same space with coordinates point / units, in which the metric's rows are alike."""
+    """Return the space in coordinates point / units that equilibrate its metric, and the units."""
     damping = jnp.asarray(space.damping, point.dtype)
     source = equilibrate(space.source, point, damping)
     rescaled = source, damping * source.units**2
@@ -165,6 +204,6 @@ def in_own_units(space: NaturalSpace, point: Array) -> tuple[NaturalSpace, Array
 
 
 def magnitude(v: Array) -> Array:
-    """A power of 2 near the largest entry. Divided by it, a vector can be squared safely."""
+    """Return a power of 2 near the largest entry. Divided by it, a vector can be squared safely."""
     largest = jax.lax.stop_gradient(jnp.abs(v).max())
     return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)

@@ -1,4 +1,4 @@
-"""A geometry in units of its own, so that no solve depends on those of the parameters."""
+"""Ruiz's equilibration of a metric, so that no solve depends on the units of the parameters."""
 
 from collections.abc import Callable
 
@@ -12,18 +12,22 @@ from dualflat.metrics import MatrixFreeMetric, Metric
 from dualflat.numerics.krylov import respond
 from dualflat.numerics.linalg import epsilon, or_one
 
-_MAX_ROUNDS = 10  # Each takes the square root of the ratio between two rows.
+_MAX_ROUNDS = 10
+"""Each round halves the logarithm of the ratio between two rows, so ten span all of float64."""
 _BALANCED = 64
+"""Rounds end once all rows are within this ratio. A smaller one costs more products."""
 
 
 class Rescaled(Source):
-    """A source whose coordinates are those of another source, divided by `units`."""
+    """A geometry whose coordinates are those of `source`, divided by `units`."""
 
     source: Source
     units: Array
-    """Powers of 2, so that the change is exact."""
-    is_seen: Array
-    """False where the metric's row is only rounding, as for a shift of all logits. It is then 0."""
+    """The unit of each coordinate. It is a power of 2, so that rescaling is exact."""
+    has_length: Array
+    """False where the metric's row is only rounding error, as for a shift of all logits. That row
+    is then set to 0.
+    """
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         return _RescaledLocal(self, point, self.source.at(self.units * point, replica))
@@ -36,10 +40,11 @@ class Rescaled(Source):
 
 
 def equilibrate(source: Source, point: Array, damping: Array) -> Rescaled:
-    """Ruiz's scaling of the damped metric, from products alone.
+    """Return the geometry in units that give all rows of the damped metric about the same size.
 
-    A row's size is that of its terms before they cancel, which its rounding reveals. Its size after
-    that would blow rounding up until it looked like a real coordinate.
+    It uses only products with the metric. A row's size is taken as that of its terms before they
+    cancel, which its rounding error reveals. Scaling by its size after they cancel would magnify
+    that error until it looked like a real coordinate.
     """
     point, damping = jax.lax.stop_gradient((point, damping))
     product = jax.lax.stop_gradient(source).at(point).operator()
@@ -53,27 +58,29 @@ def equilibrate(source: Source, point: Array, damping: Array) -> Rescaled:
         return units, ~rows.is_lost, is_uneven * (rounds_left - 1)
 
     first = jnp.ones_like(point), jnp.ones(point.shape, bool), jnp.int32(_MAX_ROUNDS)
-    units, is_seen, _ = jax.lax.while_loop(lambda carry: carry[2] > 0, refine, first)
-    return Rescaled(source, units, is_seen)
+    units, has_length, _ = jax.lax.while_loop(lambda carry: carry[2] > 0, refine, first)
+    return Rescaled(source, units, has_length)
 
 
 class _RescaledLocal(LocalGeometry):
+    """The local geometry of a `Rescaled`, which converts the arguments and results of another."""
+
     def __init__(self, source: Rescaled, point: Array, local: LocalGeometry):
         self.point, self.local = point, local
-        self.units, self.seen = source.units, source.units * source.is_seen
+        self.units, self.factors = source.units, source.units * source.has_length
 
     def metric(self) -> Metric:
         return MatrixFreeMetric(self.operator(), self.point.size, self.point.dtype)
 
     def operator(self) -> Callable[[Array], Array]:
         product = self.local.operator()
-        return lambda v: self.seen * product(self.seen * v)
+        return lambda v: self.factors * product(self.factors * v)
 
     def secant(self, other: Array, alpha: float) -> Array:
-        return self.seen * self.local.secant(self.units * other, alpha)
+        return self.factors * self.local.secant(self.units * other, alpha)
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
-        return self.seen * self.local.connection(self.units * v, alpha)
+        return self.factors * self.local.connection(self.units * v, alpha)
 
     def tensors(self, frame: Array) -> Tensors:
         return self.local.tensors(self.units[:, None] * frame)

@@ -1,7 +1,11 @@
-"""Derivatives of a minimum on the edge, as those of a point near the end of the central path.
+"""Derivatives of a constrained minimum with respect to the data, by implicit differentiation.
+
+On the edge the gradient does not vanish, but at a point of the central path that of loss + weight ×
+barrier does. So the derivatives are those of such a point near the end of the path.
 
 A barrier that was fitted near a curved edge has a curvature of its own along it, which would count
-as the edge's. So the path is followed again from a waypoint, with the barrier fitted there.
+as the edge's. So the path is followed again from a waypoint far from the edge, with the barrier
+that was fitted there.
 """
 
 import jax
@@ -18,32 +22,40 @@ from dualflat.solve.methods.interior_point.newton import Subproblem, expand, mov
 from dualflat.solve.methods.newton_cg.problem import Problem
 
 _STAGE_STEPS = 7
-"""Enough to reach a centre and to make its multipliers exact."""
+"""The Newton steps for each weight: enough to reach a centre, and make its multipliers exact."""
 _MAX_STAGES = 12
+"""The most reductions of the weight. Each is by 1e-3, so these span 36 decades."""
 
 Given = tuple[Problem, Progress]
 
 
 def with_derivatives(problem: Problem, state: Progress, has_converged: Array) -> Array:
-    """The final point of a run, with its derivatives with respect to the problem."""
+    """Return the final point of a run, with its derivatives with respect to the problem."""
     point = jnp.asarray(state.sub.point)
     return as_root((problem, state), point, has_converged, equation=_residual, inverse=_inverse)
 
 
 def _residual(given: Given, _point: Array) -> Array:
+    """Return the subproblem's gradient at the last centre: the equation that is differentiated."""
     return expand(given[0], _last_centre(*constant(given))[0]).residual
 
 
 def _inverse(given: Given, _point: Array, has_converged: Array) -> Array:
+    """Return the inverse of the subproblem's Hessian, or NaN if the minimum has no derivative."""
     sub, is_centred = _last_centre(*given)
     inverse = matmul(sub.frame, sub.frame.T)
     # If the minimum is not unique, only the barrier holds the point in some direction.
-    looseness = (sub.weight * inverse.diagonal() / sub.barrier.sizes**2).max()
-    return poison(inverse, has_converged & is_centred & (looseness < acceptance_tolerance(inverse)))
+    compliance = (sub.weight * inverse.diagonal() / sub.barrier.sizes**2).max()
+    return poison(
+        inverse, has_converged & is_centred & (compliance < acceptance_tolerance(inverse))
+    )
 
 
 def _last_centre(problem: Problem, state: Progress) -> tuple[Subproblem, Array]:
-    """The nearest to the edge whose distance from it keeps enough digits, and if it was reached."""
+    """Follow the central path again, and return its last subproblem and whether it is centred.
+
+    It stops while the distance from the edge still has enough digits to give a Hessian.
+    """
     first, point = jax.tree.map(jnp.asarray, state.waypoint), state.sub.point
     check_size(
         point.size, point.size, "The Hessian", "A minimum of this size has no derivative here."

@@ -1,4 +1,4 @@
-"""One Newton step on the loss plus a multiple of the barrier."""
+"""One Newton step of the interior-point method, on the loss plus a multiple of the barrier."""
 
 from typing import NamedTuple, cast
 
@@ -22,8 +22,9 @@ from dualflat.staging.tracing import kernel
 _CLEARANCE = 5
 """A point is centred only if this many Newton steps, forwards or back, stay in the domain.
 
-A face with a negative multiplier is left at 1/2 or 1/3 of its distance a step, however near it is.
-So this test proves that all multipliers are positive, without knowing the faces.
+Near a face whose Lagrange multiplier is negative, each step moves away by 1/2 or 1/3 of the
+distance to it, however small that is. So this test shows that all multipliers are positive, without
+knowing the faces. A larger number would cost more steps in each stage.
 """
 _RATIO, _MAX_SHARES = 1.4, 100
 """The geometric grid that looks for an overflow. The square of that ratio is below 1 / 0.45, the
@@ -31,19 +32,19 @@ power that leads from `huge` to overflow, so it cannot step over that stretch ev
 
 
 class Subproblem(NamedTuple):
-    """The loss plus `weight` times the barrier, near a point."""
+    """The function that a stage minimises, loss + weight × barrier, and the current point."""
 
     point: Array
     barrier: Barrier
     weight: Array
     frame: Array
-    """Orthonormal columns for its Hessian at the last point. It is empty if matrix-free."""
+    """Columns that are orthonormal in its Hessian at the last point. It is empty if matrix-free."""
     loss_diagonal: Array
     """If matrix-free, an estimate of the loss's Hessian's diagonal at the start of the stage."""
 
 
 class Move(NamedTuple):
-    """Where a Newton step led, and what it found on the way."""
+    """The result of one Newton step."""
 
     point: Array
     loss: Array
@@ -51,15 +52,16 @@ class Move(NamedTuple):
     """The weight times the barrier. At a centre, the duality gap is once or twice that."""
     frame: Array
     gradient: Array
-    """The loss's, at the point that the step left."""
+    """The gradient of the loss, at the point that the step left."""
     noise: Array
     """The change in the loss that rounding can explain."""
     is_finite: Array
     is_centred: Array
+    """Whether the point that the step left was already near the subproblem's minimum."""
 
 
-class Model(NamedTuple):
-    """A subproblem to second order."""
+class Quadratic(NamedTuple):
+    """The value, the gradient and the Hessian of both terms of a subproblem, at its point."""
 
     loss: Array
     gradient: Array
@@ -72,15 +74,18 @@ class Model(NamedTuple):
 
 
 def space_of(problem: Problem) -> NaturalSpace:
+    """Return the problem's space, which for this method is always a `NaturalSpace`."""
     return cast(NaturalSpace, problem.space)
 
 
 def potential_of(problem: Problem) -> JointPotential:
+    """Return the potential whose domain the method keeps to."""
     return cast(JointPotential, cast(PotentialSource, space_of(problem).source).potential)
 
 
 @kernel
 def refitted(problem: Problem, sub: Subproblem) -> Subproblem:
+    """Return the subproblem of a new stage, with the barrier fitted at the current point."""
     sub = sub._replace(barrier=sub.barrier.fitted(potential_of(problem), sub.point))
     if sub.frame.size:
         return sub
@@ -106,9 +111,10 @@ def width(problem: Problem, sub: Subproblem) -> Array:
 
 @kernel
 def meets_edge(problem: Problem, inside: Array, far: Array) -> Array:
-    """Whether the segment to `far` leaves the domain, other than by an overflow, as of cosh.
+    """Return whether the segment from `inside` to `far` crosses an edge of the domain.
 
-    On the way to an overflow, the potential's gradient is huge over a long stretch.
+    A potential such as cosh overflows far out, which is no edge. On the way to an overflow the
+    gradient is huge but finite over a long stretch, so a grid along the segment tells them apart.
     """
 
     def is_huge(share: Array) -> Array:
@@ -122,27 +128,32 @@ def meets_edge(problem: Problem, inside: Array, far: Array) -> Array:
     return jax.lax.cond(problem.contains(far), lambda: jnp.array(False), is_true_edge)
 
 
-def expand(problem: Problem, sub: Subproblem) -> Model:
+def expand(problem: Problem, sub: Subproblem) -> Quadratic:
+    """Return the second-order Taylor expansion of a subproblem at its point."""
     point, potential = sub.point, potential_of(problem)
-    (barrier, push), bend = jax.linearize(
+    (barrier, barrier_gradient), linearized = jax.linearize(
         jax.value_and_grad(lambda x: sub.barrier.value(potential, x)), point
     )
     loss, gradient, hessian = problem.derivatives(point)
 
+    def barrier_hessian(v: Array) -> Array:
+        return linearized(v)[1]
+
     def by_differences(v: Array) -> Array:
         # The barrier's curvature tells how long a step stays well inside the domain.
-        h = 1e-3 / or_one(jnp.sqrt(point.size * abs(matmul(v, bend(v)[1]))))
+        h = 1e-3 / or_one(jnp.sqrt(point.size * abs(matmul(v, barrier_hessian(v)))))
         return finite_part((jax.grad(problem.function)(point + h * v) - gradient) / h)
 
     hessian = hessian if problem.has_hessian else by_differences
-    residual = gradient + sub.weight * push
-    return Model(loss, gradient, barrier, residual, hessian, lambda v: bend(v)[1])
+    residual = gradient + sub.weight * barrier_gradient
+    return Quadratic(loss, gradient, barrier, residual, hessian, barrier_hessian)
 
 
-def direction(model: Model, sub: Subproblem, stiffness: Array) -> tuple[Array, Array, Array]:
-    """Newton's step, the new frame, and a direction of negative curvature or 0.
+def direction(model: Quadratic, sub: Subproblem, stiffness: Array) -> tuple[Array, Array, Array]:
+    """Return Newton's step, the new frame, and a direction of negative curvature or 0.
 
-    `stiffness` is the barrier's weight in the Hessian. Negative curvature counts as positive.
+    `stiffness` is the barrier's weight in the Hessian. Negative curvature counts as positive, so
+    the step always leads downhill.
     """
     operator, diagonal = _newton_matrix(model, sub, stiffness)
     if sub.frame.size:
@@ -152,7 +163,7 @@ def direction(model: Model, sub: Subproblem, stiffness: Array) -> tuple[Array, A
     return heading + 0 * diagonal.sum(), sub.frame, jnp.zeros_like(diagonal)
 
 
-def _newton_matrix(model: Model, sub: Subproblem, stiffness: Array) -> tuple[Linear, Array]:
+def _newton_matrix(model: Quadratic, sub: Subproblem, stiffness: Array) -> tuple[Linear, Array]:
     """Return the product with the subproblem's Hessian, and if matrix-free about its diagonal."""
 
     def operator(v: Array) -> Array:
@@ -180,29 +191,35 @@ def _solve(operator: Linear, diagonal: Array, covector: Array) -> Krylov:
 def move(
     problem: Problem, sub: Subproblem, stiffness: Array, is_first_order: Array, is_wanted: Array
 ) -> Move:
-    """Take one Newton step.
+    """Take one Newton step on a subproblem, with a line search.
 
-    With a weight of 0, it only measures how far the loss falls along one line.
+    Args:
+        problem: The loss and its space.
+        sub: The subproblem. With a weight of 0, the step only shows how far the loss can fall along
+            one line, from which the first weight is chosen.
+        stiffness: The barrier's weight in the Hessian, which may lag behind `sub.weight`.
+        is_first_order: Follow the natural gradient along the user's `path` instead.
+        is_wanted: False if the run has ended. A compiled step then skips its line search.
     """
     point, weight, potential = sub.point, sub.weight, potential_of(problem)
     model, space = expand(problem, sub), space_of(problem)
     stiffness = jnp.where(weight > 0, stiffness, matmul(abs(model.gradient), sub.barrier.sizes))
     heading, frame, concave = direction(model, sub, stiffness)
     decrement = -matmul(model.residual, heading)
-    ends = jax.lax.map(space.position, point + _CLEARANCE * jnp.stack([heading, -heading]))
-    is_centred = (decrement <= weight * model.barrier / 4) & jnp.isfinite(ends).all()
+    is_centred = (decrement <= weight * model.barrier / 4) & _has_clearance(space, point, heading)
     is_centred &= (stiffness == weight) & ~concave.any() & ~is_first_order
+    # Step downhill along any direction of negative curvature, to leave a saddle.
     heading -= jnp.copysign(jnp.sqrt(weight), matmul(model.residual, concave)) * concave
 
     def curve(time: Array) -> Array:
         return point + time * heading
 
-    if space.path != "straight":
+    if space.path != "straight":  # The first steps are natural gradient steps along that path.
         near, straight = space.near(point), curve
         natural = -near.precondition(model.residual)
         natural *= decrement / or_one(-matmul(model.residual, natural))
-        bent = near.curve(natural)
-        curve = lambda time: jax.lax.cond(is_first_order, bent, straight, time)  # noqa: E731
+        requested = near.curve(natural)
+        curve = lambda time: jax.lax.cond(is_first_order, requested, straight, time)  # noqa: E731
 
     def merit(x: Array) -> Array:
         return problem.function(x) + weight * sub.barrier.value(potential, x)
@@ -214,7 +231,7 @@ def move(
         return Probe(time, x, poison(value, potential.is_connected(x)), matmul(gradient, velocity))
 
     start = model.loss + weight * model.barrier
-    noise = 8 * epsilon(point) * (abs(model.loss) + matmul(abs(model.gradient), abs(point)))
+    noise = _rounding_error(model, point)
     is_finite = jnp.isfinite(start + decrement)
     end = line_search(
         probe,
@@ -228,6 +245,23 @@ def move(
     return Move(
         end, problem.function(end), gap, frame, model.gradient, noise, is_finite, is_centred
     )
+
+
+def _rounding_error(model: Quadratic, point: Array) -> Array:
+    """Return how much the loss can change by its own rounding, and by that of the point.
+
+    Where the loss and its gradient are both 0, only the second-order term is left. Without it the
+    weight would fall until the steps follow nothing but rounding errors.
+    """
+    unit, nudge = 8 * epsilon(point), generic(point.shape, point.dtype) * point
+    first_order = abs(model.loss) + matmul(abs(model.gradient), abs(point))
+    return unit * first_order + finite_part(unit**2 * abs(matmul(nudge, model.hessian(nudge))))
+
+
+def _has_clearance(space: NaturalSpace, point: Array, heading: Array) -> Array:
+    """Return whether `_CLEARANCE` times the heading, forwards and back, stays in the domain."""
+    ends = jax.lax.map(space.position, point + _CLEARANCE * jnp.stack([heading, -heading]))
+    return jnp.isfinite(ends).all()
 
 
 def _length(problem: Problem, point: Array, heading: Array) -> Array:

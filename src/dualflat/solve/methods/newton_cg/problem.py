@@ -1,7 +1,9 @@
-"""A loss in a space, and one move down it.
+"""The problem that `minimize` solves, a loss in a space, and one step down that loss.
 
-A first-order move follows the natural gradient, with momentum. A second-order one solves with the
-loss's Hessian plus a multiple of the metric, and becomes Newton's as that damping shrinks.
+A first-order step follows the natural gradient, with momentum. A second-order step solves with the
+loss's Hessian plus a multiple of the metric, and becomes Newton's as that damping shrinks. A
+*point* is what the optimizer moves, and its *position* is what the loss sees: under mirror descent
+they are dual to each other. A *heading* is a change of point.
 """
 
 from collections.abc import Callable
@@ -21,29 +23,35 @@ from dualflat.solve.spaces.base import MAX_PRODUCTS, Curve, Neighbourhood, Space
 from dualflat.staging.tracing import kernel
 
 DEFAULT_GAP = 1e-8
+"""The default duality gap to stop at. Convergence is superlinear, so a looser one saves little."""
 
 
 class Evaluation(NamedTuple):
-    """What is known at a point."""
+    """The loss and its first derivatives at a point."""
 
     point: Array
     position: Array
     loss: Array
     gradient: Array
+    """The gradient with respect to the position, within the domain's equality constraints."""
     gradient_norm: Array
-    """The length of the natural gradient."""
+    """The length of the natural gradient, in the metric."""
     gap: Array
+    """The Frank-Wolfe duality gap, or ∞ if the domain is unbounded."""
     noise: Array
     """The change in the loss that rounding can explain."""
 
 
 class StepSettings(NamedTuple):
+    """What one step needs to know from the steps before it."""
+
     is_wanted: Array
+    """False if the run has ended. A compiled step then skips its loops."""
     is_second_order: Array
     damping: Array
     """The inverse of the step size."""
     tolerance: Array
-    """The tolerance of the linear solves."""
+    """The relative tolerance of the linear solve."""
     previous: Evaluation
     momentum: Array
     """The last heading, times its damping."""
@@ -60,26 +68,35 @@ class LastPoint(NamedTuple):
 
 
 class Problem(PlainModule):
+    """A loss in a space, with the user's options. Both of the methods of `minimize` solve it."""
+
     function: Callable[[Array], Array]
+    """The loss as a function of the position."""
     space: Space
     tolerance: float | None
     max_divergence: float | None
     has_hessian: bool = eqx.field(static=True)
+    """Whether the loss may be differentiated twice, which is the option `second_order`."""
     dtype: jnp.dtype = eqx.field(static=True)
 
     @kernel
     def loss(self, point: Array) -> Array:
+        """Return the loss at a point, or NaN outside the domain."""
         x = self.space.position(point)
         return self.function(x) + 0 * x.sum()
 
     @kernel
     def slope(self, point: Array, heading: Array) -> Array:
+        """Return the derivative of the loss along a heading."""
         x, velocity = self.space.follow(point, heading)
         return matmul(jax.grad(self.function)(x), velocity)
 
     @kernel
     def displacement(self, point: Array, heading: Array) -> Array:
-        """The change of position on the way to `point`, or else on from it."""
+        """Return the change of position from `point - heading` to `point`.
+
+        If the former lies outside the domain, return the change on to `point + heading` instead.
+        """
         x, before, after = jax.lax.map(
             self.space.position, point + jnp.outer(jnp.array([0, -1, 1]), heading)
         )
@@ -87,9 +104,11 @@ class Problem(PlainModule):
 
     @kernel
     def attains(self, point: Array, rim: Array, far: Array) -> Array:
-        """Whether the position moves less from `point` to `far` than it did from `rim`.
+        """Return whether a dual ray from `rim` through `point` to `far` closes in on one position.
 
-        Each entry counts by the loss's slope at the rim.
+        It does if the position moves less over the second stretch than over the first. Then the ray
+        ends on the edge of the domain, and not at infinity. Each entry is weighted by the loss's
+        slope at `rim`.
         """
         x, before, after = jax.lax.map(self.space.position, jnp.stack([point, rim, far]))
         gradient = jax.grad(self.function)(before)
@@ -97,10 +116,10 @@ class Problem(PlainModule):
 
     @kernel
     def recomputed(self, here: Evaluation) -> Array:
-        """The dual point computed anew from the position, unless that leads somewhere else.
+        """Return the dual point computed anew from the position, if that has the same position.
 
-        Near the edge of the domain the position saturates, and its dual point can go on to any
-        size. A step back into the domain would then be lost in that point's rounding error.
+        Near the edge of the domain the position saturates, and its dual point can grow to any size.
+        A step back into the domain would then be lost in that point's rounding error.
         """
         point = self.space.normalized(self.space.point_at(here.position))
         # The loss alone cannot tell, since terms that cancel in it make it noisier than is known.
@@ -111,19 +130,20 @@ class Problem(PlainModule):
 
     @kernel
     def contains(self, point: Array) -> Array:
+        """Return whether a point lies in the domain."""
         return jnp.isfinite(self.space.position(point)).all()
 
     def derivatives(self, x: Array) -> tuple[Array, Array, Linear]:
-        """The loss at a position, its gradient, and the product with its Hessian or else 0."""
+        """Return the loss at a position, its gradient, and the product with its Hessian, or 0."""
         differentiate = jax.value_and_grad(self.function)
         if not self.has_hessian:
             return *differentiate(x), jnp.zeros_like
         # Reverse mode twice, which a `custom_vjp` rule allows too.
-        gradient, pull, loss = jax.vjp(lambda x: differentiate(x)[::-1], x, has_aux=True)
-        return loss, gradient, lambda v: pull(v)[0]
+        gradient, pull_back, loss = jax.vjp(lambda x: differentiate(x)[::-1], x, has_aux=True)
+        return loss, gradient, lambda v: pull_back(v)[0]
 
     def evaluate(self, point: Array) -> tuple[Neighbourhood, Evaluation, Linear]:
-        """The space and the loss near a point. The last result multiplies by the Hessian."""
+        """Return the geometry at a point, the loss there, and the product with its Hessian."""
         near = self.space.near(point)
         x = near.position
         loss, gradient, hessian = self.derivatives(x)
@@ -136,13 +156,13 @@ class Problem(PlainModule):
     def move(
         self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Probe]:
-        """The heading, and where the search along its path ended."""
-        heading, bend = self._direction(near, here, hessian, settings)
+        """Choose a heading, and return it with the result of a line search along its path."""
+        heading, correction = self._direction(near, here, hessian, settings)
         first_order = near.curve(heading)
 
         def second_order(time: Array) -> Array:
-            # The Hessian belongs to the positions, so its step is kept straight in them.
-            return here.point + time * (heading + jnp.minimum(time, 1) * bend)
+            # The Hessian refers to the positions, so the correction keeps the path straight there.
+            return here.point + time * (heading + jnp.minimum(time, 1) * correction)
 
         def curve(time: Array) -> Array:
             return jax.lax.cond(settings.is_second_order, second_order, first_order, time)
@@ -166,7 +186,11 @@ class Problem(PlainModule):
     def _direction(
         self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Array]:
-        """The heading, and the bend that undoes the harm done by a mirror map's own curve."""
+        """Return the heading, and a second-order correction of its path.
+
+        A straight dual step moves the position along a curve, which drifts from the line that
+        Newton's model assumed. A second solve cancels the change of gradient due to that drift.
+        """
         gradient, is_second_order = here.gradient, settings.is_second_order
 
         def product(v: Array) -> Array:
@@ -175,32 +199,34 @@ class Problem(PlainModule):
         damping = near.damping(settings.damping, is_second_order * gradient, product)
 
         def solve(case: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-            found = near.solve(
+            step = near.solve(
                 case[0],
                 hessian=product,
                 damping=damping,
                 tolerance=case[1],
                 max_steps=settings.is_wanted * MAX_PRODUCTS,
             ).solution
-            drift = self.space.position(here.point + found) - here.position - near.velocity(found)
-            harm = near.tangential(product(finite_part(drift)))
-            return (-harm, jnp.full_like(case[1], 0.1)), found
+            drift = self.space.position(here.point + step) - here.position - near.velocity(step)
+            gradient_error = near.tangential(product(finite_part(drift)))
+            return (-gradient_error, jnp.full_like(case[1], 0.1)), step
 
-        turns = 2 if self.has_hessian and self.space.is_mirrored else 1
-        heading, *bends = jax.lax.scan(solve, (-gradient, settings.tolerance), length=turns)[1]
-        bend = finite_part(bends[0]) if bends else jnp.zeros_like(heading)
-        bend *= jnp.minimum(1, near.length(heading) / or_one(near.length(bend)))
+        # A scan traces and compiles the solver once for both solves.
+        solves = 2 if self.has_hessian and self.space.is_mirrored else 1
+        heading, *corrections = jax.lax.scan(solve, (-gradient, settings.tolerance), length=solves)[
+            1
+        ]
+        correction = finite_part(corrections[0]) if corrections else jnp.zeros_like(heading)
+        correction *= jnp.minimum(1, near.length(heading) / or_one(near.length(correction)))
 
         # Polak and Ribière's momentum, which restarts whenever it would lead uphill.
-        share = (
-            near.pair(settings.previous.gradient - gradient, heading)
-            / settings.previous.gradient_norm**2
-        )
+        previous = settings.previous
+        share = near.pair(previous.gradient - gradient, heading) / previous.gradient_norm**2
         heading += jnp.where(~is_second_order & (share > 0), share, 0) * settings.momentum
-        plain = -near.precondition(gradient) / settings.damping
-        return jnp.where(near.pair(gradient, heading) < 0, heading, plain), bend
+        steepest = -near.precondition(gradient) / settings.damping
+        return jnp.where(near.pair(gradient, heading) < 0, heading, steepest), correction
 
     def time_limit(self, point: Array, curve: Curve, length: Array) -> Array:
+        """Return how far the trust region lets a step follow a curve whose speed is `length`."""
         limit = self.max_divergence
         if limit is None:
             return jnp.full_like(length, jnp.inf)

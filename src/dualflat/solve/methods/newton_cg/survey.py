@@ -1,4 +1,8 @@
-"""What the products of a loss's Hessian tell the certificate."""
+"""The second-order information from which the certificate judges the last point of `minimize`.
+
+The certificate follows the loss along a few rays. This module chooses their directions, from
+products with the loss's Hessian alone.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +17,9 @@ from dualflat.solve.spaces.base import Damping
 from dualflat.staging.tracing import kernel
 
 _MAX_PRODUCTS = 200
+"""The most steps of each solve. More resolve weaker directions, at a Hessian product each."""
 _CURVATURE_PRODUCTS = 30
+"""The steps that look for a saddle. Every converged run pays for them, so they are few."""
 
 
 @kernel
@@ -36,40 +42,44 @@ def has_negative_curvature(problem: Problem, point: Array) -> Array:
 def survey(problem: Problem, point: Array) -> Survey:
     """Return Newton's step at a point, and the other directions that the certificate must try.
 
-    It solves in the loss's own units, since the geometry's may be far off.
+    The solves are scaled by the Hessian's own diagonal, since the metric's scale may be far off.
     """
     near, here, hessian = problem.evaluate(point)
     x = here.position
     eps = epsilon(point)
     gradient = near.velocity(here.gradient)
     hessian = hessian if problem.has_hessian else _by_differences(problem, x)
-    # A mirror map's own bend curves the loss by about this much, as in Coleman and Li's scaling.
+    # The mirror map adds about this much curvature to the loss, as in Coleman and Li's scaling.
     # It keeps Newton's step from asking for a gain beyond the edge of the domain.
-    bend = abs(gradient) / (1 + abs(point))
+    edge_curvature = abs(gradient) / (1 + abs(point))
 
     def curvature(heading: Array) -> Array:
-        return near.velocity(hessian(near.velocity(heading))) + bend * heading
+        return near.velocity(hessian(near.velocity(heading))) + edge_curvature * heading
 
     diagonal = estimate_diagonal(curvature, point, rounds=6)
     units, norms = or_one(diagonal), jnp.sqrt(finite_part(diagonal))
 
     def solve(case: tuple[Array, Array]) -> tuple[Array, Array]:
-        seed, covector = case
-        found = conjugate_gradient(
+        """Return start − H⁻¹(H start + covector), and any direction of negative curvature."""
+        start, covector = case
+        result = conjugate_gradient(
             lambda heading: curvature(heading) + rank_tolerance(point) * units * heading,
-            curvature(seed) + covector,
+            curvature(start) + covector,
             lambda residual: residual / units,
             tolerance=rank_tolerance(point),
             max_steps=min(_MAX_PRODUCTS, 10 + 2 * point.size),
         )
-        return seed - found.solution, found.is_indefinite * found.direction
+        return start - result.solution, result.is_indefinite * result.direction
 
-    arbitrary = generic(point.shape, point.dtype) / jnp.sqrt(units)
+    # The first case gives Newton's step. The others give the parts of the point, and of a generic
+    # vector, along which the loss has almost no curvature.
+    generic_point = generic(point.shape, point.dtype) / jnp.sqrt(units)
     zeros = jnp.zeros_like(point)
-    cases = jnp.stack([zeros, point, arbitrary]), jnp.stack([gradient, zeros, zeros])
+    cases = jnp.stack([zeros, point, generic_point]), jnp.stack([gradient, zeros, zeros])
     solutions, concave = map(finite_part, jax.lax.map(solve, cases))
-    newton, digits = solutions[0], eps * abs(point)
-    is_free = ((digits * norms) ** 2 <= eps * abs(here.loss)) | (abs(newton) > digits / 2)
+    newton, resolution = solutions[0], eps * abs(point)
+    # A coordinate is held if its last digit matters to the loss, and Newton's step is smaller.
+    is_free = ((resolution * norms) ** 2 <= eps * abs(here.loss)) | (abs(newton) > resolution / 2)
     newton *= is_free
 
     # A weight may be too small to matter, and still be worth raising.
@@ -103,9 +113,11 @@ def survey(problem: Problem, point: Array) -> Survey:
 
 
 def _depth(problem: Problem, x: Array, loss: Array) -> Array:
-    """How far the loss has changed over the last decades of the way out from the origin.
+    """Return how much the loss has changed over the last decades of the way from the origin to x.
 
-    It is ∞ unless the loss falls near the origin, and the domain reaches there.
+    A loss that falls like −log x can reach points where its rounding error exceeds that change, and
+    then looks converged. The result is ∞, which raises no suspicion, unless the domain reaches the
+    origin and the loss falls on leaving it.
     """
     shares = rounding_tolerance(x) ** jnp.array([1, 0.5], x.dtype)
     inner, middle = jax.lax.map(problem.function, shares[:, None] * x)
@@ -114,10 +126,11 @@ def _depth(problem: Problem, x: Array, loss: Array) -> Array:
 
 
 def _by_differences(problem: Problem, x: Array) -> Linear:
-    slope, sizes = jax.grad(problem.function), jnp.abs(x) + (x == 0)
+    """Return the product with the Hessian at x, by central differences of the gradient."""
+    gradient, sizes = jax.grad(problem.function), jnp.abs(x) + (x == 0)
 
     def product(v: Array) -> Array:
         h = difference_step(x) / or_one(jnp.abs(v / sizes).max())
-        return finite_part((slope(x + h * v) - slope(x - h * v)) / (2 * h))
+        return finite_part((gradient(x + h * v) - gradient(x - h * v)) / (2 * h))
 
     return product
