@@ -15,9 +15,11 @@ FIRST = [(kind, seed) for kind in KINDS for seed in range(KINDS[kind].QUICK)]
 HARD = [
     ("curves", 201),  # A profile whose amplitude may be 0
     ("curves", 930097),  # An exact bounded fit that starts at its optimum
+    ("distances", 11),  # The kind's first seeds are slow, and this one is not
     ("equations", 120),  # Coefficients of 1e-4, which must not swamp their equation's trace
     ("fits", 93),  # An active bound on an intercept beside a Unix time
     ("fits", 930320),  # A sparse fit with a copied column beside a year and its square
+    ("flat", 4),  # The kind's first seed that draws a flat family and is quick
     ("hermitian", 7),  # A singular minimum, in lists
     ("intervals", 810018),  # A profile whose trial begins too far from its minimum
     ("minima", 910130),  # A logarithmic tail that ends in rounding

@@ -67,6 +67,16 @@ def test_curvature_on_the_way_or_between_the_ways_is_refused():
         flat.divergence([3, 4], [3, -4])
 
 
+def test_a_narrow_patch_of_curvature_on_a_long_way_is_refused():
+    """The patch lies well inside one of the first steps that the integrator tries."""
+
+    def bump(t):
+        return jnp.eye(2) * (1 + 0.01 * jnp.maximum(1 - t @ t, 0) ** 4)
+
+    with pytest.raises(dfl.DomainError, match=r"not dually flat: at t = .* its curvature"):
+        Geometry.from_metric(bump).dually_flat([-20, 0.3]).natural([28, 0.3])
+
+
 def test_a_faint_curvature_is_refused_over_a_long_way():
     vast = Geometry.from_metric(lambda t: jnp.eye(2) / (1 + t @ t / 4e10) ** 2)
     assert np.isnan(vast.dually_flat([0, 0]).natural([1e5, 0], throw=False)).all()

@@ -10,6 +10,8 @@ from scipy.special import i0e, i1e
 
 import dualflat as dfl
 from dualflat import Geometry
+from dualflat.geometry.aiming import aim
+from dualflat.geometry.flow import GeodesicEquation
 
 NORMAL = Geometry.from_model(lambda t: dfl.Normal(*t))
 P, Q = np.array([[0.0, 1.0], [3.0, 2.0]])
@@ -45,13 +47,6 @@ def test_exp_undoes_log_and_both_differentiate():
     forward = jax.jacfwd(lambda v: g.exp(P, v, 0.5))(v)
     backward = jax.jacrev(lambda q: g.log(P, q, 0.5))(Q)
     assert_allclose(forward @ backward, np.eye(2), atol=1e-7)
-
-
-def test_a_distance_differentiates_in_what_the_model_closes_over():
-    def distance(scale):
-        return Geometry.from_model(lambda t: dfl.Poisson(scale * t[0])).distance(1.0, 9.0)
-
-    assert_allclose(jax.jit(jax.value_and_grad(distance))(4.0), [8, 1], rtol=1e-7)
 
 
 def test_dual_transports_preserve_the_inner_product():
@@ -187,6 +182,8 @@ def test_a_student_distance_grows_at_unit_speed_also_where_df_is_equal():
 
 
 def test_a_distance_takes_the_short_way_round_a_period():
+    """It also has derivatives in its end, and in a number that the divergence closes over."""
+
     def distance(end, speed):
         circle = lambda t: jnp.append(jnp.cos(speed * t), jnp.sin(speed * t))  # noqa: E731
         chords = Geometry.from_divergence(lambda a, b: jnp.sum((circle(a) - circle(b)) ** 2) / 2)
@@ -222,3 +219,16 @@ def test_a_geodesic_is_found_where_the_straight_line_leaves_the_domain():
 
     distance = Geometry.from_metric(metric).distance([0, 1], [np.pi, 1])
     assert_allclose(distance, np.arccosh(1 + np.pi**2 / 2), rtol=1e-8)
+
+
+def test_aiming_finds_the_short_arc_behind_a_pole():
+    """The straight line passes through the origin, and the short arc close to infinity."""
+
+    def on_sphere(t):
+        return np.append(2 * t, 1 - t @ t) / (1 + t @ t)
+
+    start, end = jnp.array([[6.6, -3.2], [-1.3, 0.2]])
+    sphere = Geometry.from_metric(lambda t: 4 * jnp.eye(2) / (1 + t @ t) ** 2)
+    nodes = jax.jit(aim)(GeodesicEquation(sphere._source(start)), start, end, 2.5)
+    p, middle, last, q = map(on_sphere, np.array([start, nodes[3, 0], nodes[-1, 0], end]))
+    assert_allclose([last, middle], [q, (p + q) / np.linalg.norm(p + q)], atol=0.05)

@@ -1,4 +1,4 @@
-"""The laws that every geometry obeys, and the inputs that have none."""
+"""The identities that every geometry obeys, and the inputs that have none."""
 
 import distrax
 import jax
@@ -37,9 +37,12 @@ GAMMA, BOWL, NORMAL = (
 )
 
 
+BOWL_SLOPES = jax.jit(jax.jacfwd(lambda t: BOWL.metric(t).dense()))
+
+
 @given(POINTS, ALPHA)
 def test_the_connections_at_alpha_and_minus_alpha_are_dual(t, alpha):
-    slopes = jax.jacfwd(lambda t: BOWL.metric(t).dense())(t)
+    slopes = BOWL_SLOPES(t)
     own, dual = BOWL.christoffel(t, alpha), BOWL.christoffel(t, -alpha)
     assert_allclose(np.moveaxis(slopes, 2, 0), own + dual.swapaxes(1, 2), atol=1e-12)
     assert_allclose(BOWL.riemann(t, alpha), -BOWL.riemann(t, -alpha).swapaxes(2, 3), atol=1e-11)
@@ -58,7 +61,7 @@ def test_riemann_from_its_definition():
     def raised(t):
         return BOWL.christoffel(t, 0.4) @ jnp.linalg.inv(BOWL.metric(t).dense())
 
-    symbols, slopes = raised(T), jax.jacfwd(raised)(T)
+    symbols, slopes = raised(T), jax.jit(jax.jacfwd(raised))(T)
     half = np.einsum("jkmi->ijkm", slopes) + np.einsum("jkn,inm->ijkm", symbols, symbols)
     metric = BOWL.metric(T).dense()
     assert_allclose(BOWL.riemann(T, 0.4), (half - half.swapaxes(0, 1)) @ metric, atol=1e-13)
@@ -96,17 +99,18 @@ def test_a_fit_steps_with_the_mixture_connection():
     assert_allclose(lowered, V @ (V @ GAMMA.christoffel(T, -1)))
 
 
+def change(s):
+    return jnp.array([s[0] * s[1], jnp.exp(s[1] / 3) + s[1] / s[0]])
+
+
+@jax.jit
+def change_and_derivatives(s):
+    return change(s), jax.jacfwd(change)(s), jax.hessian(change)(s)
+
+
 @given(POINTS, ALPHA)
 def test_tensors_transform_under_a_change_of_chart(s, alpha):
-    def change(s):
-        return jnp.array([s[0] * s[1], jnp.exp(s[1] / 3) + s[1] / s[0]])
-
-    g, t, j, h = (
-        NORMAL.reparametrize(change),
-        change(s),
-        jax.jacfwd(change)(s),
-        jax.hessian(change)(s),
-    )
+    g, (t, j, h) = NORMAL.reparametrize(change), map(np.asarray, change_and_derivatives(s))
     metric = NORMAL.metric(t).dense()
     assert_allclose(g.metric(s).dense(), j.T @ metric @ j, atol=1e-12)
     carried = np.einsum("abc,ai,bj,ck->ijk", NORMAL.christoffel(t, alpha), j, j, j)

@@ -27,7 +27,7 @@ FISHER = dfl.Geometry.from_model(model)
 
 
 @jax.jit
-def chances_scores_and_bends(t):
+def probabilities_scores_and_hessians(t):
     def scores(t):
         return dfl.score(model, t, OUTCOMES)
 
@@ -35,19 +35,21 @@ def chances_scores_and_bends(t):
 
 
 def test_the_score_has_mean_zero_and_gives_the_metric_both_ways():
-    chances, scores, bends = map(np.asarray, chances_scores_and_bends(T))
-    assert_allclose(chances[:, None] * scores, jax.jit(jax.jacfwd(lambda t: model(t).probs))(T))
-    assert_allclose(chances @ scores, 0, atol=1e-15)
+    probabilities, scores, hessians = map(np.asarray, probabilities_scores_and_hessians(T))
+    assert_allclose(
+        probabilities[:, None] * scores, jax.jit(jax.jacfwd(lambda t: model(t).probs))(T)
+    )
+    assert_allclose(probabilities @ scores, 0, atol=1e-15)
     metric = FISHER.metric(T).dense()
-    assert_allclose(metric, np.einsum("n,ni,nj->ij", chances, scores, scores))
-    assert_allclose(metric, -np.einsum("n,nij->ij", chances, bends))
+    assert_allclose(metric, np.einsum("n,ni,nj->ij", probabilities, scores, scores))
+    assert_allclose(metric, -np.einsum("n,nij->ij", probabilities, hessians))
 
 
 @pytest.mark.parametrize("alpha", [1, 0.4, -1])
 def test_the_connections_are_expectations_of_scores(alpha):
-    chances, scores, bends = map(np.asarray, chances_scores_and_bends(T))
-    exponential = np.einsum("n,nij,nk->ijk", chances, bends, scores)
-    cubic = np.einsum("n,ni,nj,nk->ijk", chances, scores, scores, scores)
+    probabilities, scores, hessians = map(np.asarray, probabilities_scores_and_hessians(T))
+    exponential = np.einsum("n,nij,nk->ijk", probabilities, hessians, scores)
+    cubic = np.einsum("n,ni,nj,nk->ijk", probabilities, scores, scores, scores)
     expected = exponential + (1 - alpha) / 2 * cubic
     assert_allclose(FISHER.christoffel(T, alpha), expected, atol=1e-15)
 

@@ -69,5 +69,7 @@ def test_student_distances_with_df_held_and_free():
 def test_the_general_solver_in_the_familiar_coordinates(family):
     cases = load("distances", family)
     ends = np.array([[chart(case)[1](which) for which in "pq"] for case in cases])
-    distances = dfl.Geometry.from_model(chart(cases[0])[0]).distance(ends, ends[:, ::-1])
+    g = dfl.Geometry.from_model(chart(cases[0])[0])
+    # One pair at a time, since in a batch every pair would take as long as the hardest.
+    distances = [[g.distance(p, q), g.distance(q, p)] for p, q in ends]
     assert_allclose(distances, [[case["distance"]] * 2 for case in cases], rtol=1e-6)
