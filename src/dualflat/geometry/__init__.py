@@ -1,1 +1,1 @@
-"""Geometry: metrics and connections, and what can be built from them."""
+"""Metrics, dual connections and geodesics, and the distances, projections and means they give."""

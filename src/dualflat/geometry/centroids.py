@@ -1,4 +1,9 @@
-"""The centroids of a dually flat space."""
+"""The sided and symmetrised centroids of a Bregman divergence (Nielsen and Nock, 2009).
+
+A Bregman divergence is not symmetric, so a centroid c depends on the side on which it stands. The
+right centroid is the mean of the points, and the left one is their mean in the dual coordinates.
+The symmetrised, or Jeffreys, centroid depends on the points only through those two.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -29,13 +34,30 @@ Side = Literal["left", "right", "jeffreys"]
 
 
 def centroid(members: F, *, weights: Numbers | None = None, side: Side = "right") -> F:
-    """The centre c of the members of an exponential family, along their first batch axis.
+    """Return the distribution c with the least total KL divergence to or from some members.
 
-    `side` says where c stands in the sum that it minimises:
+    Args:
+        members: A batch from an exponential family. The first batch axis is averaged over.
+        weights: A nonnegative weight wᵢ for each member. By default they are equal.
+        side: Where c stands in the sum that it minimises. "right" is Σ wᵢ KL(pᵢ ‖ c), which
+            averages the expectation parameters and covers every member. "left" is Σ wᵢ KL(c ‖ pᵢ),
+            which averages the natural parameters and is narrower. "jeffreys" is the sum of both,
+            and is found by Newton's method.
 
-    - "right": Σ wᵢ KL(pᵢ ‖ c). It averages the expectation parameters, and covers every member.
-    - "left": Σ wᵢ KL(c ‖ pᵢ). It averages the natural parameters, and is narrower.
-    - "jeffreys": the sum of both, found by Newton's method.
+    Returns:
+        A member of the same family, without the first batch axis.
+
+    Raises:
+        DomainError: If the members differ in a fixed parameter, such as `total_count`.
+        ConvergenceError: If no centroid is found, as for members on the edge of the family.
+
+    Examples:
+        For Poisson rates, the two sides give the arithmetic and the geometric mean.
+
+        >>> members = dfl.Poisson([1.0, 9.0])
+        >>> right, left = dfl.centroid(members), dfl.centroid(members, side="left")
+        >>> print(right.rate.round(6), left.rate.round(6))
+        5.0 3.0
     """
     if not isinstance(members, ExponentialFamily) or not members.batch_shape:
         raise TypeError(f"`members` must be a batch from an exponential family, got {members}.")
@@ -43,35 +65,55 @@ def centroid(members: F, *, weights: Numbers | None = None, side: Side = "right"
         if is_concrete(value) and (value != value[0]).any():
             raise DomainError(f"`{name}` must be the same for all members, got {value}.")
     weights = read_shares(weights, members.batch_shape[0], members.dtype)
-    centre = _of_members(members, weights, _checked(side))
-    _raise_if(is_poisoned(centre), side)
+    centre = _centroid_of_members(members, weights, _check_side(side))
+    _raise_if_failed(is_poisoned(centre), side)
     return centre
 
 
 def bregman_centroid(
     potential: Potential, points: Numbers, *, weights: Numbers | None = None, side: Side = "right"
 ) -> Array:
-    """The c that minimises Σ wᵢ B(xᵢ, c) ("right"), Σ wᵢ B(c, xᵢ) ("left") or both ("jeffreys")."""
+    """Return the point c with the least total Bregman divergence B to or from some points.
+
+    Args:
+        potential: The convex potential of B.
+        points: The points xᵢ, along the first axis.
+        weights: A nonnegative weight wᵢ for each point. By default they are equal.
+        side: "right" minimises Σ wᵢ B(xᵢ, c), "left" Σ wᵢ B(c, xᵢ), and "jeffreys" their sum.
+
+    Returns:
+        The centroid, with the shape of one point.
+
+    Raises:
+        DomainError: If a point lies outside the potential's domain.
+        ConvergenceError: If no centroid is found, as for points on the edge of the domain.
+
+    Examples:
+        For Burg's entropy −log x, the left centroid is the harmonic mean.
+
+        >>> print(dfl.bregman_centroid(dfl.potentials.Burg(), [[2.0], [6.0]], side="left").round(6))
+        [3.]
+    """
     potential = as_potential(potential)
     common_index({"`points`": points, "`weights`": weights})
     potential, (points,) = potential._read(points=points)
     if points.ndim != potential.domain.ndim + 1:
         raise ValueError(f"`points` must have one batch axis, got shape {points.shape}.")
     potential(points)  # Refuses points outside the domain.
-    centre = _of_points(
-        potential, points, read_shares(weights, len(points), points), _checked(side)
+    centre = _centroid_of_points(
+        potential, points, read_shares(weights, len(points), points), _check_side(side)
     )
-    _raise_if(jnp.isnan(centre), side)
+    _raise_if_failed(jnp.isnan(centre), side)
     return centre
 
 
-def _checked(side: Side) -> Side:
+def _check_side(side: Side) -> Side:
     if side not in ("left", "right", "jeffreys"):
         raise ValueError(f'`side` must be "left", "right" or "jeffreys", got {side!r}.')
     return side
 
 
-def _raise_if(failed: Array, side: Side) -> None:
+def _raise_if_failed(failed: Array, side: Side) -> None:
     if is_concrete(failed) and np.asarray(failed).any():
         raise ConvergenceError(
             f"The {side} centroid was not found. Some of the points may lie on the edge of the "
@@ -80,7 +122,8 @@ def _raise_if(failed: Array, side: Side) -> None:
 
 
 @lazy_jit
-def _of_members(members: F, weights: Array, side: Side) -> F:
+def _centroid_of_members(members: F, weights: Array, side: Side) -> F:
+    """Return the centroid of a checked batch of distributions, or NaN if none is found."""
     if side == "right":
         return members.m_average(weights)
     if side == "left":
@@ -88,27 +131,32 @@ def _of_members(members: F, weights: Array, side: Side) -> F:
     members, restore = centred(members, weights)
     right = members.m_average(weights)
     left = members.e_average(weights)
-    return restore(map_batch(_balance_members, right.batch_shape, right, left))
+    return restore(map_batch(_jeffreys_member, right.batch_shape, right, left))
 
 
 def centred(members: Any, weights: Array) -> tuple[Any, Callable[[Any], Any]]:
-    """The members moved to lie around 0, where a solver has its digits, and the way back."""
+    """Return the members shifted to lie around 0, and the function that shifts a result back.
+
+    Far from 0, the natural parameters of a location family lose the digits that a solver needs.
+    """
     if "loc" not in members.domains or isinstance(members, VonMises):
         return members, lambda centre: centre
     origin = jax.lax.stop_gradient(average(members.loc, weights))
     return moved(members, -origin), lambda centre: moved(centre, origin)
 
 
-def _balance_members(right: F, left: F) -> F:
-    """Up to a constant, the sum to minimise is KL(right ‖ c) + KL(c ‖ left)."""
+def _jeffreys_member(right: F, left: F) -> F:
+    """Return the Jeffreys centroid c, from the right and the left centroids.
 
+    Up to a constant, the sum to minimise is KL(right ‖ c) + KL(c ‖ left).
+    """
     start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
     check_size(start.size, start.size, "The metric", 'Use the side "left" or "right".')
     frame = natural_frame(left.with_natural(start), jnp.eye(start.size, dtype=start.dtype))
 
     def cost(z: Array) -> Array:
         c = left.with_natural(start + matmul(frame, z))
-        # The 1 sets the scale of rounding.
+        # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
         return poison(1 + right.kl_to(c) + c.kl_to(left), ~is_poisoned(c))
 
     zero = jnp.zeros_like(start)
@@ -117,19 +165,22 @@ def _balance_members(right: F, left: F) -> F:
 
 
 @lazy_jit
-def _of_points(potential: Potential, points: Array, weights: Array, side: Side) -> Array:
+def _centroid_of_points(potential: Potential, points: Array, weights: Array, side: Side) -> Array:
+    """Return the centroid of checked points, or NaN if none is found."""
     right = average(points, weights)
     if side == "right":
         return right
     dual, dual_mean = potential.conjugate, average(potential._gradient(points), weights)
     if side == "left":
         return dual._gradient(dual_mean)
-    if potential.is_constrained:
-        return dual._gradient(_balance_points(dual, dual_mean, potential._gradient(right)))
-    return _balance_points(potential, right, dual._gradient(dual_mean))
+    if potential.is_constrained:  # The same problem has no constraint in the dual coordinates.
+        return dual._gradient(_jeffreys_point(dual, dual_mean, potential._gradient(right)))
+    return _jeffreys_point(potential, right, dual._gradient(dual_mean))
 
 
-def _balance_points(potential: Potential, right: Array, left: Array) -> Array:
+def _jeffreys_point(potential: Potential, right: Array, left: Array) -> Array:
+    """Return the c that minimises B(right, c) + B(c, left), by Newton's method."""
+
     def cost(z: Array) -> Array:
         c = to_point(z, right.shape)
         return potential._divergence(right, c) + potential._divergence(c, left)

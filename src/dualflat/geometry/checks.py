@@ -1,4 +1,4 @@
-"""Numerical tests of a user's own divergence or potential."""
+"""Numerical tests that a user's function is a divergence, or a convex potential."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,15 +33,32 @@ def check_divergence(
 ) -> Report:
     """Test that a function of two vectors is a divergence, at some points and between them.
 
-    Raises `CheckError`, which names the conditions that fail, unless `throw=False`.
+    A divergence is 0 and smooth where its arguments are equal, has a positive definite Hessian
+    there, and is never negative. The derivatives are also compared with finite differences.
+
+    Args:
+        divergence: The scalar function D(a, b).
+        points: One point, or several as rows. The first 100 are also tested in pairs.
+        throw: Whether a failed test raises an error.
+
+    Returns:
+        A `Report`, which is true if all tests passed.
+
+    Raises:
+        CheckError: If a test fails and `throw` is true. The message names the failed conditions.
+
+    Examples:
+        >>> itakura_saito = lambda a, b: jnp.sum(a / b - jnp.log(a / b) - 1)
+        >>> bool(dfl.check_divergence(itakura_saito, [[1.0, 2.0], [3.0, 0.5]]))
+        True
     """
     t = jnp.atleast_2d(as_floats({"`points`": points})[0])
     source: Any = from_divergence(divergence)(jnp.asarray, t[0])
     report = Report("The divergence")
     pairwise = lazy_jit(jax.vmap(source.divergence))
-    codes, metrics = zip(*(defect_and_metric(source, point) for point in t), strict=True)
+    defects, metrics = zip(*(defect_and_metric(source, point) for point in t), strict=True)
     for defect, condition in _CONDITIONS.items():
-        places = np.flatnonzero(np.array(codes) == defect)
+        places = np.flatnonzero(np.array(defects) == defect)
         detail = f"not at {t[places[0]]}" if len(places) else "at every point"
         report.checks.append(Check(condition, not len(places), detail))
         if len(places):  # The later conditions assume this one.
@@ -69,21 +86,39 @@ def check_divergence(
 def check_potential(
     potential: Potential | Callable[[Array], Array], points: Numbers, *, throw: bool = True
 ) -> Report:
-    """Test convexity and the Legendre identities at two or more points, and between them.
+    """Test that a potential is convex and obeys the identities of the Legendre transform.
 
-    Raises `CheckError`, which names the identities that fail, unless `throw=False`.
+    Args:
+        potential: A `Potential`, or a scalar function of one point.
+        points: Two or more points of the domain, along the first axis. The tests are made at these
+            points and on the lines between neighbours.
+        throw: Whether a failed test raises an error.
+
+    Returns:
+        A `Report`, which is true if all tests passed.
+
+    Raises:
+        CheckError: If a test fails and `throw` is true. The message names the failed identities.
+
+    Examples:
+        >>> bool(dfl.check_potential(dfl.potentials.Burg(), [[1.0, 2.0], [3.0, 0.5]]))
+        True
     """
     potential = as_potential(potential)
-    ready, (x,) = potential._read(points=points)
-    if x.ndim != ready.domain.ndim + 1 or len(x) < 2:
+    prepared, (x,) = potential._read(points=points)
+    if x.ndim != prepared.domain.ndim + 1 or len(x) < 2:
         raise ValueError(f"`points` must list two or more points, got shape {x.shape}.")
     report = Report("The potential")
-    _test_potential(report, ready, np.asarray(x))
+    _test_potential(report, prepared, np.asarray(x))
     return report.conclude(throw)
 
 
 def _test_potential(report: Report, psi: Potential, x: Any) -> None:
-    """Directions join the points, so they stay inside a domain such as the simplex."""
+    """Add the tests of a potential at the points x to a report.
+
+    Each test returns its errors and their allowances. Its directions d lead from one point to
+    another, so they stay inside a domain such as the simplex.
+    """
     other, tol = np.roll(x, 1, axis=0), identity_tolerance(x)
     d, axes = other - x, tuple(range(1, x.ndim))
 
@@ -91,6 +126,7 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
         return np.sum(np.asarray(a) * b, axes)
 
     def size(a: Any, b: Any) -> Any:
+        """Return the size of the terms of `dot`, which sets its rounding error."""
         return dot(np.abs(a), np.abs(b))
 
     def slope_matches() -> tuple[Any, Any]:
@@ -110,12 +146,12 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
         scale = np.abs(psi(x)) + np.abs(gap) + size(psi.gradient(x), d)
         return psi.divergence(other, x) - gap, tol * scale
 
-    def inverts() -> tuple[Any, Any]:
+    def gradient_inverts() -> tuple[Any, Any]:
         y = psi.gradient(x)
         spread = np.abs(y) + np.abs(y - np.roll(y, 1, axis=0)).max(axes, keepdims=True)
         return psi.gradient(psi.inverse_gradient(y)) - y, tol * spread
 
-    def fenchel() -> tuple[Any, Any]:
+    def fenchel_holds() -> tuple[Any, Any]:
         y = psi.gradient(x)
         scale = np.abs(psi(x)) + size(x, y) + size(d, y)
         return psi(x) + psi.conjugate(y) - dot(x, y), tol * scale
@@ -125,5 +161,5 @@ def _test_potential(report: Report, psi: Potential, x: Any) -> None:
     report.add("∇ψ is the slope of ψ", slope_matches)
     report.add("ψ is convex", lies_above_tangents)
     report.add("the divergence is ψ(x) − ψ(y) − ⟨∇ψ(y), x − y⟩", divergence_matches)
-    report.add("inverse_gradient inverts ∇ψ", inverts)
-    report.add("the Fenchel equality ψ + φ = ⟨x, ∇ψ(x)⟩", fenchel)
+    report.add("inverse_gradient inverts ∇ψ", gradient_inverts)
+    report.add("the Fenchel equality ψ + φ = ⟨x, ∇ψ(x)⟩", fenchel_holds)

@@ -1,4 +1,8 @@
-"""A source for a user's function, once the dimension and the dtype of its points are known."""
+"""The constructors of `Geometry`, which turn a user's function into a `Source`.
+
+The dimension and the dtype of the points are unknown until a method is called. So each constructor
+checks what it can at once, and returns a `Builder` that traces the function later.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,10 +34,12 @@ from dualflat.staging.indices import stage_checked
 from dualflat.staging.tracing import Staged
 
 Builder = Callable[[Map, Array], Source]
-"""Takes the map from the coordinates to the user's own, and an example of a point."""
+"""A function `build(chart, point)`. The chart maps the present coordinates to those of the user's
+function, and composes all pullbacks so far. The point is an example, for its shape and dtype."""
 
 
 def from_divergence(divergence: Callable[[Array, Array], Array]) -> Builder:
+    """Return the builder for a scalar function of two points."""
     _check_callable(divergence, "divergence")
 
     def build(chart: Map, point: Array) -> Source:
@@ -49,6 +55,7 @@ def from_divergence(divergence: Callable[[Array, Array], Array]) -> Builder:
 
 
 def from_potential(given: Potential | Map) -> Builder:
+    """Return the builder for a convex potential of a scalar, a vector or a symmetric matrix."""
     _check_callable(given, "potential")
     potential = as_potential(given)
     if potential.is_constrained:
@@ -69,17 +76,19 @@ def from_potential(given: Potential | Map) -> Builder:
 
 
 def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Builder:
+    """Return the builder for a metric and an optional cubic tensor, each a function of a point."""
     _check_callable(metric, "metric")
     if cubic_tensor is not None:
         _check_callable(cubic_tensor, "cubic_tensor")
 
     def build(chart: Map, point: Array) -> Source:
-        def flat(s: Array) -> Array:
+        def flat_chart(s: Array) -> Array:
             return ravel_pytree(chart(s))[0].astype(s.dtype)
 
-        size = jax.eval_shape(flat, point).size
+        size = jax.eval_shape(flat_chart, point).size
 
         def tensor(field: Callable[[Array], Any], name: str, indices: int, s: Array) -> Array:
+            """Return the user's tensor at the point s, as an array whose shape is checked."""
             check_size(size, size ** (indices - 1), f"`{name}`", "Use `from_divergence`.")
             shape, given = (size,) * indices, field(chart(s))
             value = jnp.asarray(given.dense() if isinstance(given, Metric) else given, s.dtype)
@@ -92,14 +101,16 @@ def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Bui
 
         def pulled_back(field: Callable[[Array], Any], name: str, indices: int) -> Staged:
             return stage(
-                lambda s: in_frame(tensor(field, name, indices, s), jax.jacfwd(flat)(s)), point
+                lambda s: in_frame(tensor(field, name, indices, s), jax.jacfwd(flat_chart)(s)),
+                point,
             )
 
         def descent_towards(s: Array, other: Array) -> tuple[Array, Array]:
-            here, pull = jax.vjp(flat, s)
-            step = flat(other) - here
+            # The straight line is taken in the user's coordinates, which name each point once.
+            here, pull_back = jax.vjp(flat_chart, s)
+            step = flat_chart(other) - here
             lowered = matmul(tensor(metric, "metric", 2, s), step)
-            return pull(lowered)[0], matmul(lowered, step)
+            return pull_back(lowered)[0], matmul(lowered, step)
 
         cubic = None if cubic_tensor is None else pulled_back(cubic_tensor, "cubic_tensor", 3)
         return MetricSource(
@@ -110,7 +121,7 @@ def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Bui
 
 
 def submanifold(ambient: Builder, function: Map) -> Builder:
-    """The image of `function`. It takes the ambient geometry's own map as its chart."""
+    """Return the builder for the image of `function`. Its chart is that of the ambient geometry."""
     _check_callable(function, "function")
 
     def build(chart: Map, point: Array) -> Source:
@@ -132,6 +143,7 @@ def from_model(
     key: Array | None,
     samples: int,
 ) -> Builder:
+    """Return the builder for a statistical model, from the arguments of `Geometry.from_model`."""
     _check_callable(model, "model")
     if (points is not None) + (interval is not None) + counts + (key is not None) > 1:
         raise TypeError("Give at most one of `points`, `interval`, `counts` and `key`.")
@@ -169,6 +181,9 @@ def _check_callable(function: Any, name: str) -> None:
 
 
 def stage(function: Callable[..., Any], *points: Array) -> Staged:
-    """JAX would read t[2] of a point with two coordinates as t[1]."""
+    """Trace a user's function of points, and refuse any index that is out of range.
+
+    JAX itself would silently read t[2] of a point with two coordinates as t[1].
+    """
     name = f"For a point with {points[0].size} coordinates, the function"
     return stage_checked(function, *points, name=name)

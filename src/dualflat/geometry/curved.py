@@ -1,4 +1,4 @@
-"""Curved families: how far a model is from an exponential family, and projection onto it."""
+"""Curved families: Efron's statistical curvature, and the α-projection onto any model."""
 
 from collections.abc import Callable
 from numbers import Real
@@ -28,15 +28,31 @@ from dualflat.staging.tracing import Staged
 def statistical_curvature(
     model: Callable[..., Any], t: Numbers, x: PyTree = None, **support: Any
 ) -> Array:
-    """Efron's γ², which is 0 for an exponential family, and does not depend on the coordinates.
+    """Return Efron's statistical curvature γ², which is 0 for an exponential family.
 
-    ```python
-    dfl.statistical_curvature(lambda t: dfl.Cauchy(t[0], 1), [0.0])  # 2.5
-    ```
+    It is the squared length gᵃᶜ gᵇᵈ ⟨H[a, b], H[c, d]⟩ of the model's e-embedding curvature among
+    all distributions. It does not depend on the coordinates, and is γ²/n for n independent copies.
+    With one parameter, maximum likelihood loses γ² observations' worth of information as n grows.
 
-    It is the squared length of the e-embedding curvature, gᵃᶜ gᵇᵈ ⟨H[a, b], H[c, d]⟩, among all
-    distributions. For n independent copies it is γ²/n. `model`, `x` and the options that give a
-    support are those of `Geometry.from_model`, and t may have batch axes.
+    Args:
+        model: A model, as `Geometry.from_model` takes it.
+        t: The points, of shape (..., d).
+        x: The covariates, if the model takes rows.
+        **support: The options of `Geometry.from_model` that give a support or a random key.
+
+    Returns:
+        γ² at each point, of shape (...).
+
+    Raises:
+        DomainError: If a point lies outside the domain, or the log-density has a kink.
+        SingularMetricError: If the Fisher metric is singular.
+
+    Examples:
+        The family N(θ, θ²) has γ² = 2/27 everywhere.
+
+        >>> curvature = dfl.statistical_curvature(lambda t: dfl.Normal(t[0], t[0]), [3.0])
+        >>> print((27 * curvature).round(6))
+        2.0
     """
     geometry = Geometry.from_model(model, x, **support)
     return evaluate(geometry._source, embedding.statistical_curvature, {"t": t})
@@ -45,15 +61,32 @@ def statistical_curvature(
 def curved_projection(
     p: Distribution, model: Callable[[Array], Distribution], start: Numbers, alpha: float = -1
 ) -> Array:
-    """The t whose `model(t)` is nearest to p, by a local search from the vector `start`.
+    """Return the parameters t of the member q = `model(t)` that is nearest to p.
 
-    ```python
-    dfl.curved_projection(dfl.Normal(1, 2), lambda t: dfl.Normal(t[0], t[0]), [1.0])
-    ```
+    It minimises `alpha_divergence(p, q, alpha)`, so the α-geodesic from p meets the model at a
+    right angle. A curved model can have several such points, and the result is the one that
+    Newton's method reaches from `start`.
 
-    α = −1 is the m-projection, of least KL(p ‖ q), and α = +1 the e-projection, of least
-    KL(q ‖ p). For any α it minimises `alpha_divergence(p, q, alpha)`, so the α-geodesic from p
-    meets the model at a right angle. A batch counts as independent observations.
+    Args:
+        p: The distribution to project. A batch counts as independent observations, with one t.
+        model: A function from a parameter vector to a distribution.
+        start: The first parameter vector of the search.
+        alpha: A plain number. −1 gives the m-projection, which minimises KL(p ‖ q), and +1 the
+            e-projection, which minimises KL(q ‖ p).
+
+    Returns:
+        The parameter vector. Under `jit` it is NaN in place of an error.
+
+    Raises:
+        DomainError: If the divergence or its derivatives are not finite at `start`.
+        ConvergenceError: If the search reaches no minimum.
+
+    Examples:
+        Among normals with a mean of 0, the m-projection of N(3, 4²) matches E[x²] = 5².
+
+        >>> centred = lambda t: dfl.Normal(0, t[0])
+        >>> print(dfl.curved_projection(dfl.Normal(3, 4), centred, [1.0]).round(6))
+        [5.]
     """
     if not (isinstance(alpha, Real) and np.isfinite(float(alpha))):
         raise TypeError(f"`alpha` chooses the formula, so it must be a plain number, got {alpha}.")
@@ -68,12 +101,13 @@ def curved_projection(
         pair = (p, q) if alpha < 0 else (q, p)
         order = (1 + abs(alpha)) / 2
         values = kl(*pair) if order == 1 else renyi(*pair, order)
-        return 1 + values.sum().astype(t.dtype)  # 1 sets the scale of rounding.
+        # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
+        return 1 + values.sum().astype(t.dtype)
 
-    t, outcome = _descend(stage(cost, start), start)
-    if not is_concrete(outcome) or int(outcome) == Ending.SOLVED:
+    t, ending = _minimise(stage(cost, start), start)
+    if not is_concrete(ending) or int(ending) == Ending.SOLVED:
         return t
-    if int(outcome) == Ending.BAD_START:
+    if int(ending) == Ending.BAD_START:
         model(start)  # A parameter outside its domain has an error of its own.
         raise DomainError(f"The divergence or its derivatives are not finite at `start` = {start}.")
     raise ConvergenceError(
@@ -83,5 +117,6 @@ def curved_projection(
 
 
 @lazy_jit
-def _descend(cost: Staged, start: Array) -> tuple[Array, Array]:
+def _minimise(cost: Staged, start: Array) -> tuple[Array, Array]:
+    """Return a local minimum of the cost by Newton's method, and the code of its `Ending`."""
     return solve_gradient(cost, jnp.zeros_like(start), jax.lax.stop_gradient(start), convex=False)

@@ -18,7 +18,7 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.geometry import routes
 from dualflat.geometry.flatness import measure_flatness
 from dualflat.geometry.flow import MAX_STEPS, PathEquation, flow, integrate, lengths
-from dualflat.geometry.sources import Source
+from dualflat.geometry.sources import Source, dense_metric
 from dualflat.numerics.domains import poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import matmul, solve_definite
@@ -77,7 +77,7 @@ def _plan(source: Source, start: Array, end: Array) -> tuple[_Development, Array
     line_length = routes.line_length(fixed, first, last)
     route, detour_length = routes.detour(fixed, first, last, line_length == jnp.inf)
     extent = jnp.maximum(1, jnp.nan_to_num(jnp.minimum(line_length, detour_length), posinf=1))
-    unit = jnp.zeros_like(first).at[0].set(fixed.at(first).metric().diagonal()[0] ** -0.5)
+    unit = jnp.zeros_like(first).at[0].set(dense_metric(fixed, first)[0, 0] ** -0.5)
     # The end comes twice. The last leg makes up for earlier rounding, and tests the end's flatness.
     return _Development(source, unit, extent), jnp.concatenate([route[1:-1], jnp.stack([end, end])])
 

@@ -1,4 +1,4 @@
-"""Numerical tests of a user's own family."""
+"""Numerical tests that the density, sampler, moments and coordinates of a family agree."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,14 +19,34 @@ from dualflat.numerics.linalg import diagonal_scale, epsilon, generic
 from dualflat.staging.tracing import compiled
 
 _DRAWS = 20_000
+"""The size of the sample. More draws would reveal a smaller bias, in more time."""
 _STANDARD_ERRORS = 6
+"""The deviation that a sample mean is allowed. With fewer, a right family could fail by chance."""
+
+_MeanTest = Callable[[Callable[[Any], Any], Any], tuple[Any, Any]]
+"""A function of f and a claimed E[f] that returns the claim's error and its allowance."""
 
 
 def check_family(p: Distribution, *, key: Array | None = None, throw: bool = True) -> Report:
-    """Test that the density, samples, moments and coordinates agree, at one member of a family.
+    """Test that a distribution's density, sampler, moments and coordinates agree with each other.
 
-    Expectations are sums or integrals where possible, and otherwise averages over draws.
-    Raises `CheckError`, which names the identities that fail, unless `throw=False`.
+    Use it on a family that you have written. Expectations are sums or integrals where possible, and
+    otherwise averages over 20,000 draws.
+
+    Args:
+        p: One member of the family, with no batch axes.
+        key: The random key for the draws. By default it is fixed.
+        throw: Whether a failed test raises an error.
+
+    Returns:
+        A `Report`, which is true if all tests passed.
+
+    Raises:
+        CheckError: If a test fails and `throw` is true. The message names the failed identities.
+
+    Examples:
+        >>> bool(dfl.check_family(dfl.Bernoulli(0.3)))
+        True
     """
     if not isinstance(p, Distribution) or p.batch_shape:
         raise TypeError(f"Give one member of the family, such as Gamma(2, 3). Got {p}.")
@@ -39,6 +59,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
         return np.asarray(p.sample(jax.random.key(0) if key is None else key, _DRAWS), p.dtype)
 
     def sampled(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
+        """Return the error of `exact` against the mean of f over draws, and its allowance."""
         values = np.asarray(f(draws()), float)
         noise = _STANDARD_ERRORS * values.std(0) / _DRAWS**0.5
         return values.mean(0) - exact, noise + tol * np.abs(exact)
@@ -49,6 +70,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
         nodes, masses = nodes[masses != 0], masses[masses != 0]
 
     def integrated(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
+        """Return the error of `exact` against E[f] by quadrature, and its allowance."""
         values = np.asarray(f(nodes))
         scale = np.tensordot(masses, np.abs(values), 1)
         return np.tensordot(masses, values, 1) - exact, tol * scale
@@ -65,23 +87,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
     if isinstance(p, ExponentialFamily):
         _test_coordinates(report, p, tol)
     if has_support and isinstance(p, ExponentialFamily):
-        eta = np.asarray(p.expectation)
-
-        def f(x: Any) -> np.ndarray:
-            return np.asarray(compiled(p, "sufficient_statistics", x))
-
-        def products(x: Any) -> np.ndarray:
-            return np.einsum("ni,nj->nij", f(x) - eta, f(x) - eta)
-
-        def density_matches() -> tuple[Any, Any]:
-            terms = f(draws()) * np.asarray(p.natural)
-            log_p = terms.sum(-1) - p.potential(p.natural) + p.carrier(draws())
-            return log_p - p.log_prob(draws()), tol * (1 + np.abs(terms).sum(-1))
-
-        report.add("log p = ⟨θ, F⟩ − ψ + carrier", density_matches)
-        report.add("η = E[F]", lambda: expected(f, eta))
-        report.add("∇²ψ = Cov F", lambda: expected(products, p.potential.hessian(p.natural)))
-        report.add("draws have the mean η", lambda: sampled(f, eta))
+        _test_statistics(report, p, draws, expected, sampled, tol)
     elif has_support and np.isfinite(p.variance).all():
         report.add("the mean is E[x]", lambda: expected(lambda x: x, p.mean))
         report.add(
@@ -93,14 +99,46 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
 
 @lazy_jit
 def _weighted_nodes(p: Distribution) -> tuple[Array, Array]:
+    """Return the outcomes of a quadrature rule for p, and their unnormalised masses."""
     rule = p.space.rule(p.log_density, p.dtype) if isinstance(p, DerivedFamily) else rule_for(p)
     return rule.nodes, node_masses(p, rule)
 
 
+def _test_statistics(
+    report: Report,
+    p: ExponentialFamily,
+    draws: Callable[[], np.ndarray],
+    expected: _MeanTest,
+    sampled: _MeanTest,
+    tol: float,
+) -> None:
+    """Add the tests that tie the sufficient statistics F to the density and to ψ's derivatives."""
+    eta = np.asarray(p.expectation)
+
+    def statistics(x: Any) -> np.ndarray:
+        return np.asarray(compiled(p, "sufficient_statistics", x))
+
+    def outer_products(x: Any) -> np.ndarray:
+        centred = statistics(x) - eta
+        return np.einsum("ni,nj->nij", centred, centred)
+
+    def density_matches() -> tuple[Any, Any]:
+        terms = statistics(draws()) * np.asarray(p.natural)
+        log_p = terms.sum(-1) - p.potential(p.natural) + p.carrier(draws())
+        return log_p - p.log_prob(draws()), tol * (1 + np.abs(terms).sum(-1))
+
+    report.add("log p = ⟨θ, F⟩ − ψ + carrier", density_matches)
+    report.add("η = E[F]", lambda: expected(statistics, eta))
+    report.add("∇²ψ = Cov F", lambda: expected(outer_products, p.potential.hessian(p.natural)))
+    report.add("draws have the mean η", lambda: sampled(statistics, eta))
+
+
 def _test_coordinates(report: Report, p: ExponentialFamily, tol: float) -> None:
+    """Add the tests that the natural parameters θ and the expectations η are Legendre duals."""
     psi = p.potential
     theta = np.asarray(p.natural)
     eta = np.asarray(p.expectation)
+    # The potential itself raises an error if its Hessian is indefinite.
     if not report.add("ψ is convex at θ", lambda: (0 * psi.hessian(theta), 1)):
         return
     hessian = np.asarray(psi.hessian(theta))

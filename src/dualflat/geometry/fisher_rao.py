@@ -1,4 +1,7 @@
-"""The Fisher-Rao distance, for checked batches of distributions."""
+"""The Fisher-Rao distance: the Riemannian distance within a family, in its Fisher metric.
+
+This module checks the input and maps over batches. `family_distances.py` has each family's formula.
+"""
 
 from typing import Any
 
@@ -27,7 +30,7 @@ from dualflat.numerics.derivatives import safe_sqrt
 from dualflat.numerics.domains import first_index
 from dualflat.numerics.errors import ConvergenceError, check_size, solver_dtype
 
-_NUMERICAL = (
+_SOLVED_NUMERICALLY = (
     GammaShaped,
     Proportions,
     d.VonMises,
@@ -47,18 +50,36 @@ def fisher_rao_distance(
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Array:
-    """The length of the shortest path from p to q in their family, broadcast over batch axes.
+    """Return the length of the shortest path from p to q in their family's Fisher metric.
 
-    Ask for it `squared` to have derivatives at p = q.
+    Every parameter but a `total_count` varies along the path, also one on which p and q agree. To
+    hold a parameter, leave it out of a model and use `Geometry.distance`.
 
-    Every parameter but a `total_count` varies along the path, also one on which p and q agree. A
-    family with no closed form needs float64 or `dtype=jnp.float32`, and a failed solve raises
-    `ConvergenceError` (NaN if `throw=False`).
+    Args:
+        p: A distribution, or a batch.
+        q: A distribution of the same family, whose batch broadcasts with that of p.
+        squared: Whether to return the square, which unlike the distance is smooth at p = q.
+        dtype: The precision. A family with no closed form needs float64, unless this is
+            `jnp.float32`.
+        throw: Whether a failed solve raises an error. If not, and under `jit`, it gives NaN.
+
+    Returns:
+        The distances, with the broadcast batch shape.
+
+    Raises:
+        TypeError: If the families differ, or have no distance without a choice of coordinates.
+        ConvergenceError: If no geodesic is found.
+
+    Examples:
+        Poisson rates λ and μ are 2 |√λ − √μ| apart.
+
+        >>> print(dfl.fisher_rao_distance(dfl.Poisson(1), dfl.Poisson(9)).round(6))
+        4.0
     """
     check_same_class(p, q)
     q = check_same_family(p, q) if isinstance(p, d.ExponentialFamily) else q
-    p, q = in_precision((p, q), dtype)
-    squares = _squares(p, q)
+    p, q = in_solver_precision((p, q), dtype)
+    squares = _squared_distances(p, q)
     if throw and is_concrete(squares) and np.isnan(squares).any():
         failed = np.isnan(squares) & ~np.asarray(is_poisoned(p) | is_poisoned(q))
         if failed.any():
@@ -77,39 +98,63 @@ def pairwise_distances(
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Array:
-    """The symmetric matrix of `fisher_rao_distance` among a batch, with each pair solved once."""
+    """Return the Fisher-Rao distances between all pairs of a batch, solving each pair only once.
+
+    Args:
+        members: A distribution with one batch axis, of length n.
+        squared: Whether to return the squares.
+        dtype: The precision, as for `fisher_rao_distance`.
+        throw: Whether a failed solve raises an error. If not, and under `jit`, it gives NaN.
+
+    Returns:
+        A symmetric matrix of shape (n, n), with zeros on its diagonal.
+
+    Raises:
+        ConvergenceError: If no geodesic is found for some pair.
+
+    Examples:
+        >>> print(dfl.pairwise_distances(dfl.Poisson([1, 4, 9])).round(6))
+        [[0. 2. 4.]
+         [2. 0. 2.]
+         [4. 2. 0.]]
+    """
     check_one_axis(members)
     count = members.batch_shape[0]
     check_size(count, count, "The table of distances", "Use `fisher_rao_distance` on blocks.")
     rows, columns = np.tril_indices(count, -1)
-    ends = (pick(members, index) for index in (rows, columns))
+    ends = (take_members(members, index) for index in (rows, columns))
     lower = fisher_rao_distance(*ends, squared=squared, dtype=dtype, throw=throw)
-    return _symmetric(lower, count)
+    return _fill_symmetric(lower, count)
 
 
 @lazy_jit
-def pick(members: Any, index: Any) -> Any:
+def take_members(members: Any, index: Any) -> Any:
+    """Return the members at `index` of the first batch axis."""
     return jax.tree.map(lambda a: a[index], members)
 
 
 @lazy_jit
-def _symmetric(lower: Array, count: int) -> Array:
+def _fill_symmetric(lower: Array, count: int) -> Array:
+    """Return the symmetric matrix with these entries below its diagonal, and zeros on it."""
     table = jnp.zeros((count, count), lower.dtype).at[np.tril_indices(count, -1)].set(lower)
     return table + table.T
 
 
 def check_one_axis(members: d.Distribution) -> None:
+    """Raise `ValueError` unless `members` is a distribution with exactly one batch axis."""
     if len(getattr(members, "batch_shape", ())) != 1:
         raise ValueError(f"`members` must be a distribution with one batch axis, got {members}.")
 
 
-def in_precision(members: Any, dtype: DTypeLike | None) -> Any:
-    if dtype is None and not isinstance(members[0], _NUMERICAL):
+def in_solver_precision(members: Any, dtype: DTypeLike | None) -> Any:
+    """Cast a tuple of distributions to a solver's dtype, if they need a solver or one is given."""
+    if dtype is None and not isinstance(members[0], _SOLVED_NUMERICALLY):
         return members
     return jax.tree.map(lambda a: a.astype(solver_dtype(dtype)), members)
 
 
 @lazy_jit
-def _squares(p: Any, q: Any) -> Array:
+def _squared_distances(p: Any, q: Any) -> Array:
+    """Return the squared distance of each pair in two batches that broadcast."""
     p, q = broadcast_pair(p, q)
     return as_divergence_of(map_batch(squared_distance, p.batch_shape, p, q), p, q)

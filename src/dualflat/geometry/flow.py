@@ -19,7 +19,7 @@ from jax import Array
 
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.local import Alpha
-from dualflat.geometry.sources import Source
+from dualflat.geometry.sources import Source, dense_metric
 from dualflat.numerics.control import when
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon, matmul, or_one, solve_definite
@@ -37,7 +37,7 @@ class PathEquation(eqx.Module):
 
     def metric(self, x: Array) -> Array:
         """Return the metric at the position `x`, as a matrix."""
-        return self.source.at(x).metric().dense()
+        return dense_metric(self.source, x)
 
     @abstractmethod
     def __call__(self, state: Array) -> tuple[Array, Array]:

@@ -64,7 +64,7 @@ class Geometry(eqx.Module):
       names the directions that cannot be identified. Under `jit` the result is NaN instead.
 
     Examples:
-        Normal distributions have the Fisher metric diag(1, 2) / scale², and form a hyperbolic plane.
+        Normal distributions have the metric diag(1, 2) / scale², and form a hyperbolic plane.
 
         >>> g = dfl.Geometry.from_model(lambda t: dfl.Normal(t[0], t[1]))
         >>> print(g.metric([0.0, 0.5]).dense().round(6))

@@ -1,4 +1,9 @@
-"""Reading what a user's model returns, from this library or another, and choosing its source."""
+"""The choice of a `Source` for `Geometry.from_model`, by what the model returns.
+
+This library's distributions have closed forms or quadrature rules of their own. Anything else, such
+as a distribution of NumPyro or distrax or a bare log-density, is read through its log-density. It
+is summed over a list of outcomes or over counts, integrated over an interval, or sampled.
+"""
 
 import inspect
 import math
@@ -30,12 +35,13 @@ from dualflat.staging.normalisation import without_batch_axis
 from dualflat.staging.tracing import Staged, outputs_that_vary
 
 _MAX_BATCH = 256
+"""The largest batch from another library. Each member evaluates it all, at a quadratic cost."""
 
 Model = Callable[[Array, PyTree], Any]
 
 
 class Support(NamedTuple):
-    """What the user said about the observations."""
+    """The arguments of `Geometry.from_model` that say how to take expectations."""
 
     points: Points | None
     interval: Interval | None
@@ -45,60 +51,66 @@ class Support(NamedTuple):
 
 
 def model_source(model: Model, data: Data | None, support: Support, point: Array) -> Source:
-    """The most exact source that what `model` returns allows."""
-    has_rows = data is not None
+    """Return the most exact source that the model's distributions allow.
+
+    Args:
+        model: A function of a point and a row of covariates.
+        data: The rows, or `None` if the model ignores its second argument.
+        support: What the user said about the outcomes.
+        point: An example of a point, for its shape and dtype.
+    """
     rows = to_jax(np.zeros(1)) if data is None else data.x
     row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
-    facts = _inspect(model, point, row)
+    prediction = _inspect_prediction(model, point, row)
     name = f"For a point with {point.size} coordinates, the model"
-    if facts.has_limits:
-        _check_limits(model, point, row)
-    if facts.is_closed:
+    if prediction.is_native:
         if data is None:
             return FamilySource(stage_checked(lambda t: model(t, None), point, name=name))
-        staged, _, rows, is_at_fault = _stage_rows(model, point, data)
-        return FamilySource(Partial(_over_rows, guarded(staged, is_at_fault, name), rows))
-    if facts.batch_size > 1 and not has_rows and facts.event_shape == ():
-        if facts.batch_size > _MAX_BATCH:
+        staged, _, rows, has_bad_index = _stage_rows(model, point, data)
+        return FamilySource(Partial(_over_rows, guarded(staged, has_bad_index, name), rows))
+
+    if prediction.batch_size > 1 and data is None and prediction.event_shape == ():
+        # Each member of a univariate batch needs a rule of its own, so the members become rows.
+        if prediction.batch_size > _MAX_BATCH:
             raise SizeError(
-                f"The model returned a batch of {facts.batch_size:,} distributions, and the "
+                f"The model returned a batch of {prediction.batch_size:,} distributions, and the "
                 f"limit is {_MAX_BATCH}. Write it for one example, and pass the examples as `x`."
             )
-        members = read_data(jnp.arange(facts.batch_size), None, None, ("x", ""))
-        return model_source(lambda t, i: _Member(model(t, None), i), members, support, point)
+        members = read_data(jnp.arange(prediction.batch_size), None, None, ("x", ""))
+        return model_source(lambda t, i: _BatchMember(model(t, None), i), members, support, point)
 
-    event_shape = facts.event_shape if support.points is None else support.points.event_shape
+    event_shape = prediction.event_shape if support.points is None else support.points.event_shape
 
     def log_prob(t: Array, row: PyTree, x: Array) -> Array:
         p = model(t, row)
-        x = x.astype(facts.dtype) if facts.is_discrete else x
+        x = x.astype(prediction.dtype) if prediction.is_discrete else x
         value = jnp.sum(p.log_prob(x) if hasattr(p, "log_prob") else p(x)).astype(t.dtype)
         return poison(value, obeys_constraints(p))
 
-    observation = jax.ShapeDtypeStruct(facts.batch_shape + event_shape, point.dtype)
-    first = 0 if support.points is None else on_host(support.points.points)[0]
-    some = np.zeros(observation.shape, observation.dtype) + first
-    some = to_jax(some, point.dtype)
+    outcome = np.zeros(prediction.batch_shape + event_shape)  # An example to trace with.
+    outcome += 0 if support.points is None else on_host(support.points.points)[0]
+    outcome = to_jax(outcome, point.dtype)
     if data is None:
-        staged = stage_checked(log_prob, point, on_host(rows)[0], some, name=name)
+        staged = stage_checked(log_prob, point, on_host(rows)[0], outcome, name=name)
     else:
-        _, row, rows, is_at_fault = _stage_rows(partial(log_prob, x=some), point, data)
-        staged = guarded(Staged(log_prob, point, row, some), is_at_fault, name)
-    shared = staged, rows, facts.has_log_prob
+        _, row, rows, has_bad_index = _stage_rows(partial(log_prob, x=outcome), point, data)
+        staged = guarded(Staged(log_prob, point, row, outcome), has_bad_index, name)
+
+    shared = staged, rows, prediction.has_log_prob
     if support.points is not None:
         return Summed(*shared, jnp.asarray(support.points.points, point.dtype))
-    is_known = facts.has_log_prob or support.counts or support.interval is not None
-    if observation.shape == () and is_known and support.key is None:
-        is_discrete = support.counts or (facts.is_discrete and support.interval is None)
+    has_support = prediction.has_log_prob or support.counts or support.interval is not None
+    if outcome.shape == () and has_support and support.key is None:
+        is_discrete = support.counts or (prediction.is_discrete and support.interval is None)
         bounds = _stage_bounds(model, support, is_discrete, point, row)
         return (Counted if is_discrete else Integrated)(*shared, bounds)
-    if not facts.has_log_prob:
+    if not prediction.has_log_prob:
         raise TypeError(
             "A bare log-density needs its support: give `points`, `interval` or `counts`."
         )
     if support.key is None:
         raise TypeError(
-            f"Observations of shape {observation.shape} cannot be summed or integrated over. "
+            f"Observations of shape {outcome.shape} cannot be summed or integrated over. "
             "Give a `key` for Monte Carlo, or list them as `points`."
         )
 
@@ -109,7 +121,7 @@ def model_source(model: Model, data: Data | None, support: Support, point: Array
 
 
 def _stage_rows(function: Model, point: Array, data: Data) -> tuple[Staged, PyTree, PyTree, Any]:
-    """The function, a row's shapes, the rows, and whether any has an index out of range."""
+    """Return the traced function, a row's shapes, the rows, and whether an index is invalid."""
     staged, row = stage_rows(function, point, data, point.dtype, keep_floats=True)
     rows = data.inputs(row)
     return staged, row, rows, has_lookups(staged) and rows_out_of_range(staged, point, rows).any()
@@ -119,13 +131,17 @@ def _over_rows(model: Staged, rows: PyTree, t: Array) -> Distribution:
     return jax.vmap(model, (None, 0))(t, rows)
 
 
-class _Facts(NamedTuple):
-    is_closed: bool
+class _Prediction(NamedTuple):
+    """The kind of object that a model returns."""
+
+    is_native: bool
+    """Whether it is a distribution of this library that can take its own expectations."""
     has_log_prob: bool
-    has_limits: bool
+    """Whether it has that method. If not, it is a log-density function, perhaps unnormalised."""
     batch_shape: tuple[int, ...]
     event_shape: tuple[int, ...]
     dtype: Any
+    """The dtype of its draws."""
 
     @property
     def batch_size(self) -> int:
@@ -136,49 +152,52 @@ class _Facts(NamedTuple):
         return not jnp.issubdtype(self.dtype, jnp.floating)
 
 
-def _inspect(model: Model, point: Array, row: PyTree) -> _Facts:
-    facts = []
+def _inspect_prediction(model: Model, point: Array, row: PyTree) -> _Prediction:
+    """Trace the model without running it, and describe what it returns."""
+    predictions = []
 
-    def look(t: Array, row: PyTree) -> None:
+    def describe(t: Array, row: PyTree) -> None:
         p = model(t, row)
         if not (hasattr(p, "log_prob") or callable(p)):
             raise TypeError(
                 "The model must return a distribution, another object with `log_prob`, or a "
                 f"log-density function. It returned {type(p).__name__}."
             )
-        is_ours = isinstance(p, Distribution)
-        is_closed = is_ours and (is_integrable(p) or not hasattr(p, "components"))
+        if isinstance(p, Distribution) and limits_in(p):
+            _check_fixed_limits(model, t, row)
+        is_native = isinstance(p, Distribution) and (
+            is_integrable(p) or not hasattr(p, "components")
+        )
         dtype = t.dtype
-        if hasattr(p, "sample") and not is_closed:
+        if hasattr(p, "sample") and not is_native:
             dtype = jax.eval_shape(lambda key: _sample(p, key, ()), jax.random.key(0)).dtype
-        shapes = (tuple(getattr(p, name, ())) for name in ("batch_shape", "event_shape"))
-        kinds = is_closed, hasattr(p, "log_prob"), is_ours and bool(limits_in(p))
-        facts.append(_Facts(*kinds, next(shapes), next(shapes), dtype))
+        batch, event = (tuple(getattr(p, name, ())) for name in ("batch_shape", "event_shape"))
+        predictions.append(_Prediction(is_native, hasattr(p, "log_prob"), batch, event, dtype))
 
     with without_batch_axis():
-        jax.eval_shape(look, point, row)
-    return facts[0]
+        jax.eval_shape(describe, point, row)
+    return predictions[0]
 
 
-def _check_limits(model: Model, point: Array, row: PyTree) -> None:
+def _check_fixed_limits(model: Model, t: Array, row: PyTree) -> None:
     """Refuse a model whose parameters move a limit of censoring or truncation."""
 
-    def changes(v: Array, t: Array, row: PyTree) -> list[Array]:
+    def change_of_limits(v: Array) -> list[Array]:
         return jax.jvp(lambda t: limits_in(model(t, row)), (t,), (v,))[1]
 
-    def look(t: Array, row: PyTree) -> None:
-        if any(outputs_that_vary(lambda v: changes(v, t, row), t)):
-            raise DomainError(
-                "A limit of censoring or truncation depends on the model's parameters. It moves an "
-                "atom or an end of the support, so the model has no Fisher metric. Hold it fixed."
-            )
-
-    with without_batch_axis():
-        jax.eval_shape(look, point, row)
+    if any(outputs_that_vary(change_of_limits, t)):
+        raise DomainError(
+            "A limit of censoring or truncation depends on the model's parameters. It moves an "
+            "atom or an end of the support, so the model has no Fisher metric. Hold it fixed."
+        )
 
 
 def obeys_constraints(p: Any) -> Array:
-    """NumPyro declares the domains of its parameters, but under `jit` may clamp them instead."""
+    """Return whether the parameters of a distribution lie in the domains that NumPyro declares.
+
+    Under `jit` NumPyro does not check them, and may clamp them and return a wrong density. An
+    object that declares no domains passes.
+    """
     declared, given = getattr(p, "arg_constraints", {}), getattr(p, "__dict__", {})
     known = [
         name
@@ -189,6 +208,7 @@ def obeys_constraints(p: Any) -> Array:
 
 
 def _sample(p: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    """Return draws from a distribution, in the calling convention of its library."""
     if "seed" in inspect.signature(p.sample).parameters:  # As in distrax.
         return p.sample(seed=key, sample_shape=shape)
     return p.sample(key, shape)
@@ -197,18 +217,22 @@ def _sample(p: Any, key: Array, shape: tuple[int, ...]) -> Array:
 def _stage_bounds(
     model: Model, support: Support, is_discrete: bool, point: Array, row: PyTree
 ) -> Staged:
+    """Return the ends of a univariate support, as a traced function of a point and a row."""
+
     def declared(t: Array, row: PyTree) -> tuple[Any, Any] | None:
-        own = getattr(model(t, row), "support", None)  # As in NumPyro.
+        constraint = getattr(model(t, row), "support", None)  # As in NumPyro.
         if support.interval is not None:
             return support.interval.bounds
-        if own is None and not is_discrete:
+        if constraint is None and not is_discrete:
             return None
-        lower = getattr(own, "lower_bound", 0 if is_discrete else -np.inf)
-        return lower, getattr(own, "upper_bound", np.inf)
+        lower = getattr(constraint, "lower_bound", 0 if is_discrete else -np.inf)
+        return lower, getattr(constraint, "upper_bound", np.inf)
 
     def bounds(t: Array, row: PyTree) -> tuple[Array, ...]:
         ends = declared(t, row)
-        if ends is None:  # A formula is NaN outside its support, which is usually one of three.
+        if ends is None:
+            # A formula is NaN outside its support, so two probes tell the usual supports apart:
+            # the whole line, the positive numbers and (0, 1). The total mass is checked later.
             p = model(t, row)
             below, above = (jnp.isnan(p.log_prob(jnp.array(x, t.dtype))) for x in (-1, 2))
             ends = jnp.where(below, 0, -np.inf), jnp.where(below & above, 1, np.inf)
@@ -222,15 +246,15 @@ def _stage_bounds(
     return Staged(bounds, point, row)
 
 
-class _Member:
-    """One of a batch of univariate distributions from another library."""
+class _BatchMember:
+    """One member of a batch of univariate distributions from another library."""
 
     def __init__(self, batch: Any, index: Array):
         self._batch, self._index = batch, index
-        own = getattr(batch, "support", None)
-        if own is not None:
-            names = [name for name in ("lower_bound", "upper_bound") if hasattr(own, name)]
-            ends = {name: self._pick(getattr(own, name)) for name in names}
+        constraint = getattr(batch, "support", None)
+        if constraint is not None:
+            names = [name for name in ("lower_bound", "upper_bound") if hasattr(constraint, name)]
+            ends = {name: self._pick(getattr(constraint, name)) for name in names}
             self.support = SimpleNamespace(**ends)
 
     def log_prob(self, x: Array) -> Array:
@@ -240,4 +264,5 @@ class _Member:
         return _sample(self._batch, key, shape).reshape(*shape, -1)[..., self._index]
 
     def _pick(self, values: Any) -> Array:
+        """Return this member's entry of an array that broadcasts to the batch."""
         return jnp.broadcast_to(values, self._batch.batch_shape).ravel()[self._index]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.geometry.flow import lengths, position_noise
-from dualflat.geometry.sources import Source
+from dualflat.geometry.sources import Source, dense_metric
 from dualflat.numerics.control import select
 from dualflat.numerics.linalg import matmul, or_one, solve_definite
 from dualflat.numerics.tolerances import rank_tolerance, solve_tolerance
@@ -24,7 +24,7 @@ _MAX_TURN = 0.3
 pass on the wrong side of a pole, and so arrive a whole period away from the nearest equivalent."""
 
 
-class _Descent(NamedTuple):
+class _Approach(NamedTuple):
     """The state of natural gradient descent with a trust region."""
 
     point: Array
@@ -40,13 +40,13 @@ class _Descent(NamedTuple):
 
 def find_equivalent(source: Source, start: Array, end: Array) -> tuple[Array, Array]:
     """Return whether the descent from `start` leads to another name of `end`, and that name."""
-    metric_at_end = source.at(end).metric().dense()
+    metric_at_end = dense_metric(source, end)
 
     def offset(point: Array) -> Array:
         """Return how far the coordinates of a point are from those of the end, but at most 1."""
         return jnp.minimum(1, lengths(metric_at_end, point - end))
 
-    def step(now: _Descent) -> _Descent:
+    def step(now: _Approach) -> _Approach:
         length = jnp.minimum(now.norm, now.radius)
         point = now.point + length / or_one(now.norm) * now.direction
         local = source.at(point)
@@ -57,22 +57,22 @@ def find_equivalent(source: Source, start: Array, end: Array) -> tuple[Array, Ar
         is_at_rest = norm <= solve_tolerance(end) * offset(point) + position_noise(metric, point)
         is_equivalent = is_at_rest & (squared_separation < rank_tolerance(end) * offset(point) ** 2)
         radius = jnp.maximum(now.radius, 2 * length)
-        accepted = _Descent(point, direction, norm, is_equivalent, radius, now.steps + 1)
+        accepted = _Approach(point, direction, norm, is_equivalent, radius, now.steps + 1)
         rejected = now._replace(radius=length / 4, steps=now.steps + 1)
         return select(_is_smooth_step(now, metric, downhill, norm), accepted, rejected)
 
-    def unfinished(now: _Descent) -> Array:
+    def unfinished(now: _Approach) -> Array:
         is_near_end = offset(now.point) <= offset(start) / 100
         return ~now.is_equivalent & ~is_near_end & (now.steps < _MAX_STEPS)
 
     # The first step has length 0, and only evaluates the direction at the start.
     zero = jnp.zeros((), end.dtype)
-    first = _Descent(start, 0 * start, zero, jnp.array(False), zero + 1, jnp.int32(0))
+    first = _Approach(start, 0 * start, zero, jnp.array(False), zero + 1, jnp.int32(0))
     last = jax.lax.while_loop(unfinished, step, first)
     return last.is_equivalent, last.point + last.direction
 
 
-def _is_smooth_step(before: _Descent, metric: Array, downhill: Array, norm: Array) -> Array:
+def _is_smooth_step(before: _Approach, metric: Array, downhill: Array, norm: Array) -> Array:
     """Return whether a step followed the gradient flow closely, judged by the values at its end."""
     progress = matmul(downhill, before.direction)
     has_overshot = ~(progress >= -(before.norm**2) / 2)
@@ -99,4 +99,4 @@ def _as_equivalent_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> t
         return source.at(point).descent_towards(end)[0]
 
     change = jax.jvp(downhill, primals[:2], tangents[:2])[1]
-    return point, solve_definite(primals[0].at(point).metric().dense(), change)
+    return point, solve_definite(dense_metric(primals[0], point), change)

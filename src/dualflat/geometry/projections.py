@@ -1,7 +1,9 @@
-"""Projections onto flat submanifolds.
+"""Information projections onto the flat submanifolds of a dually flat space.
 
-All of them solve one problem. From a point, move along given directions in one coordinate system,
-until the same directions have given values in the dual system.
+The e- and m-projections, the Bregman projection and maximum entropy all solve one convex problem,
+by Newton's method: move a point along given directions in one affine coordinate system, until its
+dual coordinates have given components along those directions. Each projection obeys a Pythagorean
+theorem. Moment matching is the m-projection onto a whole exponential family.
 """
 
 from typing import Any
@@ -35,34 +37,75 @@ _FAILURES = {
 
 
 def e_projection(p: F, constraints: Numbers, values: Numbers) -> F:
-    """The q nearest to p, in KL(q ‖ p), with `constraints` @ q.expectation = `values`.
+    """Return the member q nearest to p in KL(q ‖ p), under linear constraints on its expectations.
 
-    For every r that obeys the constraints, KL(r ‖ p) = KL(r ‖ q) + KL(q ‖ p).
+    This is Csiszár's I-projection. For every r that obeys the constraints,
+    KL(r ‖ p) = KL(r ‖ q) + KL(q ‖ p).
+
+    Args:
+        p: One member of an exponential family.
+        constraints: One row or several, each with the shape of `p.expectation`.
+        values: The required values of `constraints @ q.expectation`.
+
+    Returns:
+        A member of the same family. Under `jit` it is NaN in place of an error.
+
+    Raises:
+        DomainError: If the constraints contradict each other, or hold only outside the family or on
+            its edge.
+
+    Examples:
+        Constraining a normal's mean keeps its scale.
+
+        >>> q = dfl.e_projection(dfl.Normal(0, 2), [1, 0], 3)
+        >>> print(q.loc.round(6), q.scale.round(6))
+        3.0 2.0
     """
     _check_single(p)
-    return _project(p, p, _read_directions(constraints, p.natural, "`constraints`"), values)
+    directions = _read_directions(constraints, p.natural, "`constraints`")
+    q, ending = _solve_member(p, p, directions, _read_values(values, len(directions), directions))
+    _raise_unless_solved(ending)
+    return q
 
 
 def m_projection(p: F, base: F, directions: Numbers) -> F:
-    """The q nearest to p, in KL(p ‖ q), with q.natural = base.natural + z @ `directions`.
+    """Return the member q nearest to p in KL(p ‖ q), within an affine set of natural parameters.
 
-    For every r of that form, KL(p ‖ r) = KL(p ‖ q) + KL(q ‖ r).
+    The set is q.natural = base.natural + z @ `directions`, for any z. For every r in it,
+    KL(p ‖ r) = KL(p ‖ q) + KL(q ‖ r).
+
+    Args:
+        p: One member of an exponential family.
+        base: A member of the same family, which lies in the set.
+        directions: One row or several, each with the shape of `p.natural`.
+
+    Returns:
+        A member of the same family. Under `jit` it is NaN in place of an error.
+
+    Raises:
+        DomainError: If no nearest member exists, as when p lies on the edge of the family.
+
+    Examples:
+        Among normals with a mean of 0, the nearest to N(3, 4²) matches E[x²] = 5².
+
+        >>> print(dfl.m_projection(dfl.Normal(3, 4), dfl.Normal(0, 1), [0, 1]).scale.round(6))
+        5.0
     """
     base = check_same_family(p, base)
     _check_single(p, base)
-    return _project(p, base, _read_directions(directions, p.natural, "`directions`"), None)
-
-
-def _project(p: F, base: F, directions: Array, values: Numbers | None) -> F:
-    values = None if values is None else _read_values(values, len(directions), directions)
-    q, outcome = _slide_member(p, base, directions, values)
-    _raise_for(outcome)
+    directions = _read_directions(directions, p.natural, "`directions`")
+    q, ending = _solve_member(p, base, directions, None)
+    _raise_unless_solved(ending)
     return q
 
 
 @lazy_jit
-def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tuple[F, Array]:
-    """Up to a linear term, ψ(θ) is KL(p ‖ θ), which keeps the digits that ψ would lose."""
+def _solve_member(p: F, base: F, directions: Array, values: Array | None) -> tuple[F, Array]:
+    """Return the q with θ = base.natural + z @ `directions` that meets `values`, and an `Ending`.
+
+    `values` are those of `directions @ η`. If they are `None`, they are taken from p. The objective
+    is the log-partition function less a linear term, which is written as KL(p ‖ q) to keep digits.
+    """
     frame = natural_frame(base, directions)
 
     def member(z: Array) -> F:
@@ -70,46 +113,84 @@ def _slide_member(p: F, base: F, directions: Array, values: Array | None) -> tup
 
     def cost(z: Array) -> Array:
         q = member(z)
-        return poison(1 + p.kl_to(q), ~is_poisoned(q))  # 1 sets the scale of rounding.
+        # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
+        return poison(1 + p.kl_to(q), ~is_poisoned(q))
 
     zero = jnp.zeros(frame.shape[1], p.dtype)
     target = zero if values is None else matmul(values - matmul(directions, p.expectation), frame)
-    z, outcome = solve_gradient(cost, target, zero)
+    z, ending = solve_gradient(cost, target, zero)
     q = member(z)
     if values is None:
-        return q, outcome
+        return q, ending
     # The frame leaves out dependent constraints, which may contradict the others.
     sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
     errors = jnp.abs(matmul(directions, q.expectation) - values)
     missed = (errors > rounding_tolerance(z) * (sizes + epsilon(z))).any()
-    outcome = jnp.where(missed, Ending.UNREACHABLE, outcome)
-    return jax.tree.map(lambda a: poison(a, ~missed), q), outcome
+    ending = jnp.where(missed, Ending.UNREACHABLE, ending)
+    return jax.tree.map(lambda a: poison(a, ~missed), q), ending
 
 
-def _raise_for(outcome: Array) -> None:
-    if is_concrete(outcome) and int(outcome) != Ending.SOLVED:
-        raise DomainError(_FAILURES[Ending(int(outcome))])
+def _raise_unless_solved(ending: Array) -> None:
+    if is_concrete(ending) and int(ending) != Ending.SOLVED:
+        raise DomainError(_FAILURES[Ending(int(ending))])
 
 
 def bregman_projection(
     potential: Potential, x: Numbers, constraints: Numbers, values: Numbers
 ) -> Array:
-    """The y nearest to x, in B(y, x), with ⟨`constraints`[k], y⟩ = `values`[k] for each k."""
+    """Return the point y nearest to x in the Bregman divergence B(y, x), under linear constraints.
+
+    Args:
+        potential: The convex potential of B.
+        x: One point of its domain.
+        constraints: One array with the shape of x, or several along a first axis.
+        values: The required value of ⟨`constraints`[k], y⟩ for each k.
+
+    Returns:
+        A point with the shape of x. Under `jit` it is NaN in place of an error.
+
+    Raises:
+        DomainError: If x lies outside the domain or on its edge, or the constraints are infeasible.
+
+    Examples:
+        Under the entropy Σ x log x, fixing the sum rescales the point.
+
+        >>> entropy = dfl.potentials.OrthantEntropy()
+        >>> print(dfl.bregman_projection(entropy, [1.0, 3.0], [1, 1], 1).round(6))
+        [0.25 0.75]
+    """
     potential = as_potential(potential)
-    ready, (x,) = potential._read(x=x)
-    if x.ndim != ready.domain.ndim:
+    prepared, (x,) = potential._read(x=x)
+    if x.ndim != prepared.domain.ndim:
         raise ValueError(f"`x` must be one point, got shape {x.shape}. Use `jax.vmap` for a batch.")
-    dual = ready.conjugate
-    return dual.gradient(_slide(dual, potential.gradient(x), constraints, values, "`constraints`"))
+    dual = prepared.conjugate
+    y = _move_until(dual, potential.gradient(x), constraints, values, "`constraints`")
+    return dual.gradient(y)
 
 
 def maximum_entropy(
     features: Numbers, means: Numbers, *, prior: Numbers | None = None
 ) -> Categorical:
-    """The distribution of greatest entropy over the rows of `features`, among those with `means`.
+    """Return the distribution of greatest entropy on a finite set, among those with given means.
 
-    With a `prior` (probabilities), it is the one nearest to that in KL. For a continuous variable,
-    use `exponential_family(...).from_expectation`.
+    For a continuous variable, use `exponential_family(...).from_expectation` instead.
+
+    Args:
+        features: A row of features for each outcome, or one number for each.
+        means: The required mean of each feature.
+        prior: Probabilities of the outcomes. The result is then the nearest to them in KL.
+
+    Returns:
+        A `Categorical` over the rows of `features`.
+
+    Raises:
+        DomainError: If no distribution with the prior's full support has these means.
+
+    Examples:
+        The probabilities form a geometric sequence, here 1/7, 2/7 and 4/7.
+
+        >>> print((7 * dfl.maximum_entropy([0, 1, 2], 10 / 7).probs).round(6))
+        [1. 2. 4.]
     """
     (features,) = as_floats({"`features`": features})
     if features.ndim not in (1, 2) or not features.size:
@@ -124,14 +205,30 @@ def maximum_entropy(
     centred, zeros = (features - means).T, jnp.zeros_like(means)
     # Near an edge log Σ exp would end at 0, and the solver judges rounding by its size. Lowering
     # the logits by 1 keeps it away from there.
-    lowered = _slide(SimplexEntropy().conjugate, logits - 1, centred, zeros, "`features`.T")
+    lowered = _move_until(SimplexEntropy().conjugate, logits - 1, centred, zeros, "`features`.T")
     return Categorical(logits=lowered + 1)
 
 
 def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
-    """The member q of an exponential family that is nearest to p in KL(p ‖ q).
+    """Return the member q of an exponential family that is nearest to p in KL(p ‖ q).
 
-    p is a `Mixture` of members of that family, or any univariate distribution.
+    It is the member whose sufficient statistics have the same means as they have under p.
+
+    Args:
+        p: A `Mixture` of members of that family, or any univariate distribution.
+        family: The class of the result, such as `Normal`.
+        **fixed: The `total_count`, for a family that has one.
+
+    Returns:
+        A member of `family`, with the batch shape of p.
+
+    Raises:
+        DomainError: If those means are infinite, or p has mass outside the family's support.
+
+    Examples:
+        >>> p = dfl.mixture_path(dfl.Normal(-3, 4), dfl.Normal(3, 4), 0.5)
+        >>> print(dfl.match_moments(p, dfl.Normal).scale.round(6))
+        5.0
     """
     if not (isinstance(family, type) and issubclass(family, ExponentialFamily)):
         raise TypeError(f"`family` must be an exponential family, such as Normal, got {family}.")
@@ -141,7 +238,7 @@ def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
         return p
     if fixed or not (isinstance(p, Mixture) and type(p.components) is family):
         check_integrable(p)
-    q = _match(p, family, fixed)
+    q = _match_moments(p, family, fixed)
     if is_concrete(q) and is_poisoned(q).any():
         raise DomainError(
             f"No {family.__name__} has the moments of this {type(p).__name__}: they are "
@@ -151,7 +248,9 @@ def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
 
 
 @lazy_jit
-def _match(p: Distribution, family: Any, fixed: dict[str, Any]) -> Any:
+def _match_moments(p: Distribution, family: Any, fixed: dict[str, Any]) -> Any:
+    """Average a mixture's expectations, or else fit the family to p's quadrature nodes."""
+
     def of_member(p: Any) -> Any:
         if isinstance(p, Mixture) and type(p.components) is family and not fixed:
             return p.components.m_average(p.weights)  # type: ignore[attr-defined]
@@ -174,6 +273,7 @@ def _check_single(*members: ExponentialFamily) -> None:
 
 
 def _read_directions(directions: Numbers, point: Array, name: str) -> Array:
+    """Return one or more arrays with the shape of `point`, stacked along a first axis."""
     directions = as_inside(REAL, directions, name, like=point)
     directions = directions[None] if directions.shape == point.shape else directions
     if directions.shape[1:] != point.shape:
@@ -192,29 +292,31 @@ def _read_values(values: Numbers, count: int, like: Array) -> Array:
     return to_jax(values)
 
 
-def _slide(
+def _move_until(
     potential: Potential, origin: Array, directions: Numbers, values: Numbers, name: str
 ) -> Array:
-    """The point x = origin + Σ zₖ directionsₖ at which ⟨directionsₖ, ∇ψ(x)⟩ = valuesₖ."""
+    """Return the point x = origin + Σ zₖ directionsₖ at which ⟨directionsₖ, ∇ψ(x)⟩ = valuesₖ."""
     directions = _read_directions(directions, origin, name)
     values = _read_values(values, len(directions), origin)
-    x, outcome = _solve(potential._prepared(origin), origin, directions, values)
-    _raise_for(outcome)
+    x, ending = _solve_point(potential._prepared(origin), origin, directions, values)
+    _raise_unless_solved(ending)
     return x
 
 
 @lazy_jit
-def _solve(
+def _solve_point(
     potential: Potential, origin: Array, directions: Array, values: Array
 ) -> tuple[Array, Array]:
-    def slide(origin: Array, _: None) -> tuple[Array, Array]:
+    """Return the point of `_move_until` for checked input, and the solver's `Ending`."""
+
+    def solve_from(origin: Array, _: None) -> tuple[Array, Array]:
         def point(z: Array) -> Array:
             return origin + jnp.tensordot(z, directions, 1, precision="highest")
 
         start = jnp.zeros_like(values)
-        z, outcome = solve_gradient(lambda z: potential._value(point(z)), values, start)
-        return point(z), outcome
+        z, ending = solve_gradient(lambda z: potential._value(point(z)), values, start)
+        return point(z), ending
 
-    # A point far smaller than the origin has lost digits, which a second slide from it restores.
-    x, (first, second) = jax.lax.scan(slide, origin, length=2)
+    # A point far smaller than the origin has lost digits, which a second solve from it restores.
+    x, (first, second) = jax.lax.scan(solve_from, origin, length=2)
     return x, jnp.where(first == Ending.SOLVED, second, first)

@@ -1,4 +1,9 @@
-"""The metric and the connection of a map from a parameter vector to a distribution."""
+"""The Fisher metric and the mixture connection of a model, pulled back to its parameters.
+
+A *chart* maps a parameter vector to a distribution. Each family can *whiten* a tangent vector, that
+is, express it in coordinates in which its Fisher metric is the identity. The chart's derivative
+followed by whitening is therefore a square root A of the model's Fisher metric, G = AᵀA.
+"""
 
 from collections.abc import Callable
 
@@ -19,12 +24,16 @@ Chart = Callable[[Array], Distribution]
 
 
 def whitened_differential(chart: Chart, point: Array) -> Callable[[Array], Array]:
-    """The linear map A with Fisher metric AᵀA, without the rows of parameters held fixed."""
+    """Return the linear map A whose Fisher metric is AᵀA, without rows that are always 0."""
     return whitened(*jax.linearize(chart, point), point)
 
 
 def whitened(p: Distribution, push: Callable, like: PyTree) -> Callable[[PyTree], Array]:
-    """The same, from the chart's value and its derivative."""
+    """Return `whitened_differential`, given the chart's value p and its linearisation `push`.
+
+    `like` is an example of a tangent vector. Rows are dropped for those parameters of p that the
+    chart holds fixed, such as the scale in a regression with known noise.
+    """
     varies = outputs_that_vary(lambda v: p.whiten(push(v)), like)
 
     def differential(v: PyTree) -> Array:
@@ -35,12 +44,12 @@ def whitened(p: Distribution, push: Callable, like: PyTree) -> Callable[[PyTree]
 
 
 def fisher_root(chart: Chart, point: Array) -> Array:
-    """The matrix of `whitened_differential`."""
+    """Return the matrix A, with a column for each parameter, whose Fisher metric is AᵀA."""
     return jacobian(whitened_differential(chart, point), point)
 
 
 def fisher_frame(chart: Chart, point: Array) -> Array:
-    """Columns that are orthonormal in the Fisher metric, or zero."""
+    """Return columns that are orthonormal in the Fisher metric, with zeros for null directions."""
     frame = RootMetric(fisher_root(chart, point)).invert().frame
     assert frame is not None
     return frame
@@ -49,15 +58,16 @@ def fisher_frame(chart: Chart, point: Array) -> Array:
 def fisher_product(
     differential: Callable[[PyTree], Array], v: PyTree, weights: ArrayLike = 1
 ) -> PyTree:
-    """Aᵀ diag(weights) A v for a whitened differential A, with no matrix formed."""
+    """Return Aᵀ diag(weights) A v for a whitened differential A, without forming a matrix."""
     image = differential(v)
     return jax.linear_transpose(differential, v)((weights * image).astype(image.dtype))[0]
 
 
 def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
-    """Combinations of directions in θ that are orthonormal at p, or zero. They are constants.
+    """Return a matrix whose columns combine the rows of `directions` into orthonormal ones at p.
 
-    Natural parameters can be so badly conditioned that their Hessian is singular to rounding.
+    The directions are in the natural parameters θ, whose Hessian can be singular to rounding, so a
+    solver works in this frame. Dependent directions give zero columns. The result is a constant.
     """
     check_size(len(directions), max(directions.shape), "The metric", "Use fewer constraints.")
     p, directions = jax.lax.stop_gradient((p, directions))
@@ -69,7 +79,10 @@ def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
 
 
 def christoffel(chart: Chart, point: Array, v: Array, w: Array) -> Array:
-    """Γ(v, v; w), summed over batch axes: the chart's own bend, and that of its family."""
-    (p, velocity), (_, bend) = jax.jvp(lambda t: jax.jvp(chart, (t,), (v,)), (point,), (v,))
+    """Return the mixture connection Γ⁽⁻¹⁾(v, v; w) of a model, summed over batch axes.
+
+    One term comes from the chart's second derivative, and the other from the family's connection.
+    """
+    (p, velocity), (_, acceleration) = jax.jvp(lambda t: jax.jvp(chart, (t,), (v,)), (point,), (v,))
     tangent = directional(chart, w)(point)
-    return jnp.sum(p.inner(bend, tangent) + p.connection(velocity, tangent))
+    return jnp.sum(p.inner(acceleration, tangent) + p.connection(velocity, tangent))

@@ -1,4 +1,4 @@
-"""The outcome of testing an object against the identities that it should obey."""
+"""`Report`: the result of `check_family`, `check_potential` and `check_divergence`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +12,13 @@ from dualflat.numerics.linalg import epsilon
 
 
 def identity_tolerance(like: Array) -> float:
-    """A little above `rounding_tolerance`, since either side may come from an iteration."""
+    """Return the relative error allowed in an identity: above √ε, as a side may be iterated."""
     return epsilon(like) ** 0.45
 
 
 class Check(NamedTuple):
+    """The outcome of testing one identity. `detail` gives the error, or the place of a failure."""
+
     identity: str
     passed: bool
     detail: str
@@ -24,14 +26,23 @@ class Check(NamedTuple):
 
 @dataclass
 class Report:
-    """A list of checks. It is true if all of them passed."""
+    """The identities that an object was tested against. A report is true if all of them hold.
+
+    Examples:
+        A distance is no divergence, since it has a kink where both points are equal.
+
+        >>> distance = lambda a, b: jnp.linalg.norm(a - b)
+        >>> report = dfl.check_divergence(distance, [1.0, 2.0], throw=False)
+        >>> bool(report), report.failures
+        (False, ['D is twice differentiable on the diagonal'])
+    """
 
     subject: str
-    """What was checked."""
+    """The name of the object that was checked."""
     checks: list[Check] = field(default_factory=list)
-    """Each has its `identity`, whether it `passed`, and a `detail`."""
+    """The tests that were made. Each has its `identity`, whether it `passed`, and a `detail`."""
     skipped: list[str] = field(default_factory=list)
-    """What could not be checked."""
+    """The identities that could not be tested, each with the reason."""
 
     @property
     def failures(self) -> list[str]:
@@ -50,7 +61,13 @@ class Report:
         return "\n".join([*lines, *(f"  not checked: {what}" for what in self.skipped)])
 
     def add(self, identity: str, measure: Callable[[], tuple[Any, Any]]) -> bool:
-        """Record whether every error is within its allowance. `measure` returns both."""
+        """Test one identity, record the outcome, and return whether it holds.
+
+        Args:
+            identity: The identity, in words.
+            measure: A function that returns the errors and their allowances, as arrays that
+                broadcast. A `DomainError` or `ConvergenceError` in it counts as a failure.
+        """
         try:
             with np.errstate(all="ignore"):
                 errors, allowed = map(np.ravel, np.broadcast_arrays(*map(np.abs, measure())))
@@ -63,6 +80,7 @@ class Report:
         return passed
 
     def conclude(self, throw: bool) -> Self:
+        """Return the report, or raise `CheckError` if `throw` is true and a check has failed."""
         if throw and not self:
             raise CheckError(self)
         return self

@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array
 
 from dualflat.execution.policy import lazy_jit
-from dualflat.geometry.sources import Source
+from dualflat.geometry.sources import Source, dense_metric
 from dualflat.numerics.linalg import matmul, or_one
 
 LEGS = 6
 """The edges of a route. More could follow a winding domain better, but each must be measured."""
 _MAX_ROADMAPS = 12
-"""The most roadmaps that are drawn while none gives a route. It bounds the time that a failure takes."""
+"""The most roadmaps that are drawn while none gives a route. It bounds the time of a failure."""
 _POINTS = 32
 """The scattered points in one roadmap. More find narrower passages, at a quadratic cost."""
 _COARSE_TIMES = (1 - np.cos(np.linspace(0, np.pi, 9))) / 2
@@ -96,7 +96,7 @@ def _scatter(source: Source, start: Array, end: Array) -> Array:
     # Half of the offsets scale with the box that the two points span. The others scale with a ball
     # of the metric, which also extends along coordinates in which the points agree.
     step = end - start
-    metrics = jax.vmap(lambda x: source.at(x).metric().dense())(jnp.stack([start, end]))
+    metrics = jax.vmap(lambda x: dense_metric(source, x))(jnp.stack([start, end]))
     squares = jnp.diagonal(metrics, 0, 1, 2)
     ball = jnp.sqrt(matmul(squares, step**2)[:, None] / squares).min(0)
     sizes = jnp.tile(jnp.stack([jnp.abs(step), ball]), (_POINTS // 2, 1))

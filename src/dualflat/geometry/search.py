@@ -23,6 +23,7 @@ from dualflat.geometry.sources import Source
 from dualflat.numerics.control import select
 from dualflat.numerics.domains import poison
 
+_LINE, _DETOUR, _AIM, _LINE_AGAIN = _ATTEMPTS = range(4)
 _FIRST_DETOUR_STRIDE = 0.25
 """The share of a detour that is tried first. Given all of it, Newton's method would ignore it."""
 _RIVAL_ITERATIONS = 50
@@ -94,11 +95,12 @@ def _search(
     def attempt(best: tuple[Array, Array, Array], index: Array) -> tuple[Any, None]:
         nodes, length, bound = best
         has_none = length == jnp.inf
-        wants_detour = (index == 1) & (has_none | is_levi_civita)
+        wants_detour = (index == _DETOUR) & (has_none | is_levi_civita)
         detour, route_length = routes.detour(equation.source, start, end, wants_detour)
-        wants_aim = (index == 2) & has_none & (bound < jnp.inf)
+        wants_aim = (index == _AIM) & has_none & (bound < jnp.inf)
         guess = aiming.aim(equation, start, end, jnp.where(wants_aim, bound, jnp.inf))
         has_untried_terms = ~is_line_inside | (is_levi_civita & (not is_distance))
+        # Each attempt's first stride is 0 if the attempt is not needed, which skips it.
         strides = [
             is_line_inside,
             (_LENGTH_MARGIN * route_length < length) * _FIRST_DETOUR_STRIDE,
@@ -110,9 +112,9 @@ def _search(
             jnp.where(wants_detour, detour, routes.straight(guess[-1, 0], end)),
             guess,
             stride=jnp.array(strides, end.dtype)[index],
-            must_be_minimal=is_levi_civita & ((index < 3) | is_distance),
+            must_be_minimal=is_levi_civita & ((index != _LINE_AGAIN) | is_distance),
             max_iterations=jnp.where(
-                has_none | (index == 1), shooting.MAX_ITERATIONS, _RIVAL_ITERATIONS
+                has_none | wants_detour, shooting.MAX_ITERATIONS, _RIVAL_ITERATIONS
             ),
         )
         candidate_length = jnp.sqrt(shooting.squared_length(equation, candidate))
@@ -120,7 +122,8 @@ def _search(
         nodes, length = select(is_better, (candidate, candidate_length), (nodes, length))
         return (nodes, length, jnp.minimum(bound, route_length)), None
 
+    # A scan compiles the shooting once for all attempts.
     no_nodes = jnp.full((shooting.SEGMENTS + 1, 2, end.size), jnp.nan, end.dtype)
     first = no_nodes, jnp.asarray(known_length, end.dtype), line_length
-    (nodes, _, bound), _ = jax.lax.scan(attempt, first, jnp.arange(4))
+    (nodes, _, bound), _ = jax.lax.scan(attempt, first, jnp.array(_ATTEMPTS))
     return nodes, _LENGTH_MARGIN * bound

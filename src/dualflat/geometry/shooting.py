@@ -35,18 +35,18 @@ from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.tolerances import acceptance_tolerance, solve_tolerance
 
 SEGMENTS = 6
-"""More pieces would be more stable on long geodesics, but Newton's matrix grows as their square."""
+"""The pieces of a geodesic. More are more stable, but Newton's matrix grows as their square."""
 MAX_ITERATIONS = 800
 """The most Newton iterations along one route. It bounds the time that a failure takes."""
 _MAX_DIMENSION = 200
-"""Newton's matrix is dense, with 14 rows for each dimension."""
+"""The most coordinates. Newton's matrix is dense, with 14 rows for each."""
 _MAX_RETRIES = 8
 """The most Newton iterations that follow the first of one stride. A shorter stride is cheaper."""
 GUESS_STEPS = MAX_STEPS // 4
 """The integration steps that one piece of a given guess may take before polishing."""
 _ROUTE_STEPS = MAX_STEPS // 8
-"""The same without a guess. It is lower, since a geodesic that needs more has usually followed
-its route towards a singularity, and every further iteration there is slow."""
+"""That limit when no guess is given. It is lower, since a geodesic that needs more has usually
+followed its route towards a singularity, where every further iteration is slow."""
 LOOSE_TOLERANCE = 1e-4
 """The relative error of integration before polishing. A smaller move of the far end is noise."""
 _LOOSE_CORRECTION = 0.05

@@ -1,4 +1,9 @@
-"""What a geometry is derived from: a divergence, a potential, or a model of our distributions."""
+"""The sources of a geometry: a divergence, a potential, or a model of this library's distributions.
+
+A `Source` is the user's function after tracing. It is a pytree, so it can be passed to `jit`, and
+the arrays that the function closes over can be differentiated. `densities.py` has the sources for
+any other log-density, and `statistical_manifold.py` that for a metric which is given directly.
+"""
 
 import math
 from abc import abstractmethod
@@ -17,7 +22,8 @@ from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import logs_at, rule_for
 from dualflat.distributions.modified import Modified
 from dualflat.distributions.validity import is_poisoned
-from dualflat.geometry.local import DivergenceLocal, EmbeddedLocal, LocalGeometry, Tensors
+from dualflat.execution.policy import lazy_jit
+from dualflat.geometry.local import Alpha, DivergenceLocal, EmbeddedLocal, LocalGeometry, Tensors
 from dualflat.geometry.pullback import (
     Chart,
     christoffel,
@@ -33,23 +39,34 @@ from dualflat.potentials.base import to_vector
 
 
 class Source(eqx.Module):
-    """A pytree that can be passed to `jit`."""
+    """A geometry, as a function from a point to the `LocalGeometry` there."""
 
     replicas: ClassVar[int] = 1
-    """How many versions of an approximation there are to estimate its error from."""
+    """The number of versions of an approximation, such as Monte Carlo samples or quadrature rules.
+    Their spread estimates its error."""
 
     @abstractmethod
-    def at(self, point: Array, replica: int = 0) -> LocalGeometry: ...
+    def at(self, point: Array, replica: int = 0) -> LocalGeometry:
+        """Return the geometry at a point, in the given version of any approximation."""
 
     def divergence(self, a: Array, b: Array) -> Array:
-        """The divergence that gives this geometry. For a model it is KL(a ‖ b)."""
+        """Return the divergence that induces this geometry. For a model it is KL(a ‖ b)."""
         raise NotImplementedError
 
     def contains(self, point: Array) -> Array:
+        """Return whether a point lies in the domain."""
         return jnp.isfinite(self.divergence(point, point))
 
 
+@lazy_jit  # A search for a geodesic needs the metric in many places, which then share one trace.
+def dense_metric(source: Source, point: Array) -> Array:
+    """Return the metric at a point, as a matrix."""
+    return source.at(point).metric().dense()
+
+
 class DivergenceSource(Source):
+    """The geometry that a divergence between two points induces."""
+
     function: Callable[[Array, Array], Array]
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
@@ -60,8 +77,11 @@ class DivergenceSource(Source):
 
 
 class PotentialSource(Source):
+    """The Hessian geometry of a convex potential ψ, with the embeddings ∇ψ(x) and x."""
+
     potential: Potential
     chart: Callable[[Array], Array]
+    """The map from a point's coordinates to the potential's argument x."""
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         def embed(t: Array) -> tuple[Array, Array]:
@@ -79,14 +99,16 @@ class PotentialSource(Source):
 
 
 class FamilySource(Source):
+    """The Fisher geometry of a map from coordinates to one of this library's distributions."""
+
     chart: Chart
 
     replicas: ClassVar = 2
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         local = FamilyLocal(self.chart, point, parts=replica + 1)
-        is_integrated = isinstance(local.anchor, DerivedFamily | Mixture | Modified)
-        return local.embedded if is_integrated else local
+        has_no_closed_form = isinstance(local.member, DerivedFamily | Mixture | Modified)
+        return local.embedded if has_no_closed_form else local
 
     def divergence(self, a: Array, b: Array) -> Array:
         return kl(self.chart(a), self.chart(b)).sum()
@@ -96,14 +118,18 @@ class FamilySource(Source):
 
 
 class FamilyLocal(LocalGeometry):
-    """The metric and the geodesics come from the family's closed forms, as they do in `fit`."""
+    """The Fisher geometry at a point, from the family's closed forms as far as they go.
+
+    The closed forms give the metric and the geodesic equation. Whole tensors come from `embedded`.
+    """
 
     def __init__(self, chart: Chart, point: Array, parts: int):
+        """`parts` is the number of pieces into which each panel of a quadrature rule is cut."""
         self.chart, self.point, self.parts = chart, point, parts
-        self.anchor = jax.lax.stop_gradient(chart(point))
+        self.member = jax.lax.stop_gradient(chart(point))
 
     def metric(self) -> Metric:
-        rows = sum(leaf.size for leaf in jax.tree.leaves(self.anchor))
+        rows = sum(leaf.size for leaf in jax.tree.leaves(self.member))
         check_size(rows, self.point.size, "The metric's square root", "Use fewer examples.")
         return RootMetric(fisher_root(self.chart, self.point))
 
@@ -114,31 +140,33 @@ class FamilyLocal(LocalGeometry):
         return self.embedded.secant(other, alpha)
 
     def descent_towards(self, other: Array) -> tuple[Array, Array]:
-        if isinstance(self.anchor, Independent):
+        if isinstance(self.member, Independent):
             return self.unpacked.descent_towards(other)
-        if isinstance(self.anchor, ExponentialFamily):
+        if isinstance(self.member, ExponentialFamily):
             return self.embedded.descent_towards(other)
-        # The other families' own parameters tell their members apart, and need no quadrature.
-        p, pull = jax.vjp(self.chart, self.point)
+        # In any other family the parameters identify a member, so their difference serves as well
+        # as KL would, and needs no quadrature.
+        p, pull_back = jax.vjp(self.chart, self.point)
         gap = jax.tree.map(jnp.subtract, self.chart(other), p)
-        separation, slope = jax.value_and_grad(lambda v: p.inner(v, gap).sum())(gap)
-        return pull(slope)[0], separation
+        separation, lowered_gap = jax.value_and_grad(lambda v: p.inner(v, gap).sum())(gap)
+        return pull_back(lowered_gap)[0], separation
 
-    def connection(self, v: Array, alpha: Array | None) -> Array:
-        if alpha is not None and not isinstance(self.anchor, ExponentialFamily):
+    def connection(self, v: Array, alpha: Alpha) -> Array:
+        if alpha is not None and not isinstance(self.member, ExponentialFamily):
             return self.embedded.connection(v, alpha)
 
         def inner(t: Array, v: Array, w: Array) -> Array:
-            p, push = jax.linearize(self.chart, t)
-            return p.inner(push(v), push(w)).sum()
+            p, push_forward = jax.linearize(self.chart, t)
+            return p.inner(push_forward(v), push_forward(w)).sum()
 
-        def against(w: Array) -> Array:
+        def paired_with(w: Array) -> Array:
+            """Return Γ(v, v; w), using Γ⁽ᵅ⁾ = (1 + α) Γ⁽⁰⁾ − α Γ⁽⁻¹⁾."""
             metric_part = levi_civita(inner, self.point, v, w)
             if alpha is None:
                 return metric_part
             return (1 + alpha) * metric_part - alpha * christoffel(self.chart, self.point, v, w)
 
-        return jax.grad(against)(v)
+        return jax.grad(paired_with)(v)  # It is linear in w, so any point gives the same gradient.
 
     def tensors(self, frame: Array) -> Tensors:
         return self.embedded.tensors(frame)
@@ -148,33 +176,35 @@ class FamilyLocal(LocalGeometry):
 
     @property
     def unpacked(self) -> "FamilyLocal":
-        """The same geometry, with the entries of an `Independent` as a batch."""
-        if not isinstance(self.anchor, Independent):
+        """The same geometry, with the entries of an `Independent` distribution as a batch."""
+        if not isinstance(self.member, Independent):
             return self
         return FamilyLocal(lambda t: self.chart(t).entries, self.point, self.parts)  # type: ignore[attr-defined]
 
     @cached_property
     def embedded(self) -> EmbeddedLocal:
-        if isinstance(self.anchor, Independent):
+        """The same geometry from (η, θ), or else from the masses and log-densities at nodes."""
+        if isinstance(self.member, Independent):
             return self.unpacked.embedded
-        anchor, batch = self.anchor, self.anchor.batch_shape
+        member, batch = self.member, self.member.batch_shape
 
-        def member(t: Array) -> Any:
-            return self.chart(t).relative_to(anchor)
+        def standardised(t: Array) -> Any:
+            # Measuring outcomes relative to the member at `point` keeps the digits of both vectors.
+            return self.chart(t).relative_to(member)
 
         def embedding(pair: Callable[[Array], tuple[Array, Array]]) -> EmbeddedLocal:
             count = math.prod(batch)
             return EmbeddedLocal(
-                lambda t: jax.tree.map(jnp.ravel, pair(t)), self.point, True, count
+                lambda t: jax.tree.map(jnp.ravel, pair(t)), self.point, observations=count
             )
 
-        if isinstance(anchor, ExponentialFamily):
-            return embedding(lambda t: member(t).dual_coordinates())
-        standard = anchor.relative_to(anchor)
+        if isinstance(member, ExponentialFamily):
+            return embedding(lambda t: standardised(t).dual_coordinates())
+        standard = member.relative_to(member)
         rules = map_batch(lambda p: rule_for(p, parts=self.parts), batch, standard)
 
         def at_nodes(p: Distribution, rule: Any) -> tuple[Array, Array]:
-            logs = logs_at(p, rule)
-            return jnp.exp(logs + rule.log_weights), logs
+            log_densities = logs_at(p, rule)
+            return jnp.exp(log_densities + rule.log_weights), log_densities
 
-        return embedding(lambda t: map_batch(at_nodes, batch, member(t), rules))
+        return embedding(lambda t: map_batch(at_nodes, batch, standardised(t), rules))

@@ -1,6 +1,7 @@
-"""Lauritzen's statistical manifold: a metric g and a cubic tensor T, given as they are.
+"""The geometry of a metric g and a cubic tensor T that are given directly.
 
-Its connections are Γ⁽ᵅ⁾ = Γ⁽⁰⁾ − α T / 2, where Γ⁽⁰⁾ is Levi-Civita's.
+This is Lauritzen's statistical manifold (1987). Its connections are Γ⁽ᵅ⁾ = Γ⁽⁰⁾ − α T / 2, where
+Γ⁽⁰⁾ is Levi-Civita's connection of g.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry.local import Defect, LocalGeometry, Tensors, check_tensor_size
+from dualflat.geometry.local import Alpha, Defect, LocalGeometry, Tensors, check_tensor_size
 from dualflat.geometry.sources import Source
 from dualflat.metrics import DenseMetric, Metric
 from dualflat.numerics.derivatives import Map, directional, value_and_jacobian
@@ -19,29 +20,34 @@ from dualflat.numerics.matrices import symmetric
 
 
 class MetricSource(Source):
+    """A metric and an optional cubic tensor, each as a function from a point to an array."""
+
     metric: Map
     cubic: Map | None
     descent_towards: Callable[[Array, Array], tuple[Array, Array]]
-    """`LocalGeometry.descent_towards`, along the straight line in the coordinates that the metric was
-    given in. Those show which points a later chart names twice."""
+    """`LocalGeometry.descent_towards`, as a function of both points. It works in the coordinates
+    that the metric was given in, which show whether a later chart names a point twice."""
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
-        return Intrinsic(self, point)
+        return MetricLocal(self, point)
 
-    def square(self, t: Array, v: Array) -> Array:
-        """g(v, v) at t."""
+    def squared_speed(self, t: Array, v: Array) -> Array:
+        """Return g(v, v) at the point t."""
         return matmul(v, matmul(self.metric(t), v))
 
     def divergence(self, a: Array, b: Array) -> Array:
-        """The energy of the straight line, by Simpson's rule. It has the metric, but not T."""
-        start, middle, end = jax.vmap(self.square, (0, None))(jnp.stack([a, (a + b) / 2, b]), b - a)
+        """Return the energy of the straight line by Simpson's rule. It induces g, but not T."""
+        points = jnp.stack([a, (a + b) / 2, b])
+        start, middle, end = jax.vmap(self.squared_speed, (0, None))(points, b - a)
         return poison((start + 4 * middle + end) / 12, (start >= 0) & (middle >= 0) & (end >= 0))
 
     def contains(self, point: Array) -> Array:
         return self.at(point).defect() == Defect.NONE
 
 
-class Intrinsic(LocalGeometry):
+class MetricLocal(LocalGeometry):
+    """The geometry of a `MetricSource` at a point, from the derivatives of its metric."""
+
     def __init__(self, source: MetricSource, point: Array):
         self.source, self.point = source, point
 
@@ -58,10 +64,10 @@ class Intrinsic(LocalGeometry):
     def descent_towards(self, other: Array) -> tuple[Array, Array]:
         return self.source.descent_towards(self.point, other)
 
-    def connection(self, v: Array, alpha: Array | None) -> Array:
+    def connection(self, v: Array, alpha: Alpha) -> Array:
         source, t = self.source, self.point
         along = directional(lambda t: matmul(source.metric(t), v), v)(t)
-        levi_civita = along - jax.grad(source.square)(t, v) / 2
+        levi_civita = along - jax.grad(source.squared_speed)(t, v) / 2
         if alpha is None or source.cubic is None:
             return levi_civita
         return levi_civita - alpha / 2 * einsum("ijk,i,j->k", source.cubic(t), v, v)
@@ -70,15 +76,16 @@ class Intrinsic(LocalGeometry):
         return self._tensors_at(frame, jnp.zeros(frame.shape[1], frame.dtype))
 
     def curvature_terms(self, frame: Array) -> tuple[Tensors, Array]:
-        # This differs from B by a part that is symmetric in i and j, which the curvature omits.
+        # With no divergence there is no ρ, so ∂ᵢΓ⁽⁺¹⁾[j, k, l] stands in for its fourth derivative.
+        # The two differ by a part that is symmetric in i and j, which the curvature omits.
         def exponential(z: Array) -> tuple[Array, Tensors]:
             tensors = self._tensors_at(frame, z)
             return tensors.exponential, tensors
 
         zero = jnp.zeros(frame.shape[1], frame.dtype)
-        slopes, tensors = jax.jacfwd(exponential, has_aux=True)(zero)
-        products = einsum("ilm,jkm->iljk", tensors.raised(tensors.mixture), tensors.exponential)
-        return tensors, einsum("jkli->iljk", slopes) - products
+        derivatives, tensors = jax.jacfwd(exponential, has_aux=True)(zero)
+        products = tensors.product(tensors.mixture, tensors.exponential)
+        return tensors, einsum("jkli->iljk", derivatives) - products
 
     def defect(self) -> Array:
         fields = [self.source.metric, self.source.cubic]
@@ -91,14 +98,16 @@ class Intrinsic(LocalGeometry):
         )
 
     def _tensors_at(self, frame: Array, z: Array) -> Tensors:
-        """Return the tensors at the displacement z in the frame."""
+        """Return the tensors at the point + frame @ z, in that frame."""
         check_tensor_size(frame.shape[1])
 
         def metric(z: Array) -> Array:
             return symmetric(in_frame(self.source.metric(self.point + matmul(frame, z)), frame))
 
-        value, slopes = value_and_jacobian(metric, z)
-        levi_civita = (einsum("jki->ijk", slopes) + einsum("ikj->ijk", slopes) - slopes) / 2
+        value, derivatives = value_and_jacobian(metric, z)
+        levi_civita = (
+            einsum("jki->ijk", derivatives) + einsum("ikj->ijk", derivatives) - derivatives
+        ) / 2
         if self.source.cubic is None:
             return Tensors(value, levi_civita, levi_civita)
         half = in_frame(self.source.cubic(self.point + matmul(frame, z)), frame) / 2
@@ -106,16 +115,16 @@ class Intrinsic(LocalGeometry):
 
 
 def in_frame(tensor: Array, frame: Array) -> Array:
-    """The components along the columns of a frame, of a tensor whose indices are all lowered."""
+    """Return a tensor's components along the columns of a frame. Its indices must be lowered."""
     for _ in range(tensor.ndim):
         tensor = einsum("i...,ia->...a", tensor, frame)
     return tensor
 
 
 def _is_symmetric(tensor: Array, norms: Array) -> Array:
-    """Return whether a tensor is symmetric in all its indices.
+    """Return whether a tensor is symmetric in all its indices, up to rounding.
 
-    The tolerance is rounding beside the lengths of the coordinates.
+    `norms` are the lengths of the coordinate vectors, which give each entry its natural size.
     """
     sizes = jnp.prod(jnp.stack(jnp.meshgrid(*[norms] * tensor.ndim, indexing="ij")), axis=0)
     allowed = 16 * slack(tensor) * (jnp.abs(tensor) + sizes)

@@ -1,4 +1,8 @@
-"""Pictures of geometries and optimizers. Each function takes and returns matplotlib axes."""
+"""Pictures of geometries, optimizers and fits, drawn with matplotlib.
+
+Each function draws on the axes that it is given, or makes a figure, and returns the axes. It checks
+its input before it makes a figure, and changes none of matplotlib's settings.
+"""
 
 from importlib.util import find_spec
 

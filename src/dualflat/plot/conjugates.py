@@ -1,4 +1,4 @@
-"""A convex function of one variable beside its Legendre transform."""
+"""The picture of a convex function of one variable beside its Legendre transform."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,8 +15,12 @@ from dualflat.plot.inputs import read_number
 from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
 
-_MARGIN, _SPAN = 60, 180  # Points beyond each of x and y, and steps between them.
-_ROUNDS = 6  # Each spaces the points anew, and resolves a slope some 100 times steeper.
+_SPAN = 180
+"""The straight pieces of a curve between x and y."""
+_MARGIN = 60
+"""The pieces beyond each of x and y. Its ratio to `_SPAN` sets how far the curves go on."""
+_ROUNDS = 6
+"""The times that the points are spaced anew. Each resolves a slope some 100 times steeper."""
 
 
 def legendre(
@@ -26,15 +30,30 @@ def legendre(
     *,
     axes: Iterable[Axes] | None = None,
 ) -> canvas.Panels:
-    """ψ with its tangent at y, and the conjugate φ with its tangent at ψ′(x).
+    """Draw a potential ψ with its tangent at y, and its conjugate φ with its tangent at ψ′(x).
 
-    ```python
-    dfl.plot.legendre(jnp.exp, 1.5, 0.0)
-    ```
+    The gaps above the two tangents are the same Bregman divergence B(x, y). The curves go on past
+    each point until θ or η has covered a third of its way between the points, and only as far as ψ
+    is finite and convex.
 
-    The gaps above the two tangents are the same Bregman divergence B(x, y). The curves go on
-    past each point until θ or η has covered a third of its way between the points, and only as far
-    as ψ is finite and convex.
+    Args:
+        potential: A convex function of one variable, or such a `Potential`.
+        x: The point at which the gap is measured.
+        y: The point at which the tangent touches.
+        axes: The two axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes of ψ and of φ.
+
+    Raises:
+        DomainError: If the potential is not convex, with a finite slope, from x to y.
+
+    Examples:
+        For ψ = exp, the gap is B(1, 0) = e − 2.
+
+        >>> left, right = dfl.plot.legendre(jnp.exp, 1.0, 0.0)
+        >>> left.get_legend().get_texts()[-1].get_text()
+        'B(x, y) = 0.718'
     """
     x = read_number(x, "`x`")
     y = read_number(y, "`y`")
@@ -53,13 +72,13 @@ def legendre(
         return psi(t), psi.gradient(t), psi.tangent(t, y), psi.tangent(jnp.zeros_like(t), t)
 
     shares = np.arange(-_MARGIN, _SPAN + _MARGIN + 1) / _SPAN
-    following = (1 - shares) * min(x, y) + shares * max(x, y)
+    next_theta = (1 - shares) * min(x, y) + shares * max(x, y)
     for _ in range(_ROUNDS):
-        theta = following
+        theta = next_theta
         values = evaluate(theta.reshape(-1, *point), np.reshape(y, point))
         heights, eta, tangent, intercepts = (np.ravel(a) for a in values)
-        kept = _convex_stretch(heights, eta)
-        following = _respaced(theta, eta, kept)
+        kept = _convex_range(heights, eta)
+        next_theta = _respaced(theta, eta, kept)
     ix, iy = (_MARGIN, _MARGIN + _SPAN)[:: 1 if x < y else -1]
     phi = -intercepts  # The tangent of slope η meets the vertical axis at −φ(η).
 
@@ -68,9 +87,9 @@ def legendre(
     with np.errstate(invalid="ignore"):
         dual = np.stack([eta, phi, phi[ix] + x * (eta - eta[ix])], axis=1)
     labels = ["ψ(θ)", "tangent at y", f"B(x, y) = {gap:.3g}"]
-    _draw(left, primal, kept, {"y": iy, "x": ix}, labels)
+    _draw_panel(left, primal, kept, {"y": iy, "x": ix}, labels)
     labels = ["φ(η)", "tangent at ψ′(x)", f"B*(ψ′(y), ψ′(x)) = {gap:.3g}"]
-    _draw(right, dual, kept, {"ψ′(x)": ix, "ψ′(y)": iy}, labels)
+    _draw_panel(right, dual, kept, {"ψ′(x)": ix, "ψ′(y)": iy}, labels)
     for ax, names, title in [(left, "θψ", "The potential"), (right, "ηφ", "Its conjugate")]:
         canvas.name_axes(ax, tuple(names))
         canvas.set_title(ax, title)
@@ -78,36 +97,47 @@ def legendre(
 
 
 def _respaced(theta: np.ndarray, eta: np.ndarray, kept: slice) -> np.ndarray:
-    """New values of θ that are evenly spread over both pictures, with x and y where they were."""
+    """Return new values of θ that are evenly spread over both panels, and keep x and y in place."""
     ends = np.array([_MARGIN, _MARGIN + _SPAN])
     # Each coordinate runs from 0 to 1 between the two points.
-    across = [(a[kept] - a[ends[0]]) / (np.ptp(a[ends]) or np.inf) for a in (theta, eta)]
-    way, margin = np.maximum.accumulate(sum(across)), _MARGIN / _SPAN
-    first = max(np.interp(-margin, a, way) for a in across)
-    last = min(np.interp(1 + margin, a, way) for a in across)
+    normalised = [(a[kept] - a[ends[0]]) / (np.ptp(a[ends]) or np.inf) for a in (theta, eta)]
+    progress, margin = np.maximum.accumulate(sum(normalised)), _MARGIN / _SPAN
+    first = max(np.interp(-margin, a, progress) for a in normalised)
+    last = min(np.interp(1 + margin, a, progress) for a in normalised)
     stops = np.interp(
         np.arange(len(theta)),
         [0, *ends, len(theta) - 1],
-        [first, 0, way[ends[1] - kept.start], last],
+        [first, 0, progress[ends[1] - kept.start], last],
     )
-    spaced = np.interp(stops, way, theta[kept])
+    spaced = np.interp(stops, progress, theta[kept])
     spaced[ends] = theta[ends]
     return spaced
 
 
-def _convex_stretch(heights: np.ndarray, slopes: np.ndarray) -> slice:
+def _convex_range(heights: np.ndarray, slopes: np.ndarray) -> slice:
+    """Return the longest range of samples around x and y in which ψ is finite and convex."""
     with np.errstate(invalid="ignore"):
         rounding = 8 * np.finfo(slopes.dtype).eps * np.abs(slopes[1:])
-        sound = (np.diff(slopes) >= -rounding) & np.isfinite(np.diff(heights + slopes))
-    breaks = np.flatnonzero(~sound)
+        is_convex = (np.diff(slopes) >= -rounding) & np.isfinite(np.diff(heights + slopes))
+    breaks = np.flatnonzero(~is_convex)
     before, after = breaks[breaks < _MARGIN], breaks[breaks >= _MARGIN + _SPAN]
     if len(before) + len(after) < len(breaks):
         raise DomainError("The potential must be convex, with a finite slope, from `x` to `y`.")
-    return slice(before.max(initial=-1) + 1, after.min(initial=len(sound)) + 1)
+    return slice(before.max(initial=-1) + 1, after.min(initial=len(is_convex)) + 1)
 
 
-def _draw(ax: Axes, table: Numbers, kept: slice, marks: dict[str, int], labels: list[str]) -> None:
-    """`table` has places, heights and the tangent. `marks` are where it touches, and the gap."""
+def _draw_panel(
+    ax: Axes, table: Numbers, kept: slice, marks: dict[str, int], labels: list[str]
+) -> None:
+    """Draw a convex curve, its tangent and the gap between them.
+
+    Args:
+        ax: The axes.
+        table: A row for each sample, with its position, the curve's height and the tangent's.
+        kept: The rows to draw.
+        marks: The names and rows of two points: where the tangent touches, and where the gap is.
+        labels: The legend's entries for the curve, the tangent and the gap.
+    """
     place, height, below = table[list(marks.values())[1]]
     canvas.draw(ax, table[kept, :2], labels[0], **canvas.style(0))
     canvas.draw(ax, table[kept, ::2], labels[1], **canvas.style(1))

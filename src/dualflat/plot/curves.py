@@ -22,21 +22,26 @@ from dualflat.numerics.errors import DomainError
 from dualflat.numerics.tolerances import rank_tolerance, rounding_tolerance
 
 Coordinates = Callable[[Any], Any]
-"""A function from a batch of distributions to a pair of arrays: across, and up."""
+"""A function from a batch of distributions to a pair of arrays: their x and their y."""
 
 POINTS = 201
+"""The points of one curve. The number is fixed, so that one compilation serves every curve."""
+_MAX_GAP = 0.025
+"""The longest straight piece of a curve, as a share of the curve's extent."""
 
 
 def natural(p: ExponentialFamily) -> np.ndarray:
+    """Return the natural parameters of a batch, as `Coordinates` do."""
     return np.asarray(p.natural).T
 
 
 def expectation(p: ExponentialFamily) -> np.ndarray:
+    """Return the expectation parameters of a batch, as `Coordinates` do."""
     return np.asarray(p.expectation).T
 
 
 def pairs(p: Any, q: Any) -> list[tuple[Any, Any]]:
-    """The single ends in two batches that broadcast."""
+    """Split two batches of one exponential family, which broadcast, into pairs of members."""
     q = check_same_family(p, q)
     check_pair(p, q)
     p, q = ends = jax.tree.map(np.asarray, broadcast_pair(p, q))
@@ -48,26 +53,33 @@ def pairs(p: Any, q: Any) -> list[tuple[Any, Any]]:
 
 
 def trace(p: Any, q: Any, alpha: float, coordinates: Coordinates) -> np.ndarray:
-    """Rows of coordinates from p to q."""
+    """Return points on the α-geodesic from the member p to q, as rows of two coordinates."""
 
     def locate(t: np.ndarray) -> np.ndarray:
-        return _locate(_members(p, q, t.astype(p.dtype), alpha), coordinates)
+        return _checked_coordinates(_geodesic_members(p, q, t.astype(p.dtype), alpha), coordinates)
 
     return resolved(locate, alpha, jax.tree.leaves(p)[0])
 
 
 def resolved(locate: Callable[[np.ndarray], np.ndarray], alpha: float, like: Any) -> np.ndarray:
-    """The rows `locate(times)`, for times from 0 to 1 that leave no visible gap between rows."""
+    """Return the rows `locate(times)`, for times from 0 to 1 that leave no visible gap.
+
+    `alpha` is for the error message, and the dtype of `like` gives the size of rounding errors.
+
+    Raises:
+        DomainError: If the curve still jumps after the times have been spaced anew 7 times.
+    """
     t = np.linspace(0, 1, POINTS)
     for _ in range(8):
         points = locate(t)
+        # A coordinate that is constant up to rounding must not be stretched to fill the picture.
         sizes = np.abs(points).max(0)
         noise = 100 * rounding_tolerance(like) * sizes + rank_tolerance(like) * sizes.max()
         noise += np.finfo(float).tiny
         steps = np.hypot(*(np.diff(points, axis=0) / np.maximum(np.ptp(points, axis=0), noise)).T)
-        if steps.max() < 0.025:
+        if steps.max() < _MAX_GAP:
             return points
-        # A geodesic can cover most of its way in an instant. Space the times by drawn length.
+        # A geodesic can cover most of its way in an instant, so the times follow the length.
         lengths = np.append(0, np.cumsum(steps + 1e-4))
         t = np.interp(np.linspace(0, lengths[-1], POINTS), lengths, t)
     raise DomainError(
@@ -76,7 +88,8 @@ def resolved(locate: Callable[[np.ndarray], np.ndarray], alpha: float, like: Any
     )
 
 
-def _locate(members: ExponentialFamily, coordinates: Coordinates) -> np.ndarray:
+def _checked_coordinates(members: ExponentialFamily, coordinates: Coordinates) -> np.ndarray:
+    """Return the user's coordinates of the members as rows, which must be finite pairs."""
     points = np.asarray(coordinates(members), float)
     if points.shape != (2, POINTS):
         raise ValueError(
@@ -91,23 +104,26 @@ def _locate(members: ExponentialFamily, coordinates: Coordinates) -> np.ndarray:
     return points.T
 
 
-def _members(
+def _geodesic_members(
     p: ExponentialFamily, q: ExponentialFamily, t: np.ndarray, alpha: float
 ) -> ExponentialFamily:
-    """Members on the geodesic, with p at t = 0 and q at t = 1. The pace need not be its own."""
+    """Return members on the α-geodesic, with p at t = 0 and q at t = 1.
+
+    Only the curve's shape is drawn, so t need not be the geodesic's affine parameter.
+    """
     if abs(alpha) == 1:
         return (e_geodesic if alpha == 1 else m_geodesic)(p, q, t)
     if isinstance(p, Normal | LogNormal):
-        return _normals(p, q, t, alpha)
+        return _normal_geodesic(p, q, t, alpha)
     if isinstance(p, Categorical | Multinomial):
-        return _chances(p, q, t[:, None], alpha)
+        return _categorical_geodesic(p, q, t[:, None], alpha)
     # As an array, α = 0 shares its compiled code with the others.
     theta = Geometry.from_potential(p.potential).geodesic(p.natural, q.natural, t, np.array(alpha))
     return p.from_natural(theta, **p.fixed_parameters)
 
 
-def _normals(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
-    """The variance is a parabola in the mean, with second derivative α − 1."""
+def _normal_geodesic(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
+    """Return normals whose variance is a parabola in the mean, with second derivative α − 1."""
     (a, u), (b, v) = ((float(r.loc), float(r.scale) ** 2) for r in (p, q))
     variance = (1 - t) * u + t * v + (1 - alpha) / 2 * t * (1 - t) * (b - a) ** 2
     if (variance <= 0).any():
@@ -115,8 +131,8 @@ def _normals(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
     return type(p)((1 - t) * a + t * b, np.sqrt(variance))
 
 
-def _chances(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
-    """The chances to the power (1 − α)/2 move on a straight line, up to a common factor."""
+def _categorical_geodesic(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
+    """Return members whose probabilities to the power (1 − α)/2 are a line, up to a factor."""
     power = (1 - alpha) / 2
     start, end = (power * np.asarray(r.log_probs) for r in (p, q))
     if np.isposinf([start, end]).any():

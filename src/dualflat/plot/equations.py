@@ -1,4 +1,4 @@
-"""How the residuals of equations fell, and where they are still large."""
+"""The residuals of `fit_equations`: how they fell, and where they are still large."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,8 @@ from dualflat.equations.result import EquationsResult
 from dualflat.plot import canvas
 from dualflat.plot.inputs import Names, read_names
 
-_DECADES = 3  # The colours span so many powers of ten below the largest residual.
+_DECADES = 3
+"""The powers of ten that the colours span, below the largest residual. More would blur the top."""
 
 
 def equation_residuals(
@@ -22,21 +23,28 @@ def equation_residuals(
     names: Names = None,
     axes: Iterable[Axes] | None = None,
 ) -> canvas.Panels:
-    """Each equation's residual at each step, and one equation's residual at unseen points.
+    """Draw each equation's residual against the step, and map one equation's final residuals.
 
-    ```python
-    line = {"line": (lambda p, x: p[0] + p[1] * x - 3 * x, jnp.linspace(0, 1, 200))}
-    solution = dfl.fit_equations(line, [1.0, 1.0], key=jax.random.key(0), tolerance=1e-8)
-    dfl.plot.equation_residuals(solution)
-    ```
+    The second panel shows points that the fit has not seen, with the largest residuals on top.
 
     Args:
         solution: A result of `fit_equations`.
-        equation: The equation of the second panel. By default it is the first.
+        equation: The name of the equation in the second panel. By default it is the first.
         coordinates: The one or two entries of a point to plot it by. A point that is a pytree is
             flattened first.
         names: The labels of those coordinates.
-        axes: Two axes to draw on. By default a new figure is made.
+        axes: The two axes to draw on. By default a new figure is made.
+
+    Returns:
+        The two axes.
+
+    Raises:
+        ValueError: If there is no such equation, or its points have no such coordinates.
+
+    Examples:
+        >>> line = {"line": (lambda p, x: p[0] + p[1] * x - 3 * x, jnp.linspace(0, 1, 200))}
+        >>> solution = dfl.fit_equations(line, [1.0, 1.0], key=jax.random.key(0), tolerance=1e-8)
+        >>> history, residuals = dfl.plot.equation_residuals(solution)
     """
     if not isinstance(solution, EquationsResult):
         raise TypeError(
@@ -56,8 +64,8 @@ def equation_residuals(
 
     left, right = canvas.two_panels(axes)
     for name, history in solution.residual_history.items():
-        look = canvas.next_style(left) | {"linewidth": 1.2}
-        canvas.draw(left, np.c_[np.arange(len(history)), history], name, **look)
+        style = canvas.next_style(left) | {"linewidth": 1.2}
+        canvas.draw(left, np.c_[np.arange(len(history)), history], name, **style)
     left.set_yscale("log")
     canvas.name_axes(left, ("step", "root mean square residual"))
     canvas.legend(left)

@@ -1,4 +1,4 @@
-"""A user's function on many points of a plane, with NaN outside its domain."""
+"""Evaluation of a user's function on a grid, with NaN outside the function's domain."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +15,11 @@ from dualflat.numerics.arrays import map_batch
 from dualflat.staging.tracing import Staged
 
 SIDE = 160
+"""The points along each side of a grid. More give smoother contours, at a quadratic cost."""
 
 
 def grid(window: np.ndarray) -> np.ndarray:
-    """Points of shape (SIDE, SIDE, 2) that fill a window."""
+    """Return points of shape (SIDE, SIDE, 2) that fill a window [(left, right), (bottom, top)]."""
     return np.stack(np.meshgrid(*np.linspace(window[:, 0], window[:, 1], SIDE).T), axis=-1)
 
 
@@ -29,9 +30,14 @@ def batched(
     arguments: int = 1,
     unravel: Callable[[Array], Any] = lambda t: t,
 ) -> Callable[..., np.ndarray]:
-    """A function of single points as one of arrays of them. Its result must have `shape`.
+    """Return a version of a function of single points that takes NumPy arrays of points.
 
-    `unravel` gives each point the form that the function takes.
+    Args:
+        function: The user's function.
+        name: Its name in error messages.
+        shape: The shape that its result must have: () for a scalar, or (2,) for a point.
+        arguments: The number of points that it takes. Their arrays broadcast.
+        unravel: The map from a pair of coordinates to the form that the function takes.
     """
     if not callable(function):
         raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
@@ -60,6 +66,7 @@ def batched(
 
 @lazy_jit
 def _evaluate(function: Staged, points: Array) -> Array:
+    """Apply a function to each row of an array of shape (rows, arguments, 2)."""
     return map_batch(function, points.shape[:1], *points.swapaxes(0, 1))
 
 

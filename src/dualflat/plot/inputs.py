@@ -1,4 +1,7 @@
-"""Checked NumPy arrays and names, from what users pass to the plots."""
+"""The checks of the plots' arguments, which return plain NumPy arrays and strings.
+
+Each function takes the argument's name, to use in its error messages.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +16,7 @@ Names = Iterable[object] | None
 
 
 def read_numbers(value: Numbers, name: str, domain: Domain = REAL) -> np.ndarray:
+    """Return a nonempty float array whose entries all lie in the domain."""
     array = np.asarray(as_array(value, name), float)
     if not array.size:
         raise ValueError(f"{name} is empty.")
@@ -20,6 +24,7 @@ def read_numbers(value: Numbers, name: str, domain: Domain = REAL) -> np.ndarray
 
 
 def read_number(value: Numbers, name: str, domain: Domain = REAL) -> float:
+    """Return a single float that lies in the domain."""
     array = read_numbers(value, name, domain)
     if array.size != 1:
         raise ValueError(f"{name} must be one number, got shape {array.shape}.")
@@ -27,7 +32,7 @@ def read_number(value: Numbers, name: str, domain: Domain = REAL) -> float:
 
 
 def read_points(value: Numbers, name: str) -> np.ndarray:
-    """Points of a plane, as rows."""
+    """Return points of a plane as the rows of an array, flattening any batch axes."""
     points = read_numbers(value, name)
     if points.shape[-1:] != (2,):
         raise ValueError(
@@ -37,18 +42,20 @@ def read_points(value: Numbers, name: str) -> np.ndarray:
 
 
 def read_point(value: Numbers, name: str) -> np.ndarray:
-    """One point or vector of a plane."""
+    """Return one point or vector of a plane, with the shape (2,)."""
     if len(points := read_points(value, name)) != 1:
         raise ValueError(f"{name} must be one pair of coordinates, got {len(points)} pairs.")
     return points[0]
 
 
 def check_geometry(geometry: object) -> None:
+    """Raise `TypeError` unless the argument is a `Geometry`."""
     if not isinstance(geometry, Geometry):
         raise TypeError(f"`geometry` must be a Geometry, got {type(geometry).__name__}.")
 
 
 def read_window(window: Numbers) -> np.ndarray:
+    """Return the limits [(left, right), (bottom, top)] as an array."""
     ends = read_numbers(window, "`window`")
     if ends.shape != (2, 2) or not (ends[:, 0] < ends[:, 1]).all():
         raise ValueError(f"`window` must be [(left, right), (bottom, top)], rising. Got {window}.")
@@ -58,7 +65,7 @@ def read_window(window: Numbers) -> np.ndarray:
 def read_names(
     names: Names, count: int, table: object = None, name: str = "`names`"
 ) -> tuple[str, ...] | None:
-    """The names that were given, or else the columns of `table` if it is a data frame."""
+    """Return `count` names: those given, or the columns of a data frame `table`, or `None`."""
     names = getattr(table, "columns", None) if names is None else names
     if names is None:
         return None
@@ -70,6 +77,7 @@ def read_names(
 
 
 def read_named(items: Any, name: str) -> dict[Any, Any]:
+    """Return a nonempty dict, from a mapping or from the columns of a data frame."""
     if not (isinstance(items, Mapping) or hasattr(items, "columns")):
         raise TypeError(f"{name} must be a dict with a name for each, got {type(items).__name__}.")
     if not (named := dict(items)):

@@ -1,4 +1,4 @@
-"""The paths of optimizers as arrays of points, whether they come as arrays or as results."""
+"""The conversion of optimizers' results, or arrays of iterates, into paths in a plane."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ Paths = dict[Hashable, np.ndarray]
 
 
 class Iterates(NamedTuple):
-    """Named paths in a plane."""
+    """Named paths in a plane, each an array with a row for each iterate."""
 
     paths: Paths
     unravel: Callable[[Array], PyTree]
@@ -25,7 +25,7 @@ class Iterates(NamedTuple):
 
 
 def read_iterates(given: Any) -> Iterates:
-    """Read one result, or a dict of results and arrays. The results must have the same `params`."""
+    """Read one result, or a dict of results and arrays. The results' parameters must be alike."""
     named = {"iterates": given} if _is_result(given) else read_named(given, "`paths`")
     paths = {name: _read_path(path, f"The path {name!r}") for name, path in named.items()}
     results = [path.params for path in named.values() if _is_result(path)]
@@ -37,10 +37,12 @@ def read_iterates(given: Any) -> Iterates:
 
 
 def _is_result(path: object) -> bool:
+    """Return whether this looks like a result of `fit` or `minimize`."""
     return hasattr(path, "history") and hasattr(path, "params")
 
 
 def _read_path(path: Any, name: str) -> np.ndarray:
+    """Return the iterates of a result, or the rows of an array, with the shape (steps, 2)."""
     if not _is_result(path):
         points = read_points(path, name)
         if np.ndim(path) > 2:
@@ -56,6 +58,7 @@ def _read_path(path: Any, name: str) -> np.ndarray:
 
 
 def _coordinate_names(params: PyTree) -> list[str] | None:
+    """Return names such as "a" and "w[0]" for the parameters, or `None` if some have no name."""
     names = []
     for keys, leaf in jax.tree.leaves_with_path(params):
         key = jax.tree_util.keystr(keys, simple=True, separator=".")

@@ -23,7 +23,8 @@ from dualflat.potentials.base import as_potential
 from dualflat.solve.transformations.mirror_descent import MirrorState, mirror_descent
 from dualflat.solve.transformations.trust_region import trust_region
 
-_PIECES = 12  # A step is straight in one chart, and is drawn in so many pieces in the other.
+_PIECES = 12
+"""The pieces in which one step is drawn. It is straight in one chart, but curved in the other."""
 
 
 def mirror_and_natural_gradient(
@@ -38,11 +39,6 @@ def mirror_and_natural_gradient(
 ) -> canvas.Panels:
     """Run mirror descent and natural gradient descent, and draw both in θ and in η = ∇ψ(θ).
 
-    ```python
-    loss = lambda t: jnp.sum((t - jnp.array([2.0, 0.5])) ** 2)
-    dfl.plot.mirror_and_natural_gradient(loss, dfl.potentials.OrthantEntropy(), [0.5, 2], 0.2)
-    ```
-
     Both methods leave a point in the same direction. Natural gradient descent takes its step on a
     straight line in θ, and mirror descent on one in η, so they agree as the learning rate falls.
     A step that would leave the domain is halved.
@@ -54,25 +50,32 @@ def mirror_and_natural_gradient(
         learning_rate: The multiple of the gradient that each method steps by.
         steps: The number of steps of each method.
         names: The labels of the two coordinates θ.
-        axes: The two axes to draw on. By default a figure is made.
+        axes: The two axes to draw on. By default a new figure is made.
 
     Returns:
         The axes for θ and for η.
 
     Raises:
         DomainError: If `start` lies outside the domain, or a method cannot take a step.
+
+    Examples:
+        >>> loss = lambda t: jnp.sum((t - jnp.array([2.0, 0.5])) ** 2)
+        >>> entropy = dfl.potentials.OrthantEntropy()
+        >>> axes = dfl.plot.mirror_and_natural_gradient(loss, entropy, [0.5, 2], 0.2, steps=5)
     """
     names = read_names(names, 2, start) or ("θ[0]", "θ[1]")
     point, steps = to_jax(read_point(start, "`start`")), check_count(steps, "steps")
     rate = read_number(learning_rate, "`learning_rate`", POSITIVE)
     geometry, psi = Geometry.from_potential(potential), as_potential(potential)
-    geometry.natural_gradient(loss, point)  # It raises the error for a start that is unusable.
-    slope = stage(jax.grad(loss), point)
+    geometry.natural_gradient(loss, point)  # This raises an error if the start is unusable.
+    loss_gradient = stage(jax.grad(loss), point)
     optimizers = {
         "natural gradient": trust_region(geometry, np.inf, learning_rate=rate),
         "mirror descent": mirror_descent(psi, rate),
     }
-    natural, mirror = (_run(name, each, slope, point, steps) for name, each in optimizers.items())
+    natural, mirror = (
+        _run_optimizer(name, each, loss_gradient, point, steps) for name, each in optimizers.items()
+    )
     in_eta = _subdivided(np.asarray(psi.gradient(mirror)))
     paths = dict(zip(optimizers, [_subdivided(natural), psi.inverse_gradient(in_eta)], strict=True))
     panels = two_charts(
@@ -93,16 +96,19 @@ def mirror_and_natural_gradient(
 
 
 def _subdivided(points: np.ndarray) -> np.ndarray:
+    """Return the polygon through the rows of `points`, with each edge cut into `_PIECES`."""
     places = np.arange((len(points) - 1) * _PIECES + 1) / _PIECES
     return np.column_stack([np.interp(places, np.arange(len(points)), a) for a in points.T])
 
 
-def _run(
-    name: str, optimizer: optax.GradientTransformation, slope: Map, start: Array, steps: int
+def _run_optimizer(
+    name: str, optimizer: optax.GradientTransformation, loss_gradient: Map, start: Array, steps: int
 ) -> np.ndarray:
+    """Return an optimizer's iterates as rows, or raise `DomainError` if a step fails."""
+
     @lazy_jit
     def step(point: Array, state: optax.OptState) -> tuple[Array, optax.OptState, Array]:
-        updates, state = optimizer.update(gradient := slope(point), state, point)
+        updates, state = optimizer.update(gradient := loss_gradient(point), state, point)
         return point + updates, state, gradient
 
     path, state = [start], optimizer.init(start)

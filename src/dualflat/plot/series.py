@@ -1,4 +1,4 @@
-"""Families of curves over one axis: densities, losses and eigenvalues."""
+"""Plots of several curves over one axis: densities, losses by step, and eigenvalues by rank."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -19,14 +19,25 @@ from dualflat.plot.inputs import Names, read_named, read_names, read_number, rea
 def densities(
     members: Distribution, x: Numbers, *, labels: Names = None, ax: Axes | None = None
 ) -> Axes:
-    """The densities at `x` of a batch of univariate distributions, such as a geodesic's members.
+    """Draw the densities of a batch of univariate distributions, such as the members on a path.
 
-    ```python
-    path = dfl.e_geodesic(dfl.Normal(0, 1), dfl.Normal(4, 2), [0, 0.5, 1])
-    dfl.plot.densities(path, jnp.linspace(-4, 10, 200), labels=["p", "halfway", "q"])
-    ```
+    The colours run from dark to light along the batch. Probabilities of counts get a marker each.
 
-    Colours run from dark to light along the batch. Probabilities of counts get a marker each.
+    Args:
+        members: One distribution, or a batch along one axis.
+        x: The outcomes at which to draw. The name of a pandas series labels the axis.
+        labels: An entry in the legend for each member.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    Raises:
+        DomainError: If the distributions are discrete and `x` has a fraction, or a density is NaN.
+
+    Examples:
+        >>> path = dfl.e_geodesic(dfl.Normal(0, 1), dfl.Normal(4, 2), [0, 0.5, 1])
+        >>> ax = dfl.plot.densities(path, np.linspace(-4, 10, 200), labels=["p", "halfway", "q"])
     """
     if not isinstance(members, Distribution):
         raise TypeError(f"`members` must be a distribution, got {type(members).__name__}.")
@@ -47,8 +58,8 @@ def densities(
 
     ax = canvas.one_panel(ax)
     for row, label, share in zip(heights, labels, np.linspace(0, 0.8, count), strict=True):
-        look = canvas.next_style(ax, marked=is_discrete) | {"color": colormaps["viridis"](share)}
-        canvas.draw(ax, np.c_[x, row], label, **look)
+        style = canvas.next_style(ax, marked=is_discrete) | {"color": colormaps["viridis"](share)}
+        canvas.draw(ax, np.c_[x, row], label, **style)
     if is_discrete:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     quantity = "probability" if is_discrete else "density"
@@ -60,16 +71,28 @@ def densities(
 def convergence(
     runs: Mapping[Any, Any], *, minimum: float | None = None, ax: Axes | None = None
 ) -> Axes:
-    """How far the loss of each named run is above `minimum`, which by default is the lowest seen.
+    """Draw learning curves: how far each run's loss is above the minimum, at each step.
 
-    ```python
-    dfl.plot.convergence({"halving": [8, 4, 2, 1], "Newton": [8, 1, 1e-3, 0]})
-    ```
+    The scale is logarithmic, but turns linear near 0, so that no loss is hidden. The legend says if
+    a run has losses that are not finite.
 
-    A run is an array of losses, or a result with a `history`. The scale is logarithmic but for a
-    linear stretch that takes in 0. The legend says if a run has losses that are not finite.
+    Args:
+        runs: The runs by name. Each is an array of losses, or a result with a `history`, such as
+            those of `fit`, `least_squares` and `minimize`.
+        minimum: The least possible loss. By default it is the lowest of all these runs.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If a run falls below `minimum`, or `ax` already shows runs and no `minimum` is
+            given.
+
+    Examples:
+        >>> ax = dfl.plot.convergence({"halving": [8, 4, 2, 1], "Newton": [8, 1, 1e-3, 0]})
     """
-    histories = {name: _losses(run, name) for name, run in read_named(runs, "`runs`").items()}
+    histories = {name: _read_losses(run, name) for name, run in read_named(runs, "`runs`").items()}
     lowest = min(float(h[np.isfinite(h)].min()) for h in histories.values())
     base = lowest if minimum is None else read_number(minimum, "`minimum`")
     rounding = 8 * abs(base) * max(float(np.finfo(h.dtype).eps) for h in histories.values())
@@ -87,10 +110,11 @@ def convergence(
         gaps = np.where(is_finite, history.astype(float) - base, np.nan)
         _draw_series(ax, np.arange(len(gaps)), gaps, f"{name}{note}")
     canvas.name_axes(ax, ("step", "loss − " + ("lowest loss" if minimum is None else "minimum")))
-    return _finish(ax, rounding)
+    return _set_log_scale(ax, rounding)
 
 
-def _losses(run: Any, name: Any) -> np.ndarray:
+def _read_losses(run: Any, name: Any) -> np.ndarray:
+    """Return a run's losses as a vector. It keeps float32, whose rounding the plot must know."""
     is_result = hasattr(run, "history")
     losses = np.asarray(as_array(run.history if is_result else run, f"The run {name!r}"))
     if losses.ndim != 1:
@@ -104,14 +128,27 @@ def _losses(run: Any, name: Any) -> np.ndarray:
 def spectrum(
     metrics: Metric | Mapping[Any, Metric], count: int | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The `count` largest eigenvalues of a metric, or of several by name.
+    """Draw the eigenvalues of one or several metrics, from the largest down.
 
-    ```python
-    dfl.plot.spectrum(dfl.fisher(model, params, x))
-    ```
+    The scale is logarithmic, but turns linear near 0. Eigenvalues in the shaded band are 0 up to
+    rounding.
 
-    By default that is all of them up to 300 dimensions, and above that 20. The scale is logarithmic
-    but for a linear stretch around 0. Eigenvalues in its shaded part cannot be told from 0.
+    Args:
+        metrics: A `Metric` at one point, such as the result of `fisher`, or a dict of them by name.
+        count: The number of eigenvalues. By default it is all up to 300 dimensions, and above
+            that 20.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+
+    Raises:
+        DomainError: If an eigenvalue is not finite.
+
+    Examples:
+        >>> ax = dfl.plot.spectrum(dfl.DenseMetric(jnp.array([[2.0, 1], [1, 2]])))
+        >>> print(ax.lines[0].get_ydata().round(6))
+        [3. 1.]
     """
     named = {"metric": metrics} if isinstance(metrics, Metric) else read_named(metrics, "`metrics`")
     spectra = {name: _eigenvalues(metric, count, name) for name, metric in named.items()}
@@ -123,13 +160,14 @@ def spectrum(
         note = "" if len(values) == size else f" (largest {len(values)} of {size:,})"
         _draw_series(ax, 1 + np.arange(len(values)), values, f"{name}{note}")
     canvas.name_axes(ax, ("rank", "eigenvalue"))
-    _finish(ax, rounding)
+    _set_log_scale(ax, rounding)
     if any((np.abs(values) < rounding).any() for values in spectra.values()):
         ax.axhspan(-rounding, rounding, color="0.88", zorder=0)
     return ax
 
 
 def _eigenvalues(metric: Metric, count: int | None, name: Hashable) -> np.ndarray:
+    """Return the `count` largest eigenvalues of a metric. `name` is for error messages."""
     if not isinstance(metric, Metric) or isinstance(metric, BatchedMetric):
         raise TypeError(f"{name!r} must be the Metric at one point, got {type(metric).__name__}.")
     size = metric.vector.size
@@ -142,12 +180,17 @@ def _eigenvalues(metric: Metric, count: int | None, name: Hashable) -> np.ndarra
 
 
 def _draw_series(ax: Axes, places: np.ndarray, values: np.ndarray, label: str) -> None:
-    look = canvas.next_style(ax, marked=True)
-    canvas.draw(ax, np.c_[places, values], label, markevery=1 + len(values) // 50, **look)
+    """Draw one curve in the next style, with at most 50 markers."""
+    style = canvas.next_style(ax, marked=True)
+    canvas.draw(ax, np.c_[places, values], label, markevery=1 + len(values) // 50, **style)
 
 
-def _finish(ax: Axes, rounding: float) -> Axes:
-    """A logarithmic scale would hide zeros and negative values, so it turns linear near 0."""
+def _set_log_scale(ax: Axes, rounding: float) -> Axes:
+    """Set a logarithmic scale, and add the grid and the legend.
+
+    Such a scale would hide zeros and negative values. So if any value is below `rounding`, the
+    scale turns linear near 0.
+    """
     values = np.concatenate([np.ravel(line.get_ydata()) for line in ax.lines]).astype(float)
     values = values[np.isfinite(values)]
     if values.min() > rounding:

@@ -1,4 +1,4 @@
-"""The Pythagorean theorem of a dually flat space."""
+"""The picture of the generalised Pythagorean theorem in a dually flat space."""
 
 from collections.abc import Iterable
 
@@ -21,15 +21,30 @@ def pythagoras(
     names: Names = None,
     axes: Iterable[Axes] | None = None,
 ) -> canvas.Panels:
-    """The m-geodesic from p to q and the e-geodesic from q to r, in θ and in η.
-
-    ```python
-    p, r = dfl.Normal(2, 1), dfl.Normal(0, 1)
-    dfl.plot.pythagoras(p, dfl.m_projection(p, r, [0, 1]), r)
-    ```
+    """Draw the triangle of the m-geodesic from p to q and the e-geodesic from q to r, in θ and η.
 
     The legend compares KL(p ‖ r) with KL(p ‖ q) + KL(q ‖ r). They are equal if the two sides meet
-    at a right angle in the Fisher metric, and only then is that angle marked.
+    at a right angle in the Fisher metric, as they do if q is a projection. Only then is that angle
+    marked.
+
+    Args:
+        p: One member of an exponential family with two parameters.
+        q: The corner at which the angle lies.
+        r: The third corner.
+        names: The labels of the three corners.
+        axes: The two axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes of the natural parameters θ and of the expectation parameters η.
+
+    Raises:
+        ValueError: If a corner is a batch, or the family does not have two parameters.
+
+    Examples:
+        >>> p, r = dfl.Normal(2, 1), dfl.Normal(0, 1)
+        >>> in_theta, in_eta = dfl.plot.pythagoras(p, dfl.m_projection(p, r, [0, 1]), r)
+        >>> in_theta.get_legend().get_texts()[-1].get_text()
+        'KL(p ‖ r) = 2 = their sum'
     """
     for corner in (q, r):
         check_same_family(p, corner)
@@ -48,12 +63,12 @@ def pythagoras(
         f"e-geodesic: KL({b} ‖ {c}) = {second:.3g}",
         f"KL({a} ‖ {c}) = {whole:.3g} {sign} their sum",
     ]
-    looks = [canvas.style(1), canvas.style(0), canvas.style(3) | {"color": "0.4"}]
+    styles = [canvas.style(1), canvas.style(0), canvas.style(3) | {"color": "0.4"}]
 
     panels = dual_panels(axes)
-    for ax, view, arms in zip(panels, views, _arms(views), strict=True):
-        for points, label, look in zip(view, labels, looks, strict=True):
-            canvas.draw(ax, points, label, **look)
+    for ax, view, arms in zip(panels, views, _right_angle_arms(views), strict=True):
+        for points, label, style in zip(view, labels, styles, strict=True):
+            canvas.draw(ax, points, label, **style)
         corners = np.array([view[0][-1], view[0][0], view[1][-1]])
         if is_right:
             ax.plot(*(corners[1] + [arms[0], arms.sum(0), arms[1]]).T, color="black", linewidth=1)
@@ -66,10 +81,11 @@ def pythagoras(
     return panels
 
 
-def _arms(views: list[list[np.ndarray]]) -> np.ndarray:
-    """Return short tangents to the two sides at q, in each chart.
+def _right_angle_arms(views: list[list[np.ndarray]]) -> np.ndarray:
+    """Return the arms of the right-angle mark: short tangents to both sides at q, in each chart.
 
-    They have the same Fisher length, with dθ·dη = ds².
+    `views` holds the points of the sides in θ and in η. Both arms have the same Fisher length, by
+    ds² = dθ·dη. The result has the axes (chart, side, coordinate).
     """
     legs = np.array([view[:2] for view in views])
     tangents = legs[:, :, 1] - legs[:, :, 0]
