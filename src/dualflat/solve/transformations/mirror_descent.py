@@ -79,6 +79,7 @@ def mirror_descent(
     def init(params: PyTree) -> MirrorState:
         check_params(params, "mirror_descent")
         params = RealForms(params, potential).embed(params, "params")
+        structure: Any
         leaves, structure = jax.tree.flatten(jax.tree.map(owned, params))
         potentials = assign_potentials(potential, params, "params")
         dual = [p._gradient(as_points(p, x)) for p, x in zip(potentials, leaves, strict=True)]
@@ -97,7 +98,7 @@ def mirror_descent(
         parts = map(jax.tree.leaves, (params, grads, state.dual))
         leaves = [_Leaf(*each) for each in zip(potentials, are_complex, *parts, strict=True)]
         updates, dual, fraction = _mirror_step(leaves, at_step(learning_rate, state.steps))
-        structure = jax.tree.structure(params)
+        structure: Any = jax.tree.structure(params)
         return forms.restore(structure.unflatten(updates)), MirrorState(
             steps=state.steps + 1,
             dual=structure.unflatten(dual),

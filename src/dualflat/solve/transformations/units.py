@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dualflat.geometry.local import LocalGeometry, Tensors
+from dualflat.geometry.local import LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.metrics import MatrixFreeMetric, Metric
 from dualflat.numerics.krylov import respond
@@ -81,9 +81,3 @@ class _RescaledLocal(LocalGeometry):
 
     def connection(self, v: Array, alpha: Array | None) -> Array:
         return self.factors * self.local.connection(self.units * v, alpha)
-
-    def tensors(self, frame: Array) -> Tensors:
-        return self.local.tensors(self.units[:, None] * frame)
-
-    def bending(self, frame: Array) -> tuple[Tensors, Array]:
-        return self.local.bending(self.units[:, None] * frame)
