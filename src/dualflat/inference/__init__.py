@@ -1,1 +1,1 @@
-"""Inference: algorithms that update in one coordinate system and map back to the other."""
+"""Statistical inference in dual coordinates: posteriors, mixtures and policy gradients."""

@@ -1,1 +1,1 @@
-"""Natural gradients and trust regions for a policy."""
+"""Natural policy gradient and trust region policy optimization (TRPO)."""

@@ -1,4 +1,7 @@
-"""A batch of steps, as the surrogate objective and the geometry of a policy's parameters."""
+"""The surrogate objective of TRPO and the Fisher metric of a policy, on one batch of data.
+
+The surrogate is the mean of advantage × new(action) / old(action) (Schulman et al., 2015).
+"""
 
 from dataclasses import replace
 
@@ -28,10 +31,12 @@ from dualflat.staging.tracing import Staged
 
 
 class Surrogate(Source):
-    """The surrogate and the geometry of the mean KL, as functions of flat parameters."""
+    """The surrogate objective and the mean KL divergence, as functions of the flat parameters."""
 
     policy: Staged
+    """Maps the flat parameters and one observation to the distribution of the action."""
     start: Array
+    """The flat parameters of the old policy, which chose the actions."""
     observations: PyTree
     actions: Array
     advantages: Array
@@ -39,54 +44,66 @@ class Surrogate(Source):
     """The rows' weights, which sum to 1."""
 
     def filled(self) -> "Surrogate":
+        """Return a copy whose rows of weight 0, which may hold NaN, are replaced by a used row."""
         x, y, z = stand_in((self.observations, self.actions, self.advantages), self.weights)
         return replace(self, observations=x, actions=y, advantages=z)
 
     def predict(self, point: Array) -> Distribution:
+        """Return the batch of the actions' distributions, with one member for each row."""
         return jax.vmap(lambda x, _: self.policy(point, x))(self.observations, self.weights)
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
+        """Return the local geometry, whose metric is the weighted mean of the Fisher metrics."""
+
         def chart(t: Array) -> Distribution:
             return jax.tree.map(lambda a: _scale_tangent(a, self.weights**0.5), self.predict(t))
 
         return FamilySource(chart).at(point, replica)
 
     def divergence(self, a: Array, b: Array) -> Array:
+        """Return the weighted mean of KL(policy at a ‖ policy at b)."""
         return matmul(self.weights, _row_sums(kl(self.predict(a), self.predict(b))))
 
     def contains(self, point: Array) -> Array:
+        """Whether the policy gives a valid distribution for every observation."""
         return FamilySource(self.predict).contains(point)
 
     def log_probs(self, point: Array) -> Array:
+        """Return the log-probability of each row's action."""
         return _row_sums(self.predict(point).log_prob(self.actions))
 
     def gain(self, point: Array) -> Array:
+        """Return the increase of the surrogate objective from `start` to `point`."""
         changes = jnp.expm1(self.log_probs(point) - self.log_probs(self.start))
         return matmul(self.weights * self.advantages, changes)
 
     def gradient(self) -> Array:
         """Return the surrogate's gradient at the start, or NaN if the data are bad."""
-        logs, pull = jax.vjp(self.log_probs, self.start)
+        logs, pullback = jax.vjp(self.log_probs, self.start)
         terms = self.weights * self.advantages
-        gradient = pull(terms)[0]
-        typical = respond(lambda v: pull(terms * v)[0], terms)
+        gradient = pullback(terms)[0]
+        response = respond(lambda v: pullback(terms * v)[0], terms)
         # If the terms cancel, what is left is rounding, which a step would blow up to the limit.
-        rounding = jnp.maximum(epsilon(terms) * typical.size, typical.rounding)
-        is_noise = typical.is_lost | (typical.is_lost | (jnp.abs(gradient) <= 32 * rounding)).all()
-        is_sound = jnp.isfinite(logs + terms).all() & jnp.isfinite(typical.size).all()
+        rounding = jnp.maximum(epsilon(terms) * response.size, response.rounding)
+        has_cancelled = (response.is_lost | (jnp.abs(gradient) <= 32 * rounding)).all()
+        is_noise = response.is_lost | has_cancelled  # The first marks parameters without effect.
+        is_valid = jnp.isfinite(logs + terms).all() & jnp.isfinite(response.size).all()
         for leaf in jax.tree.leaves(self.observations):
-            is_sound &= ~jnp.isnan(leaf).any()
-        return poison(jnp.where(is_noise, 0, gradient), is_sound)
+            is_valid &= ~jnp.isnan(leaf).any()
+        return poison(jnp.where(is_noise, 0, gradient), is_valid)
 
     def is_nearly_linear(self, change: Array) -> Array:
         """Whether the distributions' velocity changes by less than half along a step."""
         p, before = jax.jvp(self.predict, (self.start,), (change,))
         _, after = jax.jvp(self.predict, (self.start + change,), (change,))
-        bend = jax.tree.map(jnp.subtract, after, before)
-        speed, drift = (matmul(self.weights, _row_sums(p.inner(v, v))) for v in (before, bend))
-        return 4 * drift <= speed
+
+        def squared_norm(velocity: Distribution) -> Array:
+            return matmul(self.weights, _row_sums(p.inner(velocity, velocity)))
+
+        return 4 * squared_norm(jax.tree.map(jnp.subtract, after, before)) <= squared_norm(before)
 
     def raise_for_faults(self) -> None:
+        """Raise a `DomainError` that names the cause, if bad data have made the gradient NaN."""
         filled, used = self.filled(), np.asarray(self.weights) > 0
         logs = np.asarray(filled.log_probs(self.start))
         for row in np.flatnonzero(used & ~np.isfinite(logs))[:1]:
@@ -107,13 +124,13 @@ class Surrogate(Source):
 
 
 def _row_sums(values: Array) -> Array:
-    """The entries of an action are independent, so log-probabilities and divergences add."""
+    """Sum over the entries of each action. They are independent, so log-probabilities add."""
     return values.sum(range(1, values.ndim))
 
 
 @jax.custom_jvp
 def _scale_tangent(rows: Array, factors: Array) -> Array:
-    """The same rows, with derivatives times `factors`. Their squares then weigh the metric."""
+    """Return the rows unchanged, but scale their derivatives. A metric gets weights `factors`²."""
     return rows
 
 
@@ -128,6 +145,7 @@ def read_surrogate(
     advantages: Numbers,
     weights: Numbers | None,
 ) -> tuple[Parameters, Surrogate]:
+    """Check the arguments of `trpo_step`, and return the flattened parameters and the batch."""
     trained, fixed = split_parameters(params)
     check_trainable(jax.tree.leaves(trained))
     dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(trained)))
@@ -168,9 +186,9 @@ def read_surrogate(
 
 
 def _rounded(value: Array, like: Array) -> Array:
-    """Round a value as a narrower leaf will store it.
+    """Round a value to the dtype of `like`, and keep its derivative.
 
-    The limit is then checked on what is returned.
+    A leaf of low precision is rounded when it is returned, so the KL limit must hold after that.
     """
     if value.dtype == like.dtype:
         return value
