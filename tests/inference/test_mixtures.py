@@ -18,8 +18,8 @@ from dualflat.data import dataset
 from dualflat.data.rows import Table
 from dualflat.inference.mixtures import sample
 from dualflat.inference.mixtures.components import Components
-from dualflat.inference.mixtures.em import projections
-from dualflat.inference.mixtures.moves import moved, price
+from dualflat.inference.mixtures.em import prepare_em
+from dualflat.inference.mixtures.moves import apply_moves, evaluate_moves
 
 KEY = jax.random.key(3)
 IRIS = load_iris().data
@@ -277,9 +277,9 @@ def test_clusters_on_very_different_scales(levels, dtype, rng):
 
 
 def test_a_floor_that_is_given_is_not_lowered_for_one_cluster(rng):
-    x = (rng.normal(1, 0.1, (3, 200)) * np.c_[[1, 1e3, 1e6]]).ravel()
+    x = (rng.normal(1, 0.3, (3, 200)) * np.c_[[1, 1e3, 1e6]]).ravel()
     result = fit(dfl.Normal, x, 3, floor=1e-4)
-    assert_allclose(result.floor, 1e-4 * x.var(), rtol=0.5)
+    assert_allclose(result.floor, 1e-4 * x.var())
     assert result.collapsed.any()
 
 
@@ -312,15 +312,15 @@ def test_a_rare_far_cluster_that_the_sample_misses(is_streamed, rng, monkeypatch
     assert_allclose(found, [3, rare.mean(), rare.var()])
 
 
-def test_the_price_of_a_move_is_a_close_lower_bound_on_its_gain(rng):
+def test_the_lower_bound_on_the_gain_of_a_move_is_close(rng):
     clusters = rng.normal(np.c_[[0, 40, 100]], 1, (3, 200))
     start = dfl.Mixture([2 / 3, 1 / 6, 1 / 6], dfl.Normal([20, 99.5, 100.5], [20, 1, 1]))
     x, one = clusters.ravel(), np.ones(())
     table = Table(None, jnp.asarray(x), None, one.dtype).counted()
-    em = projections(table, Components(dfl.Normal, False, None, {}), 3, None, None, False, one)
-    moves = price(em, jax.device_get(start), one)
-    bounds = moves.merits(moves.merges.costs)
-    new = moved(em.bare, start, moves, bounds, np.inf * one)
+    em = prepare_em(table, Components(dfl.Normal, False, None, {}), 3, None, None, False, one)
+    moves = evaluate_moves(em, jax.device_get(start), one)
+    bounds = moves.lower_bounds
+    new = apply_moves(em.without_rows, start, moves, bounds, np.inf * one)
     gain = new.log_prob(x).sum() - start.log_prob(x).sum()
     assert 0.9 * gain < bounds.max() <= gain
     assert_allclose(np.sort(new.components.mean), clusters.mean(1), atol=0.1)

@@ -1,1 +1,1 @@
-"""Mixtures of an exponential family, by EM."""
+"""Finite mixtures of an exponential family, fitted by expectation-maximisation (EM)."""

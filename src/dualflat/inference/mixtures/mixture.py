@@ -1,4 +1,7 @@
-"""Maximum likelihood for a mixture of one exponential family."""
+"""`fit_mixture` and its result: maximum likelihood for a mixture of one exponential family.
+
+A search on a sample of the rows finds a good start, and accelerated EM on all rows finishes.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,7 +28,7 @@ from dualflat.distributions import (
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.fitting.distribution import check_support, read_fixed, support_of
 from dualflat.inference.mixtures.components import Components
-from dualflat.inference.mixtures.em import Projections, admit, floor_below, projections
+from dualflat.inference.mixtures.em import EM, floor_below, prepare_em, standardise
 from dualflat.inference.mixtures.method import ExpectationMaximisation
 from dualflat.inference.mixtures.sample import draw_sample
 from dualflat.inference.mixtures.search import search
@@ -42,7 +45,8 @@ from dualflat.solve.driver import Run, solve, start_for
 from dualflat.solve.results import Outcome, deliver, shared_fields
 from dualflat.solve.status import Cause
 
-_EMPTY = 1e-3  # Rows.
+_EMPTY_ROWS = 1e-3
+"""A component is reported as empty if it accounts for fewer rows than this."""
 _COLLAPSED = (
     "has collapsed: its spread in some direction is held at the `floor`. The likelihood and the "
     "BIC then depend on that floor"
@@ -50,14 +54,27 @@ _COLLAPSED = (
 _ALL_COLLAPSED = (
     f"Every component {_COLLAPSED}. If a column is constant or follows from the others, drop it."
 )
-_SPREADS = {Normal: "scale", LogNormal: "scale", MultivariateNormal: "covariance"}
+_SPREAD_NAMES = {Normal: "scale", LogNormal: "scale", MultivariateNormal: "covariance"}
+"""The name of the parameter that the user can hold fixed, by family."""
 
 
 class MixtureFit(Outcome):
-    """What `fit_mixture` found. A step is one pass over the data."""
+    """The result of `fit_mixture`. Its `params` is the fitted `Mixture`.
+
+    `steps`, `loss` and `history` describe the last run of EM, in which a step is one pass over the
+    data. `history` never rises. It ends with `loss`, which is `-log_likelihood` up to rounding, or
+    the loss of k-means for a hard fit.
+
+    Examples:
+        >>> x = [1.0, 2, 3, 21, 22, 23]
+        >>> start = dfl.Mixture([0.5, 0.5], dfl.Normal([0, 20], 1))
+        >>> result = dfl.fit_mixture(dfl.Normal, x, start=start)
+        >>> print(result.responsibilities([2.5, 12.0]).round(3).tolist(), result.collapsed)
+        [[1.0, 0.0], [0.5, 0.5]] [False False]
+    """
 
     log_likelihood: Array
-    """The total, with all constants."""
+    """The log-likelihood of all the data, with all its constants."""
     aic: Array
     """Akaike's information criterion. Lower is better."""
     bic: Array
@@ -67,26 +84,37 @@ class MixtureFit(Outcome):
     empty: Array
     """For each component, whether it accounts for less than a thousandth of a row."""
     floor: Array | None
-    """The least spread of a component. For a Gaussian, that is a variance for each column."""
+    """The lower bound on a component's spread. For a Gaussian, it is a variance for each column."""
     is_hard: bool = eqx.field(static=True)
     """Whether it was fitted with `hard=True`."""
     columns: tuple[str, ...] | None = eqx.field(static=True)
     """The names of the data's columns, if it had any."""
 
     def responsibilities(self, data: Numbers) -> Array:
-        """For each row, the chance that each component made it. They are 0 or 1 if `hard`."""
+        """Return the posterior probability that each row belongs to each component.
+
+        Args:
+            data: Rows like those that were fitted. They may be new.
+
+        Returns:
+            An array of shape (rows, components). For a hard fit its entries are 0 or 1.
+
+        Raises:
+            ValueError: If `data` is a frame whose columns differ from those that were fitted.
+        """
         p = self.params
         check_columns(self.columns, columns_of(data))
         data = with_exact_integers(as_array(data, "`data`", p.dtype), p.dtype, "`data`")
         data = data[:, 0] if data.shape[1:] == (1,) and not p.event_shape else data
         if not self.is_hard:
             return p.responsibilities(data)
+        # A hard fit assigns rows without the weights. `0 * shares` passes a NaN on.
         even = Mixture(jnp.full_like(p.weights, 1 / len(p.weights)), p.components)
         shares = even.responsibilities(data)
         return jax.nn.one_hot(shares.argmax(-1), len(p.weights), dtype=p.dtype) + 0 * shares
 
     def summary(self) -> Text:
-        """The log-likelihood, and the fitted mixture."""
+        """Describe the log-likelihood and the fitted mixture, with any warnings."""
         lines = [
             self._headline(),
             f"log-likelihood {float(self.log_likelihood):.6f}   BIC {float(self.bic):.4f}",
@@ -114,37 +142,51 @@ def fit_mixture(
     throw: bool = True,
     **fixed: Numbers,
 ) -> MixtureFit:
-    """The likeliest `Mixture` of members of an exponential family, as `result.params`.
+    """Fit a finite mixture of an exponential family by maximum likelihood.
 
-    ```python
-    counts = [0, 1, 0, 2, 1, 9, 12, 8, 11]
-    result = dfl.fit_mixture(dfl.Poisson, counts, components=2, key=jax.random.key(0))
-    result.params.components.rate, result.bic, result.responsibilities(counts)
-    ```
+    It runs expectation-maximisation (EM) from k-means++ starts, and leaves poor local maxima by
+    splitting and merging components. The result is a local maximum. The search gives no credit for
+    a component that collapses onto a few points, and charges it as BIC would. A far outlier can
+    still get a component of its own.
 
     Args:
-        family: A class. With a univariate one, the columns of `data` are independent within each
-            component.
+        family: The class of the components. With a univariate one, the columns of `data` are
+            independent within each component.
         data: One observation per row. It may be memory-mapped or sharded.
-        components: How many there are. With `key`, this takes the place of `start`.
-        start: A mixture to go on from, by EM alone.
+        components: The number of components.
+        key: A JAX random key for the search.
+        start: A mixture to go on from by EM alone, in place of `components` and `key`.
         weights: How many times each row counts.
         batches: In place of `data`, a source of rows or of `(rows, weights)` that can be read many
             times.
         restarts: How many random starts to run EM from. By default there are three to ten, and
             only the first and the most promising other one are run to their end.
-        hard: Give each row wholly to its nearest component, which is Bregman k-means.
-        floor: The least spread of a component, as a share of the data's, or of 100 times the
-            clusters' if that is less. The default is 2e-10, or 5e-5 in float32, and is lowered
-            further for a narrow cluster of distinct points.
-        fixed: `total_count` and `categories`, as in `fit_distribution`. A `scale` or a `covariance`
-            is held for all components.
+        hard: Whether to give each row wholly to its nearest component, which is Bregman k-means.
+        floor: The least spread of a component, as a fraction of the data's, or of 100 times the
+            clusters' if that is less. The default is 2e-10, or 5e-5 in float32. Only the default is
+            lowered further for a narrow cluster of distinct points.
+        max_steps: The most passes of the last run of EM over the data.
+        dtype: The precision of the computation, as in `fit`.
+        progress: Whether a slow fit shows a progress bar.
+        throw: Whether a failure raises. If not, and under `jit` or `vmap`, read `status`.
+        **fixed: `total_count` and `categories`, as in `fit_distribution`. A `scale` or a
+            `covariance` is held for all components.
 
-    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
+    Returns:
+        The fitted `Mixture` as `params`, with its log-likelihood, AIC and BIC.
 
     Raises:
         DomainError: For impossible data, or more components than distinct points.
         ConvergenceError: If no maximum was reached.
+        SizeError: If the components' moments would not fit in memory.
+
+    Examples:
+        The two groups are far apart, so each rate is its group's mean.
+
+        >>> counts = [1, 2, 3, 2, 48, 52, 50]
+        >>> result = dfl.fit_mixture(dfl.Poisson, counts, components=2, key=jax.random.key(0))
+        >>> print(np.sort(result.params.components.rate).round(3))
+        [ 2. 50.]
     """
     if not (isinstance(family, type) and issubclass(family, ExponentialFamily)):
         raise TypeError(f"`family` must be an exponential family's class, got {family!r}.")
@@ -156,7 +198,7 @@ def fit_mixture(
     check_positive(floor, "floor")
     dataset = Dataset(None, data, weights, batches, ("", "data"), dtype)
     kind, held, example = _read_family(family, fixed, dataset, dtype)
-    count = check_count(components, "components") if start is None else _count_in(start)
+    count = check_count(components, "components") if start is None else _count_components(start)
     size = example.size ** (1 + (family is MultivariateNormal)) * (kind.categories or 1)
     check_size(8 * count, size, "EM's moments", "Use fewer components, or a univariate family.")
     parameters = 1 + kind.dimension(example, is_held=held is not None)
@@ -166,41 +208,42 @@ def fit_mixture(
         check_support(y if y.dtype.kind == "f" else y.astype(dtype), kind.support, family, piece)
 
     table = dataset.load((None, example), dtype, check=check, progress=progress)
+    # It is a NumPy scalar if the loops can run in Python, and a JAX one if they are traced.
     one = start_for((table, key, start, kind, held), np.ones((), dtype), throw)
-    em = projections(table, kind, parameters, held, floor, hard, one)
+    em = prepare_em(table, kind, parameters, held, floor, hard, one)
     if is_concrete(em) and not np.isfinite(em.mean).all():
         dataset.check(check)
         raise DomainError("The data are not valid in another process, or their spread overflows.")
     if start is None:
         assert key is not None
         with np.errstate(all="ignore"):
-            method = _after_search(em, count, restarts, key)
+            method = _method_from_search(em, count, restarts, key)
     else:
         method = ExpectationMaximisation(*_read_start(start, components, em, one))
     run, _ = solve(method, one, max_steps=max_steps, progress=progress)
     return deliver(_conclude(run, em, hard, dataset.first), throw)
 
 
-def _after_search(
-    em: Projections, count: int, restarts: int | None, key: Array
+def _method_from_search(
+    em: EM, count: int, restarts: int | None, key: Array
 ) -> ExpectationMaximisation:
-    """The run on all rows, from the best mixture for a sample of them."""
-    table, sample = em.table, draw_sample(em.table, count, count * em.size, key)
+    """Search on a sample of the rows, and return EM on all rows from the best mixture found."""
+    table, sample = em.table, draw_sample(em.table, count, count * em.component_size, key)
     em, best = search(em._replace(table=sample), count, restarts, key)
     em, start = em._replace(table=table), best.mixture
     if count == 1 or (is_concrete(table.total) and len(sample) >= max(table.count, table.total)):
         return ExpectationMaximisation(em, start)
     if em.reference is not None:  # A cluster that has too few rows in the sample may have more.
-        start = widened(em.bare, start, best.collapsed)
+        start = widened(em.without_rows, start, best.collapsed)
     return ExpectationMaximisation(em, start, makes_moves=True)
 
 
 def _read_family(
     family: Any, fixed: dict[str, Any], dataset: Dataset, dtype: jnp.dtype
 ) -> tuple[Components, Any, jax.ShapeDtypeStruct]:
-    """The components, a spread that is held, and the shape of a row."""
+    """Return the components' family, the held spread or `None`, and the shape of a row."""
     fixed, first, held = dict(fixed), dataset.first.y, None
-    if (name := _SPREADS.get(family)) in fixed:
+    if (name := _SPREAD_NAMES.get(family)) in fixed:
         (held,) = as_floats({f"`{name}`": fixed.pop(name)}, like=np.ones((), dtype))
         held = family.domains[name].guard(held, f"`{name}`").astype(dtype)
         held = held if family is MultivariateNormal else held**2
@@ -227,15 +270,15 @@ def _read_family(
     return kind, held, jax.ShapeDtypeStruct(shape, dtype)
 
 
-def _count_in(start: object) -> int:
+def _count_components(start: object) -> int:
+    """Return the number of components of `start`, which must be one `Mixture`."""
     if not isinstance(start, Mixture) or start.batch_shape:
         raise TypeError(f"`start` must be one Mixture, got {start}.")
     return len(start.weights)
 
 
-def _read_start(
-    start: Mixture, components: int | None, em: Projections, one: Array
-) -> tuple[Projections, Mixture]:
+def _read_start(start: Mixture, components: int | None, em: EM, one: Array) -> tuple[EM, Mixture]:
+    """Check a user's start, and return it with EM whose floor suits the start's spreads."""
     like = jax.eval_shape(Components.members, em.components, em.mean, em.reference)
     given = start.components
     kinds = [(type(getattr(p, "entries", p)).__name__, p.event_shape) for p in (given, like)]
@@ -247,13 +290,14 @@ def _read_start(
     start = jax.device_get(start) if namespace(one) is np else start
     em = em.scaled_to(start)
     if em.floor is not None:
-        em = em._replace(floor=floor_below(em.bare, start, one * em.table.total))
-    return em, jax.tree.map(namespace(one).asarray, admit(em.bare, start))
+        em = em._replace(floor=floor_below(em.without_rows, start, one * em.table.total))
+    return em, jax.tree.map(namespace(one).asarray, standardise(em.without_rows, start))
 
 
-def _conclude(run: Run, em: Projections, hard: bool, data: Data) -> MixtureFit:
+def _conclude(run: Run, em: EM, hard: bool, data: Data) -> MixtureFit:
+    """Build the result from the finished run."""
     iterate, xp, table = run.state.iterate, namespace(run.cause), em.table
-    parameters = len(iterate.collapsed) * em.size - 1
+    parameters = len(iterate.collapsed) * em.component_size - 1
     result = MixtureFit(
         params=device_put(iterate.mixture),
         **shared_fields(run),
@@ -261,15 +305,16 @@ def _conclude(run: Run, em: Projections, hard: bool, data: Data) -> MixtureFit:
         aic=to_jax(2 * parameters - 2 * iterate.log_likelihood),
         bic=to_jax(parameters * xp.log(table.total) - 2 * iterate.log_likelihood, em.dtype),
         collapsed=iterate.collapsed,
-        empty=iterate.successor.weights * table.count < _EMPTY,
+        empty=iterate.successor.weights * table.count < _EMPTY_ROWS,
         floor=run.state.floor,
         is_hard=hard,
         columns=data.responses,
     )
-    return replace(result, message=_explain(result)) if is_concrete(run) else result
+    return replace(result, message=_message(result)) if is_concrete(run) else result
 
 
-def _explain(result: MixtureFit) -> str:
+def _message(result: MixtureFit) -> str:
+    """Describe a failure, and any collapsed or empty components."""
     notes = []
     if result.cause == Cause.BAD_START:
         notes.append("The likelihood is not finite at the start: it rules out some row.")
