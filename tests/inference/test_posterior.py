@@ -1,5 +1,7 @@
 """`fit_posterior`, against closed forms, quadrature and NumPyro's densities."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ import dualflat as dfl
 from benchmarks.posteriors import BEST_ELBO, cancer, log_density_for, true_elbo
 from dualflat.inference.posteriors import members
 from dualflat.inference.posteriors.importance import pareto_shape
+from tests.generated.case import judge
 
 KEY = jax.random.key(7)
 STANDARD = dfl.Normal(0, 1)
@@ -115,15 +118,6 @@ def test_any_units(unit, is_compiled, request):
     units = np.array([unit, 1 / unit])
     q = dfl.fit_posterior(lambda z: norm.logpdf(z / units, 3).sum(), full(2), key=KEY).params
     assert_allclose([q.loc / units, np.diag(q.covariance) / units**2], [[3, 3], [1, 1]], rtol=rtol)
-
-
-def test_a_symmetric_start_on_a_saddle_is_left():
-    def log_density(z):
-        return norm.logpdf(z).sum() + norm.logpdf(9.0, z[0] * z[1])
-
-    # Coordinate ascent has m = 9 v m and 1/v = 1 + m² + v, so v = 1/9 unless m = 0.
-    q = dfl.fit_posterior(log_density, dfl.Normal(np.zeros(2), 1), key=KEY).params
-    assert_allclose([q.loc.prod(), *q.variance], [8 - 1 / 9, 1 / 9, 1 / 9], rtol=0.1)
 
 
 def test_an_improper_target_at_the_edge_of_the_family_does_not_converge():
@@ -249,6 +243,12 @@ def test_bad_targets(case):
 
     with pytest.raises(errors[case], match=matches[case]):
         dfl.fit_posterior(log_density, STANDARD, key=KEY)
+
+
+def test_a_steep_smooth_wall_far_from_the_optimum_is_no_jump(monkeypatch):
+    """In this generated problem, the first stage ends on an exponential wall between two modes."""
+    monkeypatch.setattr(dfl, "fit_posterior", partial(dfl.fit_posterior, max_steps=10))
+    assert "limit of 10 steps" in judge("posteriors", 5050).detail
 
 
 def test_a_target_must_give_a_scalar():

@@ -1,6 +1,7 @@
 """`Posterior.resample` and `is_misleading`, against closed forms and quadrature."""
 
 import pickle
+import re
 from functools import cache
 
 import blackjax
@@ -16,6 +17,12 @@ from scipy import special, stats
 
 import dualflat as dfl
 from dualflat.inference.posteriors import charts, importance, mixing, stratified
+from dualflat.inference.posteriors.density import Density
+from dualflat.inference.posteriors.funnels import check_neck
+from dualflat.inference.posteriors.modes import find_modes
+from dualflat.inference.posteriors.target import Target
+from dualflat.inference.posteriors.weighting import PosteriorSample
+from dualflat.staging.indices import stage_checked
 
 KEY, OTHER = jax.random.key(11), jax.random.key(12)
 COUNT = 4000
@@ -26,9 +33,9 @@ def fit(log_density, size, **options):
     return dfl.fit_posterior(log_density, start, key=KEY, **options)
 
 
-def assert_follows(draws, law):
+def assert_follows(draws, distribution):
     """Independent draws would fail this once in a thousand times."""
-    assert stats.kstest(np.asarray(draws), law.cdf).statistic < 1.95 / COUNT**0.5
+    assert stats.kstest(np.asarray(draws), distribution.cdf).statistic < 1.95 / COUNT**0.5
 
 
 @cache
@@ -132,6 +139,46 @@ def test_a_deep_funnel_is_flagged():
         posterior.resample(OTHER, 10, max_draws=200_000)
     assert caught.value.result.r_hat > 1.01
     assert caught.value.result.evaluations <= 200_000
+
+
+@pytest.mark.parametrize("is_full", [True, False])
+def test_draws_that_lack_the_neck_of_a_funnel_are_refused(is_full, rng):
+    """Exact draws of 20 centred effects and their log-scale pass, but not without the neck."""
+    y = 1.68 * stats.norm.ppf((np.arange(20) + 0.5) / 20)
+
+    def log_density(z):
+        terms = norm.logpdf(z[1:], 0, jnp.exp(z[0])) + norm.logpdf(y, z[1:])
+        return norm.logpdf(z[0], -1, 1.5) + terms.sum()
+
+    grid, step = np.linspace(-10, 4, 1401, retstep=True)
+    logs = stats.norm.logpdf(y, 0, np.hypot(np.exp(grid)[:, None], 1)).sum(1)
+    masses = np.exp(logs + stats.norm.logpdf(grid, -1, 1.5)) * step
+    log_scales = grid[stratified.systematic(rng, masses, 20_000)]
+    shrinkage = special.expit(2 * log_scales)[:, None]
+    z = np.c_[log_scales, rng.normal(shrinkage * y, shrinkage**0.5)]
+
+    bulk = log_scales > -1
+    q = dfl.Normal(z[bulk].mean(0), z[bulk].std(0))
+    q = dfl.MultivariateNormal(q.mean, np.cov(z[bulk].T)) if is_full else q
+    target = Target(
+        stage_checked(lambda z: log_density(*z), [z[0]], name="", holds_data=True),
+        None,
+        None,
+        (True,),
+        None,
+    )
+    density = Density.of(target, [q], KEY)
+    with np.errstate(all="ignore"):
+        summit = find_modes(density, rng, 32)[1]
+
+        def fault(kept):
+            weights, evidence = np.full(kept.sum(), 1 / kept.sum()), np.log(masses.sum())
+            sample = PosteriorSample(density.whiten(z[kept]), {}, weights, 0, evidence, 0, "", 1)
+            return check_neck(sample, density, summit, rng).fault
+
+        assert not fault(log_scales > -np.inf)
+        shortfall = float(re.search(r"number 0 is about (\d+)% too low", fault(bulk))[1]) / 100
+    assert_allclose(shortfall, 1 - log_scales[bulk].std() / log_scales.std(), atol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +337,7 @@ def test_a_chart_knows_its_inverse_and_its_volume(chart, size, free, rng):
 def test_smoothing_gives_the_quantiles_of_a_pareto_tail():
     exact = stats.pareto(2).ppf((np.arange(100_000) + 0.5) / 100_000)
     for outlier, rtol in [(1, 0.01), (30, 0.2)]:
-        weights = importance.smoothed(np.log(np.r_[exact[:-1], outlier * exact[-1]]))
+        weights = importance.smoothed_weights(np.log(np.r_[exact[:-1], outlier * exact[-1]]))
         assert_allclose(weights * exact[0] / weights[0], exact, rtol=rtol)
 
 

@@ -1,1 +1,1 @@
-"""Variational inference by natural gradient."""
+"""Variational inference (`fit_posterior`), and checked draws from the posterior (`resample`)."""

@@ -1,4 +1,9 @@
-"""Markov chains for one mode of a posterior: their warm-up, their length and their diagnostics."""
+"""NUTS chains for one mode of a posterior: their warm-up, their length and their diagnostics.
+
+As in Stan, the warm-up refits the mass matrix after windows of growing length, and tunes the step
+size by dual averaging. The mass matrix, or preconditioner, is a Gaussian fitted to draws and
+scores.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +12,7 @@ import jax
 import numpy as np
 from blackjax.adaptation.step_size import DualAveragingAdaptationState
 
-from dualflat.inference.posteriors.density import Density, Others, Work, joined, rows_of
+from dualflat.inference.posteriors.density import Density, Others, Work, concatenate_rows, rows_of
 from dualflat.inference.posteriors.gaussians import Gaussian
 from dualflat.inference.posteriors.mixing import r_hat_and_size
 from dualflat.inference.posteriors.transitions import (
@@ -21,32 +26,41 @@ from dualflat.inference.posteriors.transitions import (
 from dualflat.numerics.errors import MAX_DENSE_ENTRIES
 
 CHAINS = 4
+"""The number of chains, which is the fewest that R-hat's authors recommend."""
 _WINDOWS = (25, 50, 75)
-"""The transitions of each chain before each refit of the preconditioner."""
+"""The transitions of each chain before each refit of the preconditioner. They are far fewer than
+Stan's, since the chains start from weighted draws and from q's covariance.
+"""
 _LAST_WINDOW = 50
 """The transitions of each chain that then settle the step size."""
 _LEAST_MOVES = 0.2
-"""A chain that moves in fewer of a window's transitions has started where it is stuck."""
+"""A chain counts as stuck if it moves in less than this fraction of a window's transitions."""
 _ACCEPTANCES = (0.8, 0.95, 0.99)
 """The acceptance rates to aim for. The next is tried if the chains diverge or stick."""
 _MAX_R_HAT, _LEAST_SIZE = 1.01, 400
 """The limits that Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021) recommend."""
-_HOPELESS = 5
-"""Chains stop early if they would need so many times the limit on evaluations."""
+_MAX_OVERRUN = 5
+"""Chains give up early if they would need this many times the limit on evaluations. A lower factor
+would refuse sooner, and more often on a noisy forecast.
+"""
 _MAX_DIVERGENT = 0.01
 """The divergences allowed for each effective draw. Chains that mix slowly seldom reach a funnel's
 neck, so a share of all transitions would understate the mass there."""
 
 
 class ChainDiagnostics(NamedTuple):
-    """The worst values over the unknowns, their distances from their means, and log p."""
+    """The convergence diagnostics of a set of chains, each for the worst quantity.
+
+    The quantities are the unknowns, their distances from their means, and log p.
+    """
 
     length: int
+    """The number of draws of all the chains together."""
     r_hat: float
     size: float
     """The least effective sample size for the mean of an unknown."""
     spread_size: float
-    """The least one for a distance from the mean, or for log p."""
+    """The least effective sample size for a distance from the mean, or for log p."""
     divergences: int
 
     @property
@@ -54,7 +68,7 @@ class ChainDiagnostics(NamedTuple):
         return self.divergences > _MAX_DIVERGENT * self.size
 
     def growth(self, size: float) -> float:
-        """Estimate how many times as long the chains must be, to agree and be worth `size`."""
+        """Estimate by what factor the chains must grow, to pass R-hat and be worth `size` draws."""
         return max(
             max(size, _LEAST_SIZE) / self.size,
             max(size / 2, _LEAST_SIZE) / self.spread_size,
@@ -62,7 +76,7 @@ class ChainDiagnostics(NamedTuple):
         )
 
     def fault(self, size: float) -> str:
-        """Say why the chains cannot stand for `size` independent draws, or return no text."""
+        """Return why the chains cannot stand for `size` independent draws, or an empty string."""
         if self.growth(size) <= 1 and not self.is_divergent:
             return ""
         return (
@@ -94,15 +108,15 @@ class Chains:
     def __init__(
         self,
         density: Density,
-        frame: Gaussian,
+        preconditioner: Gaussian,
         starts: tuple[np.ndarray, Others],
         rng: np.random.Generator,
         work: Work,
     ):
-        self.density, self.frame = jax.device_put(density), frame
+        self.density, self.preconditioner = jax.device_put(density), preconditioner
         self.rng, self.work = rng, work
         self.positions = [rows_of(starts, k) for k in range(CHAINS)]
-        self._host, self._acceptances = density, list(_ACCEPTANCES)
+        self._host_density, self._acceptances = density, list(_ACCEPTANCES)
         self._step_size = max(density.size, 1) ** -0.25
 
     @property
@@ -121,44 +135,48 @@ class Chains:
         """Warm up, and replace the draws by at least `length` new ones in all."""
         self.adapt()
         self._run(_LAST_WINDOW, is_adapting=True)
-        self._keep(self._run(length / CHAINS))
+        self._diagnose(self._run(length / CHAINS))
 
     def extend(self, length: float, size: float) -> None:
-        """Run until there are `length` reliable draws with that effective size, or no hope."""
+        """Run until there are `length` reliable draws with an effective size of `size`.
+
+        If the chains diverge or mix too slowly, they start again with smaller steps. When the
+        smallest steps fail too, `has_failed` is set.
+        """
         while not self.has_failed:
-            found = self.diagnostics
-            growth = max(found.growth(size), length / found.length)
-            is_failing = found.is_divergent or (growth > 1 and self._is_hopeless(growth))
+            diagnostics = self.diagnostics
+            growth = max(diagnostics.growth(size), length / diagnostics.length)
+            is_failing = diagnostics.is_divergent or (growth > 1 and self._is_unaffordable(growth))
             if is_failing and len(self._acceptances) > 1:
                 del self._acceptances[0]
                 self.start(length)
             elif is_failing:
                 self.has_failed = True
             elif growth > 1:
-                more = found.length * min(1.1 * growth - 1, 1)
-                self._keep(joined([self.draws, self._run(more / CHAINS)]))
+                more = diagnostics.length * min(1.1 * growth - 1, 1)
+                self._diagnose(concatenate_rows([self.draws, self._run(more / CHAINS)]))
             else:
                 return
 
-    def _is_hopeless(self, growth: float) -> bool:
+    def _is_unaffordable(self, growth: float) -> bool:
         """Whether longer chains would exceed the memory, or take many times the work allowed."""
-        is_too_slow = growth * self.draws.evaluations.sum() > _HOPELESS * self.work.limit
+        is_too_slow = growth * self.draws.evaluations.sum() > _MAX_OVERRUN * self.work.limit
         return is_too_slow or 4 * self.draws.u.size > MAX_DENSE_ENTRIES
 
     def _run(self, length: float, *, is_adapting: bool = False) -> Transitions:
         """Advance each chain. While adapting, all feed one dual averaging of the step size."""
         log_size, acceptance = np.log(self._step_size), np.float64(self._acceptances[0])
-        # BlackJAX's own start aims at ten times the step size, which suits only a blind guess.
+        # By default dual averaging aims at ten times the step size, which suits only a first guess.
         averaging = DualAveragingAdaptationState(
             log_size, log_size, np.int32(1), np.float64(0), log_size + np.log(2)
         )
-        frame, stratum = jax.device_put((self.frame, self.stratum))
+        preconditioner, stratum = jax.device_put((self.preconditioner, self.stratum))
         rounds, cost = [], most_evaluations(self.density)
         for _ in range(math.ceil(length / LENGTH)):
             runs = []
             for k, (u, others) in enumerate(self.positions):
                 self.work.reserve(cost)
-                tuning = Tuning(frame, averaging, acceptance, np.bool_(is_adapting))
+                tuning = Tuning(preconditioner, averaging, acceptance, np.bool_(is_adapting))
                 seed = self.rng.integers(2**32, dtype=np.uint32)
                 result = advance(self.density, stratum, tuning, u, others, seed)
                 run, averaging = jax.tree.map(np.asarray, result)
@@ -167,7 +185,7 @@ class Chains:
                 runs.append(run if is_adapting else run._replace(scores=None))
             rounds.append(jax.tree.map(lambda *each: np.stack(each, 1), *runs))
         self._step_size = math.exp(averaging.log_step_size_avg)
-        return joined(rounds)
+        return concatenate_rows(rounds)
 
     def _refit(self, run: Transitions) -> None:
         """Fit the preconditioner to the chains that moved, and restart the others from those."""
@@ -178,13 +196,14 @@ class Chains:
             place = self.rng.integers(len(run.u)), self.rng.choice(np.flatnonzero(has_moved))
             self.positions[k] = rows_of((run.u, run.others), place)
         u, scores = (np.concatenate(a[:, has_moved], dtype=float) for a in (run.u, run.scores))
-        if frame := Gaussian.fitted(u, scores, 0.1 * u.shape[1] / len(u)):
-            self.frame = frame
+        if preconditioner := Gaussian.fitted(u, scores, 0.1 * u.shape[1] / len(u)):
+            self.preconditioner = preconditioner
             self.work.refits += 1
 
-    def _keep(self, draws: Transitions) -> None:
+    def _diagnose(self, draws: Transitions) -> None:
+        """Store the draws, and compute their diagnostics."""
         shape = draws.log_p.shape
-        unknowns = self._host.unwhiten(draws.u.reshape(math.prod(shape), self.density.size))
+        unknowns = self._host_density.unwhiten(draws.u.reshape(math.prod(shape), self.density.size))
         parts = [
             a.reshape(*shape, a.size // math.prod(shape))
             for a in (unknowns, *draws.others.values())

@@ -1,4 +1,8 @@
-"""Unconstrained coordinates for q's continuous factors, in which q is about standard normal."""
+"""Unconstrained coordinates for q's continuous factors, in which q is about standard normal.
+
+A chart maps a factor's value x to unconstrained coordinates v, as Stan's transforms do. Whitening
+by q's moments then maps v to u.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,7 +24,7 @@ from dualflat.numerics.linalg import matmul
 
 
 class SupportChart(ABC):
-    """A map between a factor's draws and as many real numbers as they have degrees of freedom."""
+    """A bijection between a factor's support and a space of unconstrained real numbers."""
 
     @abstractmethod
     def forward(self, x: np.ndarray) -> np.ndarray:
@@ -33,7 +37,7 @@ class SupportChart(ABC):
 
 @dataclass(frozen=True)
 class IntervalChart(SupportChart):
-    """The logit, the logarithm of the distance to the one finite end, or the identity."""
+    """The chart of an interval: a logit, a logarithm or the identity, for 2, 1 or 0 finite ends."""
 
     lower: float = -math.inf
     upper: float = math.inf
@@ -56,7 +60,7 @@ class IntervalChart(SupportChart):
 
 @dataclass(frozen=True)
 class SimplexChart(SupportChart):
-    """The logits of stick breaking, which are independent under a Dirichlet."""
+    """The stick-breaking chart of a simplex, whose logits are independent under a Dirichlet."""
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         return np.log(x[..., :-1] / np.cumsum(x[..., ::-1], -1)[..., -2::-1])
@@ -70,13 +74,13 @@ class SimplexChart(SupportChart):
 
 @dataclass(frozen=True)
 class CholeskyChart(SupportChart):
-    """The Cholesky factor of a positive definite matrix, with the logarithm of its diagonal."""
+    """The log-Cholesky chart of a positive definite matrix: its factor, with a log diagonal."""
 
     size: int
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         root, each = np.zeros_like(x), np.arange(self.size)
-        for j in each:  # NumPy's own would refuse the whole batch for one singular member.
+        for j in each:  # NumPy's Cholesky would raise if one member were singular.
             column = x[..., j:, j] - np.sum(root[..., j:, :] * root[..., j : j + 1, :], -1)
             root[..., j:, j] = column / np.sqrt(column[..., :1])
         root[..., each, each] = np.log(root[..., each, each])
@@ -90,10 +94,10 @@ class CholeskyChart(SupportChart):
         return matmul(root, root.mT), math.log(2) + (self.size + 1 - each).astype(v.dtype) * logs
 
 
-class Standardised(eqx.Module):
-    """A factor's flat coordinates u, from which its chart's coordinates are v = loc + root u.
+class WhitenedChart(eqx.Module):
+    """A factor's chart, with the flat coordinates u for which v = loc + root u.
 
-    A Gaussian factor is whitened by its own moments, and any other by those of its draws.
+    A Gaussian factor is whitened by its parameters, and any other by the moments of its draws.
     """
 
     chart: SupportChart = eqx.field(static=True)
@@ -101,10 +105,11 @@ class Standardised(eqx.Module):
     root: Any
     """A matrix for each member of a `MultivariateNormal`, and otherwise a scale for each entry."""
     log_volume: Any
+    """The logarithm of |dv/du|."""
 
     def __init__(self, chart: SupportChart, p: Distribution, draw: Callable[[], np.ndarray]):
         if isinstance(p, Normal | MultivariateNormal):
-            loc, root = p.loc, p.scale if isinstance(p, Normal) else p._root
+            loc, root = p.loc, p.scale if isinstance(p, Normal) else p._cholesky
         else:
             v = np.ma.masked_invalid(chart.forward(draw().astype(float)))
             loc, root = v.mean(0), v.std(0)
@@ -115,6 +120,13 @@ class Standardised(eqx.Module):
     @property
     def _is_dense(self) -> bool:
         return self.root.ndim > self.loc.ndim
+
+    def without_whitening(self) -> "WhitenedChart":
+        """Return the chart in which u is v. Its arrays keep their shapes, so traces are reused."""
+        identity = np.eye(self.root.shape[-1]) if self._is_dense else 1
+        root = np.broadcast_to(identity, self.root.shape).astype(self.root.dtype)
+        new = np.zeros_like(self.loc), root, 0 * self.log_volume
+        return eqx.tree_at(lambda chart: (chart.loc, chart.root, chart.log_volume), self, new)
 
     def unwhiten(self, u: Any) -> Any:
         """Return v, in the chart's shape, for u of shape (..., size)."""
@@ -138,12 +150,13 @@ class Standardised(eqx.Module):
 
     @staticmethod
     def _times(blocks: Any, u: Any) -> Any:
+        """Multiply each member's vector by its matrix, for a batch of u."""
         # For `u @ blocks.T`, XLA would transpose the matrix again in each leapfrog step.
         return matmul(blocks, u.T).T if blocks.ndim == 2 else matmul(blocks, u[..., None])[..., 0]
 
 
 def chart_for(p: Distribution) -> SupportChart | None:
-    """Return None if the factor is discrete, or its support is of no kind that is known here."""
+    """Return the chart of a factor's support, or `None` if it is discrete or of another kind."""
     members: Any = family_of(p)
     support = members.support
     if is_discrete(members):

@@ -1,4 +1,8 @@
-"""The evidence lower bound and its natural gradient, estimated from blocks of draws."""
+"""Monte Carlo estimates of the evidence lower bound (ELBO) and of its natural gradient.
+
+Draws come in numbered blocks, each with a key of its own, so that the same draws can be used again
+at another q (common random numbers). The spread among blocks gives the standard error.
+"""
 
 import math
 from functools import partial
@@ -22,27 +26,31 @@ from dualflat.numerics.linalg import epsilon, namespace
 from dualflat.numerics.tolerances import solve_tolerance
 
 FINAL_BLOCKS = 16
-"""The fewest by which q is judged. Fewer would give no usable standard error."""
+"""The fewest blocks that may declare convergence. Fewer would give no usable standard error."""
 ROUNDING = 1000
 """The error to allow for in a log-density, which is a long sum, in units of its last place."""
 _LEAST_PAIRS = 32
-_CURVATURE_PAIRS = 4
+"""The fewest pairs of draws in a block. More make early steps surer, and slower."""
+_HESSIAN_PAIRS = 4
+"""The pairs of draws in a Hessian-vector product. Few will do, as each step is checked."""
 _MAX_PRODUCTS = 200
+"""The most conjugate gradient iterations in a Newton step. It trades a step's cost for its gain."""
 
 
 class Draws(NamedTuple):
-    """Which draws to use. The same ones at each q make the estimate a smooth function of q."""
+    """A range of blocks of draws. At fixed draws, the estimates are smooth functions of q."""
 
     first: Array
     """The number of the first block."""
     blocks: Array
 
     def following(self, blocks: Array | int) -> "Draws":
+        """Return the range of this many blocks that begins where this one ends."""
         return Draws(self.first + self.blocks, namespace(self.first).int32(blocks))
 
 
 class Estimate(NamedTuple):
-    """What some draws tell of q."""
+    """The ELBO and its natural gradient at q, as estimated from `draws`."""
 
     q: Factors
     draws: Draws
@@ -50,13 +58,17 @@ class Estimate(NamedTuple):
     """Whether the step to q was cut short, to stay in the family."""
     elbo: Array
     error: Array
+    """The standard error of `elbo`."""
     control_variate: Array
+    """A part of `elbo` whose expectation is 0."""
     gradient: Array
+    """The natural gradient, as one flat vector for all factors."""
     sample_gradient: Array
-    """These three are as in `Solution`."""
+    """The gradient at the draws' sample moments, whose noise Newton's method does not magnify."""
     metric: Array
+    """The diagonal of the Fisher metric, for such flat vectors."""
     noise: Array
-    """The KL divergence that the error of the gradient amounts to."""
+    """The gradient's Monte Carlo error, in nats: half its squared length in the metric."""
 
     @property
     def predicted_increase(self) -> Array:
@@ -68,23 +80,27 @@ class Estimate(NamedTuple):
         return namespace(self.elbo).isfinite(self.elbo + self.noise + self.predicted_increase)
 
     def increase_over(self, before: "Estimate") -> Array:
+        """Return the ELBO's increase since an estimate from the same draws."""
         # A control variate from a gradient that is off by a standard deviation would add noise.
         is_quiet = (before.noise < 1) & (self.noise < 1)
         return self.elbo - before.elbo - is_quiet * (self.control_variate - before.control_variate)
 
 
 class Elbo(eqx.Module):
+    """The ELBO of a target, as a function of q and of a range of draws."""
+
     target: Target
     key: Array
     dtype: jnp.dtype = eqx.field(static=True)
 
     @row_kernel
     def after_step(self, q: Factors, v: Array, draws: Draws) -> Estimate:
-        """The estimate where a step leads."""
+        """Move q by the vector v, and return the estimate there. With v = 0, that is at q."""
         q, was_shortened = members.move(q, v)
         of_block = jax.jit(partial(self._of_block, q, self.target.anchor(q)))
 
         def include(index: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+            """Add one block to the regressions, and by Welford's update to the ELBO's moments."""
             total, mean, squares = carry
             sums, value = of_block(jax.random.fold_in(self.key, draws.first + index))
             total = jax.tree.map(lambda t, a: t + a / count, total, sums)
@@ -96,7 +112,7 @@ class Elbo(eqx.Module):
         metric = members.metric(q)
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, self.key)[0])
         sums, elbo, squares = jax.lax.fori_loop(0 * count, count, include, (blank, zero, zero))
-        solved = [members.solve(p, *own) for p, own in zip(q, sums, strict=True)]
+        solved = [members.solve(p, *factor_sums) for p, factor_sums in zip(q, sums, strict=True)]
         gradient, error, controls, sample = (ravel_pytree(a)[0] for a in zip(*solved, strict=True))
         return Estimate(
             q=q,
@@ -111,36 +127,48 @@ class Elbo(eqx.Module):
             noise=jnp.sum(metric * error**2) / 2,
         )
 
-    @row_kernel
     def newton_means(
         self, q: Factors, v: Array, damping: Array, draws: Draws
     ) -> tuple[Array, Array]:
-        """v with Newton's step for the Gaussian means, and a direction of negative curvature or 0.
+        """Replace the entries of v for the Gaussian means by a damped Newton step.
 
-        The metric has no terms between factors, so by itself it would crawl along a ridge.
+        The metric has no terms between factors, so the natural gradient alone would crawl along a
+        ridge. The second result is a direction of negative curvature if conjugate gradients met
+        one, and otherwise 0. With fewer than two Gaussian members, v stays as it is.
         """
+        if not members.has_coupled_means(q):
+            return v, namespace(v).zeros_like(v)
+        return self._newton_means(q, v, damping, draws)
+
+    @row_kernel
+    def _newton_means(
+        self, q: Factors, v: Array, damping: Array, draws: Draws
+    ) -> tuple[Array, Array]:
         parts = members.split(q, v)
         key = jax.random.fold_in(self.key, draws.first)
         sizes = {i: math.prod(p.event_shape) for i, p in enumerate(q) if is_gaussian(p)}
-        x = [x for x, _ in _draw(q, [0] * len(q), key, _CURVATURE_PAIRS)]
+        x = [x for x, _ in _draw(q, [0] * len(q), key, _HESSIAN_PAIRS)]
         gradient, unravel = ravel_pytree({i: parts[i][0][:, :size] for i, size in sizes.items()})
         anchor = self.target.anchor(q)
 
         def stretch(u: Array) -> dict[int, Array]:
+            """Convert a change of the means from standard deviations to the unknowns' units."""
             each: Any = {i: (rule_of(q[i]), members.members(q[i])) for i in sizes}
             return {
                 i: jax.vmap(each[i][0].stretch)(each[i][1], part).reshape(q[i].mean.shape)
                 for i, part in unravel(u).items()
             }
 
-        def slope(u: Array) -> Array:
+        def mean_gradient(u: Array) -> Array:
+            """Return the mean gradient of log p in u, with the draws shifted by u."""
             moved = [a + stretch(u).get(i, 0) for i, a in enumerate(x)]
-            slopes = self.target.evaluate(moved, key, anchor)[1]
-            return jax.linear_transpose(stretch, u)({i: slopes[i].mean((0, 1)) for i in sizes})[0]
+            gradients = self.target.evaluate(moved, key, anchor)[1]
+            means = {i: gradients[i].mean((0, 1)) for i in sizes}
+            return jax.linear_transpose(stretch, u)(means)[0]
 
         # A solve that is cut short still leads uphill, and the step is checked.
-        found = conjugate_gradient(
-            lambda u: (damping + epsilon(u)) * u - directional(slope, u)(jnp.zeros_like(u)),
+        newton = conjugate_gradient(
+            lambda u: (damping + epsilon(u)) * u - directional(mean_gradient, u)(jnp.zeros_like(u)),
             gradient,
             lambda residual: residual,
             tolerance=solve_tolerance(v),
@@ -148,29 +176,34 @@ class Elbo(eqx.Module):
         )
 
         def with_means(parts: list[members.Part], u: Array) -> Array:
+            """Return the flat vector of these parts, with u as its entries for the means."""
             for i, part in unravel(u).items():
                 parts[i] = parts[i][0].at[:, : sizes[i]].set(part), None
             return ravel_pytree(parts)[0]
 
-        negative = jnp.where(found.is_indefinite, found.direction, 0)
-        return with_means(parts, found.solution), with_means(members.split(q, 0 * v), negative)
+        negative = jnp.where(newton.is_indefinite, newton.direction, 0)
+        return with_means(parts, newton.solution), with_means(members.split(q, 0 * v), negative)
 
     def _of_block(self, q: Factors, anchor: Any, key: Array) -> tuple[list[Any], Array]:
-        """A mixture is drawn from one component at a time. Each choice of them is a stratum."""
+        """Return each factor's regression sums and the ELBO's estimate, from one block of draws.
+
+        Mixtures are sampled by strata: one for each choice of a component in every mixture.
+        """
         weights = [p.weights if isinstance(p, Mixture) else jnp.ones(1, self.dtype) for p in q]
         strata = np.indices([len(w) for w in weights]).reshape(len(q), -1).T
         pairs = pairs_per_block(q)
 
         def of_stratum(key: Array, labels: Any) -> tuple[list[Any], Array]:
+            """Return one stratum's terms, weighted by the probability of its components."""
             x, sources = map(list, zip(*_draw(q, labels, key, pairs), strict=True))
-            own = self.target.with_slopes(partial(members.log_density, q))(x)
-            f, slopes = jax.tree.map(jnp.subtract, self.target.evaluate(x, key, anchor), own)
+            log_q = self.target.with_gradients(partial(members.log_density, q))(x)
+            f, gradients = jax.tree.map(jnp.subtract, self.target.evaluate(x, key, anchor), log_q)
             shares = jnp.stack([w[label] for w, label in zip(weights, labels, strict=True)])
             sums, halves = [], f.reshape(2, -1).mean(1)
             for i, p in enumerate(q):
-                found = members.regress(p, labels[i], sources[i], f, slopes[i]), halves
+                statistics = members.regress(p, labels[i], sources[i], f, gradients[i]), halves
                 share = jnp.delete(shares, i).prod() * (np.arange(len(weights[i])) == labels[i])
-                sums.append(jax.tree.map(partial(_outer, share), found))
+                sums.append(jax.tree.map(partial(_outer_product, share), statistics))
             return sums, shares.prod() * f.mean()
 
         if len(strata) == 1:
@@ -180,14 +213,15 @@ class Elbo(eqx.Module):
 
 
 def pairs_per_block(q: Factors) -> int:
-    """An even number, so that a block has two halves to compare."""
+    """Return the pairs of draws in a block. It is even, so that two halves can be compared."""
     return 2 * -(-max(_LEAST_PAIRS, *(rule_of(p).least_pairs(family_of(p)) for p in q)) // 2)
 
 
-def _outer(v: Array, a: Array) -> Array:
+def _outer_product(v: Array, a: Array) -> Array:
     return v.reshape(-1, *[1] * a.ndim) * a
 
 
 def _draw(q: Factors, labels: Any, key: Array, pairs: int) -> list[tuple[Array, Any]]:
+    """Draw pairs from each factor, and for a mixture from the component that its label names."""
     keys = [key] if len(q) == 1 else jax.random.split(key, len(q))
     return [members.draw(*each, pairs) for each in zip(q, labels, keys, strict=True)]

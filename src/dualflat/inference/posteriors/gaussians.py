@@ -1,4 +1,7 @@
-"""Gaussians whose covariance is diagonal but for a few directions, and their fit to scores."""
+"""Gaussians with a diagonal plus low-rank covariance, and their fit to the scores of a density.
+
+They serve as proposals for importance sampling, and as mass matrices for NUTS.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -12,7 +15,9 @@ _RANK = 40
 _MARGIN = 1.5
 """The most that a proposal's variance exceeds the draws'. Too narrow costs more than too wide."""
 FREEDOM = 2
-"""The degrees of freedom of the Student t that goes with a Gaussian."""
+"""The degrees of freedom of the Student t that accompanies each Gaussian in a proposal. Fewer reach
+farther tails, and waste more draws there.
+"""
 
 
 class Gaussian(NamedTuple):
@@ -33,7 +38,7 @@ class Gaussian(NamedTuple):
 
     @classmethod
     def fitted(cls, u: np.ndarray, scores: np.ndarray, shrinkage: float) -> "Gaussian | None":
-        """Return the Gaussian of least Fisher divergence at the rows u, or None if they fix none.
+        """Return the Gaussian of least Fisher divergence at the rows u, or `None` if degenerate.
 
         Its covariance Σ solves Σ cov(scores) Σ = cov(u), which is exact for a Gaussian target
         wherever the rows lie. This is the low-rank mass matrix of nutpie. `shrinkage` is added to
@@ -44,19 +49,22 @@ class Gaussian(NamedTuple):
         x, g = x / scales, g * scales
         if not np.isfinite(norm := np.sqrt(np.mean(x**2 + g**2) * len(x) / 2)):
             return None
+        # With few rows, work in the subspace that they and their scores span.
         basis = np.linalg.qr(np.r_[x, g].T)[0] if 2 * len(x) < len(scales) else np.eye(len(scales))
-        of_x, of_g = (
+        x_covariance, g_covariance = (
             a.T @ a + shrinkage * np.eye(a.shape[1]) for a in (x @ basis / norm, g @ basis / norm)
         )
-        values, axes = np.linalg.eigh(of_g)
+        # Σ is the matrix geometric mean of cov(u) and the inverse of cov(scores).
+        values, axes = np.linalg.eigh(g_covariance)
         root, inverse_root = axes * values**0.5, axes / values**0.5
-        values, axes = np.linalg.eigh(np.nan_to_num(root.T @ of_x @ root))
+        values, axes = np.linalg.eigh(np.nan_to_num(root.T @ x_covariance @ root))
         factor = inverse_root @ axes * np.maximum(values, shrinkage**2) ** 0.25
         values, axes = np.linalg.eigh(np.nan_to_num(factor @ factor.T))
         if not values[0] > 0:
             return None
         kept = np.argsort(-abs(np.log(values)))[:_RANK]
         shape = cls(u.mean(0), scales, basis @ axes[:, kept], values[kept] ** 0.5)
+        # Newton's step from the rows' mean gives the Gaussian's mean.
         return shape._replace(mean=shape.mean + scales * shape.stretch(scales * scores.mean(0), 2))
 
     @classmethod
@@ -74,6 +82,7 @@ class Gaussian(NamedTuple):
 
     @property
     def log_volume(self) -> Any:
+        """Half the log-determinant of the covariance."""
         xp = namespace(self.scales)
         return xp.log(self.scales).sum() + xp.log(self.stretches).sum()
 
@@ -82,9 +91,11 @@ class Gaussian(NamedTuple):
         return z + matmul(self.axes, (matmul(z, self.axes) * (self.stretches**power - 1)).T).T
 
     def unwhiten(self, z: Any) -> Any:
+        """Map standard normal rows z to draws from this Gaussian."""
         return self.mean + self.scales * self.stretch(z)
 
     def whiten(self, u: Any) -> Any:
+        """Invert `unwhiten`."""
         return self.stretch((u - self.mean) / self.scales, -1)
 
     def log_densities(self, u: Any) -> tuple[Any, Any]:
@@ -97,6 +108,9 @@ class Gaussian(NamedTuple):
 
 
 def log_shares(gaussians: list[Gaussian], u: np.ndarray) -> np.ndarray:
-    """Return the log of each Gaussian's share of each row, in proportion to its Student t."""
+    """Return the log-responsibility of each Gaussian for each row, along (Gaussian, row).
+
+    The responsibilities are in proportion to the Student t densities, so they change gently.
+    """
     logs = np.array([gaussian.log_densities(u)[1] for gaussian in gaussians])
     return np.nan_to_num(logs - np.logaddexp.reduce(logs))

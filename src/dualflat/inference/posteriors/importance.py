@@ -1,7 +1,7 @@
-"""Importance weights: Pareto smoothing, their diagnostics, and bridge sampling.
+"""Pareto-smoothed importance sampling (PSIS), and bridge sampling.
 
-The smoothing is that of Vehtari, Simpson, Gelman, Yao and Gabry, "Pareto smoothed importance
-sampling" (2024).
+PSIS is from Vehtari, Simpson, Gelman, Yao and Gabry (2024). It fits a generalised Pareto
+distribution to the largest importance weights, whose shape k tells how far they can be trusted.
 """
 
 import math
@@ -13,29 +13,36 @@ from jax import Array
 from dualflat.numerics.linalg import epsilon, namespace
 
 RELIABLE_SHAPE = 0.7
+"""The largest Pareto k at which importance sampling is reliable, according to the PSIS paper."""
 _TIED = 1.05
-"""Weights within this factor of the median are ties, as most are where q is almost exact. They
-belong to no tail, and would make the few others seem a heavy one."""
+"""Weights within this factor of the median count as ties, as most are where q is almost exact. They
+are left out of the tail, since they would make the few others seem heavy-tailed.
+"""
 _FLAT = 1.5
-"""Unless a weight stands out by this factor, there is no tail to speak of, whatever its shape."""
+"""Unless the largest weight exceeds the tail's threshold by this factor, k is reported as −∞."""
 _BRIDGE_STEPS = 100
+"""The most fixed-point iterations of bridge sampling. What they leave is added to the error."""
 
 
-class Tail(NamedTuple):
-    """A generalised Pareto law for the `length` weights above a threshold. The largest is 1."""
+class ParetoTail(NamedTuple):
+    """A generalised Pareto distribution for the `length` weights above `threshold`.
+
+    The weights are scaled so that the largest is 1.
+    """
 
     shape: Array
-    """k, or −∞ if the weights are alike."""
+    """The tail index k, or −∞ if the weights are nearly equal."""
     scale: Array
     threshold: Array
     length: Array
 
 
 def pareto_shape(log_ratios: Array | np.ndarray) -> Array:
+    """Return the Pareto k of importance weights, from their logarithms."""
     return pareto_tail(log_ratios).shape
 
 
-def pareto_tail(log_ratios: Array | np.ndarray) -> Tail:
+def pareto_tail(log_ratios: Array | np.ndarray) -> ParetoTail:
     """Fit a generalised Pareto distribution to the largest weights.
 
     The estimator is that of Zhang and Stephens (2009), with a weak prior on the shape.
@@ -47,22 +54,26 @@ def pareto_tail(log_ratios: Array | np.ndarray) -> Tail:
     weights = xp.exp(xp.maximum(largest - largest[-1], math.log(epsilon(largest)) * 4))
     threshold = xp.maximum(weights[0], _TIED * xp.exp(ordered[count // 2] - largest[-1]))
     excess = xp.maximum(weights[1:] - threshold, 0)
-    length, nodes = (excess > 0).sum(), 30 + math.isqrt(size)
-    spacing = 1 - xp.sqrt(nodes / (xp.arange(nodes, dtype=excess.dtype) + 0.5))
+    length, grid_size = (excess > 0).sum(), 30 + math.isqrt(size)
+    # The rate −k / scale is averaged over a grid, with its profile likelihood as the weight.
+    spacing = 1 - xp.sqrt(grid_size / (xp.arange(grid_size, dtype=excess.dtype) + 0.5))
     quartile = xp.maximum(excess[-1 - 3 * length // 4], epsilon(excess) ** 4)
     rates = 1 / excess[-1] + spacing / (3 * quartile)
     shapes = xp.log1p(-rates[:, None] * excess).sum(1) / length
     profile = length * (xp.log(-rates / shapes) - shapes - 1)
-    belief = xp.exp(profile - profile.max())
-    rate = xp.sum(belief * rates) / belief.sum()
+    posterior = xp.exp(profile - profile.max())
+    rate = xp.sum(posterior * rates) / posterior.sum()
     total = xp.log1p(-rate * excess).sum()
     is_flat = (largest[-1] - largest[0] < math.log(_FLAT)) | (excess[size // 2] == excess[-1])
     shape = xp.where(is_flat, -xp.inf, (total + 5) / (length + 10))
-    return Tail(shape, -total / length / rate, threshold, length)
+    return ParetoTail(shape, -total / length / rate, threshold, length)
 
 
-def smoothed(log_weights: np.ndarray) -> np.ndarray:
-    """Weights with sum 1, whose tail is replaced by its law's quantiles, up to the largest seen."""
+def smoothed_weights(log_weights: np.ndarray) -> np.ndarray:
+    """Return weights with sum 1, whose tail is replaced by the fitted Pareto quantiles.
+
+    No weight is raised above the largest that was observed.
+    """
     shape, scale, threshold, length = (a.item() for a in pareto_tail(log_weights))
     weights = np.exp(log_weights - log_weights.max())
     if np.isfinite(shape):
@@ -72,15 +83,18 @@ def smoothed(log_weights: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def bridge(at_target: np.ndarray, at_proposal: np.ndarray, size: float) -> tuple[float, float]:
-    """Return the log of a density's integral by Meng and Wong's bridge sampling, and its error.
+def bridge_sampling(
+    at_target: np.ndarray, at_proposal: np.ndarray, size: float
+) -> tuple[float, float]:
+    """Return the log of a density's integral by bridge sampling, and its standard error.
 
-    The arguments are the log-ratios of the density to a proposal, at draws from each of the two.
-    The draws from the density are worth `size` independent ones.
+    This is the optimal bridge of Meng and Wong (1996). The arguments are the log-ratios of the
+    density to a proposal, at draws from each of the two. The draws from the density are worth
+    `size` independent ones.
     """
     log_odds, estimate = math.log(size / len(at_proposal)), float(np.median(at_target))
     for _ in range(_BRIDGE_STEPS):
-        # Each draw's chance to have come from the other side. The right estimate balances them.
+        # Each draw's log-probability of being from the other sample. The estimate balances them.
         first = -np.logaddexp(0, at_target - estimate + log_odds)
         second = -np.logaddexp(0, estimate - at_proposal - log_odds)
         means = [np.logaddexp.reduce(a) - math.log(len(a)) for a in (first, second)]
@@ -93,11 +107,11 @@ def bridge(at_target: np.ndarray, at_proposal: np.ndarray, size: float) -> tuple
 
 
 def normalised(log_weights: Any) -> Any:
-    """Weights with sum 1 along the first axis."""
+    """Return the weights with these logarithms, scaled to sum to 1 along the first axis."""
     weights = namespace(log_weights).exp(log_weights - log_weights.max(0))
     return weights / weights.sum(0)
 
 
 def effective_size(weights: np.ndarray) -> float:
-    """Kish's: how many independent draws would give a mean as well."""
+    """Return Kish's effective sample size (Σ w)² / Σ w²."""
     return float(weights.sum() ** 2 / (weights @ weights))

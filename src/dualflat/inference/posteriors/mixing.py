@@ -1,7 +1,7 @@
 """Split R-hat and the effective sample size of Markov chains, on NumPy.
 
-They follow Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), without the ranks. BlackJAX's
-own would be compiled again for each length of the chains.
+They follow Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), without rank normalisation.
+BlackJAX's versions would be compiled again for each length of the chains.
 """
 
 import numpy as np
@@ -12,9 +12,9 @@ _COLUMNS = 64
 
 
 def r_hat_and_size(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return both for each quantity, from an array of shape (chain, draw, quantity).
+    """Return split R-hat and the effective size of each quantity, which are NaN for a constant.
 
-    Both are NaN for a quantity that is constant.
+    `chains` has the axes (chain, draw, quantity).
     """
     blocks = range(0, chains.shape[2], _COLUMNS)
     r_hat, size = np.hstack([_of_block(chains[..., k : k + _COLUMNS]) for k in blocks])
@@ -22,6 +22,7 @@ def r_hat_and_size(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _of_block(chains: np.ndarray) -> np.ndarray:
+    """Compute both diagnostics for a few quantities, from autocovariances by FFT."""
     length = chains.shape[1] // 4 * 2
     halves = np.r_[chains[:, :length], chains[:, -length:]] - chains[0, 0]
     halves = np.ascontiguousarray(halves.transpose(2, 0, 1))
@@ -35,5 +36,5 @@ def _of_block(chains: np.ndarray) -> np.ndarray:
     # Geyer's initial monotone sequence cuts the sum off where noise takes over.
     pairs = np.minimum.accumulate(correlations[:, ::2] + correlations[:, 1::2], 1).clip(0)
     count = halves[0].size
-    time = np.maximum(2 * pairs.sum(1) - 1, 1 / np.log10(count))
-    return np.array([np.sqrt(total / within)[:, 0], count / time])
+    autocorrelation_time = np.maximum(2 * pairs.sum(1) - 1, 1 / np.log10(count))
+    return np.array([np.sqrt(total / within)[:, 0], count / autocorrelation_time])

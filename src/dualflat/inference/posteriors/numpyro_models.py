@@ -1,4 +1,4 @@
-"""A NumPyro model as a log-density of one unconstrained vector."""
+"""`from_numpyro`: a NumPyro model as a log-density of one unconstrained vector."""
 
 import math
 from collections.abc import Callable
@@ -18,28 +18,53 @@ from dualflat.numerics.errors import check_size
 
 
 class Unconstrained(NamedTuple):
+    """A NumPyro model whose latent sites are mapped to one vector of real numbers."""
+
     log_density: Callable[[Array], Array]
     """The log-density, with the Jacobians of the maps onto each variable's support."""
     size: int
+    """The length of the vector."""
     constrain: Callable[[Array | Resampled], dict[str, Array]]
-    """The function that gives the latent and deterministic sites.
-
-    It takes a vector, a batch of them or `Resampled`.
-    """
+    """Maps a vector, a batch of vectors or a `Resampled` to the latent and deterministic sites."""
 
     @property
     def start(self) -> MultivariateNormal:
+        """A standard Gaussian with a full covariance, to start `fit_posterior` from."""
         check_size(self.size, self.size, "The covariance", "Start from a batch of `Normal`.")
         return MultivariateNormal(np.zeros(self.size), np.eye(self.size))
 
 
 def from_numpyro(model: Callable[..., object], *args: object, **kwargs: object) -> Unconstrained:
-    """What `fit_posterior` needs of the NumPyro model that is called with these arguments."""
+    """Convert a NumPyro model to a log-density that `fit_posterior` can take.
+
+    Args:
+        model: A NumPyro model. A network from `random_flax_module` and its like is accepted if
+            every weight has a prior.
+        *args: The positional arguments of the model.
+        **kwargs: The keyword arguments of the model.
+
+    Returns:
+        A named tuple of the `log_density` of one unconstrained vector, that vector's `size`, and
+        the function `constrain` that maps draws back to the sites. Its `start` is a full Gaussian.
+
+    Raises:
+        ValueError: If the model has a discrete latent site, a `param` site, a plate that
+            subsamples, or no latent site.
+
+    Examples:
+        A positive site is represented by its logarithm.
+
+        >>> import numpyro
+        >>> model = lambda: numpyro.sample("rate", numpyro.distributions.Exponential(1.0))
+        >>> target = dfl.from_numpyro(model)
+        >>> print(target.size, target.constrain(np.zeros(1))["rate"])
+        1 1.0
+    """
     from numpyro import handlers
     from numpyro.distributions import biject_to
     from numpyro.infer import init_to_feasible, util
 
-    origin = {}
+    origin = {}  # Zeros in the unconstrained shape of each latent site.
 
     def read_sites() -> None:
         started = handlers.substitute(handlers.seed(model, 0), substitute_fn=init_to_feasible)
@@ -47,6 +72,7 @@ def from_numpyro(model: Callable[..., object], *args: object, **kwargs: object) 
             read(name, site)
 
     def read(name: str, site: dict[str, Any]) -> None:
+        """Refuse a site that is not supported, and record the shape of a latent one."""
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise ValueError(f"The plate `{name}` subsamples. Remove its `subsample_size`.")
         # A network whose weights all have priors leaves a `param` site with nothing in it.

@@ -1,4 +1,8 @@
-"""Variational inference by natural gradient."""
+"""`fit_posterior` and its result: variational inference by natural-gradient ascent of the ELBO.
+
+Throughout this package p is the unnormalised posterior, q is its approximation, and the evidence
+lower bound (ELBO) is E_q[log p − log q].
+"""
 
 import math
 from collections.abc import Callable
@@ -37,7 +41,10 @@ from dualflat.solve.results import Outcome, deliver, has_failed, shared_fields
 from dualflat.solve.status import Cause
 from dualflat.staging.indices import stage_checked
 
-_MATERIAL_SHIFT = 0.1
+_MAX_SHIFT = 0.1
+"""The error of q, in standard deviations, above which it counts as misleading. A lower limit would
+raise false alarms from the Monte Carlo error of the shifts.
+"""
 _REMEDY = (
     "Look for NaN in the data, and give a constrained unknown a family with its support, or fit "
     "its logarithm or logit."
@@ -58,33 +65,59 @@ _MESSAGES = {
 
 
 class Posterior(Outcome):
-    """What `fit_posterior` found. Its `history` holds estimates of −ELBO."""
+    """The result of `fit_posterior`: the approximation q, its ELBO and its diagnostics.
+
+    `params` is q, in the form of `start`. `loss` and `history` hold estimates of −ELBO.
+
+    Examples:
+        Where q is exact, the ELBO is the log evidence: here log √(2π) = 0.919.
+
+        >>> log_density = lambda z: -((z - 1) ** 2) / 2
+        >>> posterior = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0))
+        >>> print(f"{posterior.elbo:.3f}", posterior.is_misleading)
+        0.919 False
+    """
 
     elbo: Array
-    """E_q[log p − log q], from draws that were not used to fit q."""
+    """The evidence lower bound E_q[log p − log q], from draws that were not used to fit q."""
     elbo_stderr: Array
     """The Monte Carlo standard error of `elbo`."""
     pareto_k: Array
-    """The tail index of the importance weights p/q. Above 0.7, q's tails are too light. It and
-    the two shifts are NaN unless the fit converged."""
+    """The tail index of the importance weights p/q, or −∞ if no weight stands out. Above 0.7, q's
+    tails are too light. It and the two shifts are NaN unless the fit converged.
+    """
     mean_shift: Array
     """The most that importance weights move the mean of any unknown, in q's standard deviations."""
     scale_shift: Array
-    """The most that they change the standard deviation of a continuous one, as a share of q's."""
+    """The most that importance weights change the standard deviation of any continuous unknown, as
+    a fraction of q's.
+    """
     shortened: Array | int
-    """How many steps were cut short, to stay in the family."""
+    """How many steps were cut short to keep q inside its family."""
 
     @property
     def is_misleading(self) -> Any:
-        """Whether a shift is above 0.1, or above 0.05 with `pareto_k` above 0.7, or unknown."""
+        """Whether q is too far from the posterior to stand in for it.
+
+        That is so if `mean_shift` or `scale_shift` is above 0.1, or above 0.05 with `pareto_k`
+        above 0.7, or NaN. The check sees only mass near q.
+        """
         values = self.pareto_k, self.mean_shift, self.scale_shift
         shape, mean, scale = map(np.asarray, values) if is_concrete(values) else values
-        # Under a heavy tail the shifts are understated. By itself it may be one of no weight.
-        limit = _MATERIAL_SHIFT / (1 + (shape > RELIABLE_SHAPE))
+        # A heavy tail makes the shifts too low. It is no alarm by itself, as it may hold no mass.
+        limit = _MAX_SHIFT / (1 + (shape > RELIABLE_SHAPE))
         return ~((mean <= limit) & (scale <= limit))
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
-        """Draws from q, as a pytree like the one that `log_density` takes."""
+        """Draw from the approximation q.
+
+        Args:
+            key: A JAX random key.
+            shape: The number of draws, or the shape of their leading axes.
+
+        Returns:
+            The draws, as a pytree like the one that `log_density` takes.
+        """
         check_key(key)
         factors, structure = jax.tree.flatten(self.params, is_leaf=_is_distribution)
         keys = jax.random.split(key, len(factors))
@@ -103,15 +136,15 @@ class Posterior(Outcome):
     ) -> Resampled:
         """Draw from the posterior itself, and check the draws.
 
-        It looks for modes that q misses, and tries Pareto-smoothed importance sampling. If the
+        It searches for modes that q misses, and tries Pareto-smoothed importance sampling. If the
         weights are too uneven, it runs BlackJAX's NUTS in each mode, preconditioned by q. It runs
         in Python, so not under `jit` or `vmap`.
 
         Args:
-            key: One random key.
+            key: One JAX random key.
             count: How many draws to return.
-            starts: From how many scattered points each round of the search for modes climbs.
-                With 0 there is no search, and the draws may come from q's mode alone.
+            starts: The number of random starts in each round of the search for modes. With 0 there
+                is no search, and the draws may come from q's mode alone.
             max_draws: The most points at which importance sampling and NUTS may evaluate the
                 log-density, each time on all the data. The default is 4,000,000, or 1,000 times
                 `count` if that is more.
@@ -123,13 +156,15 @@ class Posterior(Outcome):
         Raises:
             ConvergenceError: If the draws are not reliable. Its `result` holds them.
             DomainError: If the log-density is +∞ at a draw, or finite at none.
+            SizeError: If the draws would not fit in memory.
 
-        Example:
-            ```python
-            log_density = lambda z: dfl.StudentT(5, 0, 1).log_prob(z)
-            posterior = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0))
-            posterior.resample(jax.random.key(1), 4000).draws.std()  # About 1.3
-            ```
+        Examples:
+            A standard logistic distribution has a standard deviation of π / √3 = 1.81.
+
+            >>> log_density = jax.scipy.stats.logistic.logpdf
+            >>> posterior = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0))
+            >>> print(f"{np.std(posterior.resample(jax.random.key(1), 4000).draws):.1f}")
+            1.8
         """
         if (target := vars(self).get("_target")) is None:
             raise ValueError(
@@ -140,7 +175,7 @@ class Posterior(Outcome):
         return resample(target, q, structure, key, count, starts, max_draws, throw)
 
     def summary(self) -> Text:
-        """The ELBO, the fitted distribution, and whether it can stand for the posterior."""
+        """Describe the ELBO and q, with a warning if q is misleading."""
         lines = [
             self._headline() + f", {self.shortened} of them shortened" * bool(self.shortened),
             f"ELBO {float(self.elbo):.3f} ± {float(self.elbo_stderr):.2g}   "
@@ -151,6 +186,7 @@ class Posterior(Outcome):
         return Text("\n".join(lines).strip())
 
     def _caution(self) -> str:
+        """Return the warning that says why q is misleading."""
         if float(self.pareto_k) > RELIABLE_SHAPE:
             cause = "The posterior has mass that this family misses, so its spread is understated."
         else:
@@ -161,6 +197,7 @@ class Posterior(Outcome):
         return f"q alone may mislead. {cause} Draw with `resample`."
 
     def __getstate__(self) -> dict[str, object]:
+        """Leave the log-density out of a pickle, since it is a traced function."""
         return {name: value for name, value in vars(self).items() if name != "_target"}
 
 
@@ -180,31 +217,46 @@ def fit_posterior(
     progress: bool = True,
     throw: bool = True,
 ) -> Posterior:
-    """The member q of a family with the least KL(q ‖ p), for an unnormalised density p.
+    """Approximate a posterior by variational inference.
 
-    ```python
-    log_density = lambda z: dfl.Normal(0, 1).log_prob(z) + dfl.Normal(z, 1).log_prob(2.0)
-    result = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0))
-    result.params, result.elbo, result.pareto_k
-    ```
+    It finds the member q of the family of `start` that minimises KL(q ‖ p), for an unnormalised
+    density p. It takes natural-gradient steps, needs no step size, and stops by itself. One step
+    solves a conjugate model. The optimum is a local one.
 
     Args:
-        log_density: Maps one draw from `start` to log p. With `data`, it is the prior's part.
-        start: An exponential family's member, a `Mixture` of them, or a pytree of these. The
-            leaves of a pytree are independent, and so are the members of a batch.
+        log_density: Maps one draw from `start` to log p. With `data`, it is the log-prior.
+        start: A member of an exponential family, a `Mixture` of them whose components differ, or a
+            pytree of these. The leaves of a pytree are independent, as are the members of a batch.
+        key: A JAX random key.
         log_likelihood: Maps a draw and one row of `data` to a scalar, which is summed over rows.
-        data: An array or a pytree of them, with one row per example.
+        data: An array or a pytree of arrays, with one row per example.
         weights: How many times each row counts.
-        batch_size: How many rows each draw sees. By default, all.
-        tolerance: The nats of ELBO that may be left ungained. The default is 0.01, or 0.0002 for
-            each unknown if that is more.
+        batch_size: How many rows each draw sees. By default it sees all. Each step also makes one
+            pass over all rows, and the final diagnostics make 300.
+        tolerance: The fit ends when the ELBO can rise by less than this many nats. The default is
+            0.01, or 0.0002 for each unknown if that is more.
+        max_steps: The most steps to take.
+        dtype: The precision of the computation, as in `fit`.
+        progress: Whether a slow fit shows a progress bar.
+        throw: Whether a failure raises. If not, and under `jit` or `vmap`, read `status`.
 
-    `max_steps`, `dtype`, `progress` and `throw` are as in `fit`.
+    Returns:
+        The approximation q as `params`, with its ELBO and diagnostics.
 
     Raises:
-        DomainError: If the log-density is not finite at the start.
-        NoOptimumError: If the target is improper.
-        ConvergenceError: If the optimum was not reached for another reason.
+        DomainError: If the log-density or its gradient is not finite at the start.
+        NoOptimumError: If the target is improper, so that the ELBO rises without bound.
+        ConvergenceError: If the log-density jumps or is not finite at some draws, if noise hides
+            the gradient, or at `max_steps`. The `cause` of its `result` says which.
+
+    Examples:
+        A standard normal prior and one observation of 2 give a posterior with mean 1 and variance
+        1/2.
+
+        >>> log_density = lambda z: dfl.Normal(0, 1).log_prob(z) + dfl.Normal(z, 1).log_prob(2.0)
+        >>> q = dfl.fit_posterior(log_density, dfl.Normal(0, 1), key=jax.random.key(0)).params
+        >>> print(f"{q.mean:.4f} {q.variance:.4f}")
+        1.0000 0.5000
     """
     check_key(key)
     dtype = solver_dtype(dtype)
@@ -222,18 +274,19 @@ def fit_posterior(
     target = _read_target(log_density, log_likelihood, q, structure, dataset, batch_size, dtype)
     elbo = Elbo(target, key, dtype)
     tolerance = max(0.01, 2e-4 * unknowns) if tolerance is None else tolerance
-    blank = start_for(
+    zero_step = start_for(
         (elbo, q, tolerance), np.zeros(jax.eval_shape(narrowing, q).size, dtype), throw
     )
-    q = jax.device_get(q) if isinstance(blank, np.ndarray) else q
+    q = jax.device_get(q) if isinstance(zero_step, np.ndarray) else q
     method = NaturalGradientInference(elbo, q, tolerance)
-    run, jump = solve(method, blank, max_steps=max_steps, progress=progress)
+    run, jump = solve(method, zero_step, max_steps=max_steps, progress=progress)
     state, estimate = run.state, run.state.estimate
-    found: Any = (np.nan,) * 3
+    diagnostics: Any = (np.nan,) * 3
     if not is_concrete(run) or run.cause == Cause.NONE:
+        # Each draw takes a pass over all rows, so a fit by minibatches affords fewer.
         measured = discrepancy(elbo, estimate.q, 2000 if batch_size is None else 200)
-        found = select(run.cause == Cause.NONE, measured, found)
-    shape, mean_shift, scale_shift = (to_jax(a, dtype) for a in found)
+        diagnostics = select(run.cause == Cause.NONE, measured, diagnostics)
+    shape, mean_shift, scale_shift = (to_jax(a, dtype) for a in diagnostics)
     result = Posterior(
         params=jax.tree.unflatten(structure, device_put(estimate.q)),
         **shared_fields(run),
@@ -261,6 +314,7 @@ def _is_distribution(node: object) -> bool:
 
 
 def _read_start(start: PyTree, dtype: jnp.dtype) -> tuple[Factors, jax.tree_util.PyTreeDef]:
+    """Flatten `start` into a list of checked factors, and the structure that rebuilds it."""
     leaves, structure = jax.tree.flatten_with_path(start, is_leaf=_is_distribution)
     if not leaves:
         raise ValueError("`start` holds no distribution.")
@@ -269,6 +323,7 @@ def _read_start(start: PyTree, dtype: jnp.dtype) -> tuple[Factors, jax.tree_util
 
 
 def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
+    """Check one leaf of `start`, and convert it to the dtype and the form that steps give."""
     if not isinstance(family_of(p), ExponentialFamily):
         raise TypeError(
             f"{name} must be a member of an exponential family or a Mixture of them, such as "
@@ -283,7 +338,7 @@ def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
         check_size(theta.size, theta.shape[-1], f"The metric of {name}", "Use smaller factors.")
         if is_concrete(theta) and not np.isfinite(theta).all():
             raise DomainError(f"{name} rules out an outcome, and could never come to allow it.")
-        # The form that steps give.
+        # A step builds its result this way, and a loop needs one pytree structure throughout.
         members = members.from_natural(theta, **members.fixed_parameters)
     if not isinstance(p, Mixture):
         return members
@@ -297,6 +352,7 @@ def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
 
 
 def _check_size(q: Factors, unknowns: int) -> None:
+    """Raise `SizeError` if the draws of one step would not fit in memory."""
     strata = math.prod(len(p.weights) for p in q if isinstance(p, Mixture))
     # A step holds about eight arrays of the draws' size, and sums over every choice of components.
     draws = 16 * pairs_per_block(q) * strata
@@ -312,6 +368,7 @@ def _read_target(
     batch_size: int | None,
     dtype: jnp.dtype,
 ) -> Target:
+    """Trace the user's functions on a list of the factors' values, and load the data."""
     point = [
         np.zeros(p.batch_shape + p.event_shape, int if is_discrete(family_of(p)) else dtype)
         for p in q
@@ -323,15 +380,15 @@ def _read_target(
         )
 
     smooth = tuple(rule_of(p).is_smooth for p in q)
-    whole = stage_checked(
+    staged = stage_checked(
         flat(log_density, "`log_density`"), point, name="`log_density`", holds_data=True
     )
     if dataset is None:
-        return Target(whole, None, None, smooth, None)
+        return Target(staged, None, None, smooth, None)
     of_row, row = stage_rows(flat(log_likelihood, "`log_likelihood`"), point, dataset.first, dtype)
     check = partial(check_indices, of_row, point, (row, None))
     table = dataset.load((row, None), dtype, check=check, block_size=len(dataset.first))
     table = with_index_faults(of_row, point, table)
     if batch_size is None or check_count(batch_size, "batch_size") >= len(table):
-        return Target(whole, of_row, table, smooth, None)
-    return Target(whole, of_row, table.ranked(), smooth, int(batch_size))
+        return Target(staged, of_row, table, smooth, None)
+    return Target(staged, of_row, table.ranked(), smooth, int(batch_size))

@@ -1,4 +1,8 @@
-"""Draws from a posterior: by importance sampling if its weights will do, and else by NUTS."""
+"""`Posterior.resample`: checked draws from the posterior itself.
+
+It searches for modes, and tries Pareto-smoothed importance sampling. If the weights are too uneven
+it runs NUTS. The weighted draws of either method are then resampled to equal weights.
+"""
 
 import math
 from numbers import Integral
@@ -10,6 +14,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.inference.posteriors.density import BLOCK, Density, Work, rows_of
+from dualflat.inference.posteriors.funnels import check_neck
 from dualflat.inference.posteriors.importance import effective_size
 from dualflat.inference.posteriors.members import Factors
 from dualflat.inference.posteriors.modes import MAX_MODES, find_modes
@@ -17,20 +22,15 @@ from dualflat.inference.posteriors.stratified import balanced
 from dualflat.inference.posteriors.target import Target
 from dualflat.inference.posteriors.weighting import Proposal, weighted_draws
 from dualflat.numerics.control import is_concrete, is_tracing
-from dualflat.numerics.errors import (
-    ConvergenceError,
-    check_count,
-    check_key,
-    check_size,
-)
+from dualflat.numerics.errors import ConvergenceError, check_count, check_key, check_size
 from dualflat.numerics.sharding import outside_mesh
 from dualflat.numerics.text import Text
 from dualflat.numerics.threads import serial_numpy
 
 _LEAST_SIZE = 4000
-"""The diagnostics rest on at least so many draws, however few are asked for."""
+"""The diagnostics rest on at least this many draws, however few are asked for."""
 _EVALUATIONS_PER_DRAW = 1000
-"""The default limit on all evaluations, for each draw."""
+"""The default limit on evaluations for each draw. It trades waiting time against refusals."""
 _REMEDY = (
     "So the draws may miss part of the posterior. Write a hierarchical model in its non-centred "
     "form, sum out discrete unknowns, or raise `max_draws`."
@@ -42,15 +42,34 @@ _TOO_MANY_MODES = (
 
 
 class Resampled(eqx.Module):
-    """The draws of `Posterior.resample`, and how far they can be trusted."""
+    """The draws of `Posterior.resample`, and how far they can be trusted.
+
+    Importance sampling is reliable if `pareto_k` is at most 0.7, and the 20 largest weights hold at
+    most 1% of the total. MCMC is reliable if split R-hat is at most 1.01, the effective size is at
+    least 1,500 for every mean and 750 for every spread, and at most 1 transition diverges for each
+    100 effective draws. An energy error of 20 nats counts as a divergence. For either method, there
+    must be at most 24 modes, and no standard deviation may be found 10% too low for lack of the
+    tail that leads to the highest density.
+
+    Examples:
+        The integral of exp(−z² / 2) is √(2π), whose logarithm is 0.92.
+
+        >>> key = jax.random.key(0)
+        >>> posterior = dfl.fit_posterior(lambda z: -(z**2) / 2, dfl.Normal(0, 1), key=key)
+        >>> result = posterior.resample(key, 1000)
+        >>> print(result.draws.shape, result.method, f"{result.log_evidence:.1f}")
+        (1000,) importance sampling 0.9
+    """
 
     draws: PyTree
     """The draws, in the form that `log_density` takes, with a first axis of `count`. Their order
     is random."""
     method: str = eqx.field(static=True)
-    """How they were made: "importance sampling" or "MCMC"."""
+    """How the draws were made: "importance sampling" or "MCMC"."""
     effective_size: float
-    """How many independent draws they are worth for a mean."""
+    """How many independent draws they are worth for a mean. It is near `count` for importance
+    sampling, and at least about half of it for MCMC.
+    """
     log_evidence: float
     """The logarithm of the integral of the unnormalised density, which the ELBO bounds."""
     log_evidence_stderr: float
@@ -62,10 +81,12 @@ class Resampled(eqx.Module):
     r_hat: float
     """The largest split R-hat of the Markov chains, or NaN if none were run."""
     divergences: int
-    """How many transitions of NUTS diverged after the warm-up."""
+    """How many transitions of NUTS diverged after the warm-up, or 0 if it did not run."""
     evaluations: int
-    """The number of points at which importance sampling and the chains evaluated the
-    log-density."""
+    """The number of points at which importance sampling and the chains evaluated the log-density.
+    For 4,000 draws it is about 5,000 if q is good, and 50,000 or more for NUTS. Each round of the
+    search for modes takes some thousands more.
+    """
     refits: int
     """How often the proposal, or the chains' preconditioner, was fitted again."""
     undefined: int
@@ -114,6 +135,7 @@ def resample(
     max_draws: int | None,
     throw: bool,
 ) -> Resampled:
+    """Implement `Posterior.resample`, for q given as a list of factors and their `structure`."""
     check_key(key)
     count = check_count(count, "count")
     if isinstance(starts, bool) or not isinstance(starts, Integral) or starts < 0:
@@ -127,15 +149,16 @@ def resample(
     rng = np.random.default_rng(seed)
     with np.errstate(all="ignore"), serial_numpy():
         density = Density.of(target, q, key)
-        modes = find_modes(density, rng, starts)
+        modes, summit = find_modes(density, rng, starts)
         proposal = Proposal.around(density, [m.gaussian for m in modes], [m.elbo for m in modes])
-        weighted, found = weighted_draws(proposal, rng, size, work)
-        sample = found.sample(weighted, len(modes))
+        weighted, diagnostics = weighted_draws(proposal, rng, size, work)
+        sample = check_neck(diagnostics.sample(weighted, len(modes)), density, summit, rng)
         if len(modes) <= MAX_MODES and (sample.fault or sample.effective_size < size / 2):
             # Only this route needs BlackJAX, which takes a fifth of a second to import.
             from dualflat.inference.posteriors.strata import run_chains
 
-            sample = run_chains(proposal, weighted, rng, size, work) or sample
+            if from_chains := run_chains(proposal, weighted, rng, size, work):
+                sample = check_neck(from_chains, density, summit, rng)
         picks = balanced(rng, sample.weights, sample.u, count)
         draws = density.points(*rows_of((sample.u, sample.others), picks))
     message = sample.fault and f"{sample.fault} {_REMEDY}"
@@ -146,7 +169,7 @@ def resample(
         log_evidence=sample.log_evidence,
         log_evidence_stderr=sample.log_evidence_stderr,
         modes=sample.modes,
-        pareto_k=found.shape,
+        pareto_k=diagnostics.shape,
         r_hat=sample.r_hat,
         divergences=sample.divergences,
         evaluations=work.evaluations,
@@ -160,6 +183,7 @@ def resample(
 
 
 def _read_limit(q: Factors, size: int, max_draws: int | None) -> int:
+    """Return the limit on evaluations, after checking it and the memory for `size` draws."""
     least = -(-size // BLOCK) * BLOCK
     if max_draws is not None and check_count(max_draws, "max_draws") < least:
         raise ValueError(f"`max_draws` must be at least {least:,} here, got {max_draws:,}.")

@@ -1,11 +1,12 @@
-"""The factors of a variational family: how each estimates its natural gradient, and moves.
+"""How each kind of variational factor estimates its natural gradient, and takes a step.
 
-The natural gradient of the ELBO is the slope of a regression of f = log p − log q on the scores of
-q (Salimans and Knowles, "Fixed-form variational posterior approximation through stochastic linear
-regression"). Solving it from the draws, and not only averaging its right-hand side, makes it exact
-whenever the model is conjugate. All vectors are in a frame that is orthonormal in q's metric.
+The natural gradient of the ELBO is the slope of a linear regression of f = log p − log q on the
+scores of q (Salimans and Knowles, "Fixed-form variational posterior approximation through
+stochastic linear regression", 2013). Estimating both sides of the normal equations from the same
+draws makes it exact whenever the model is conjugate.
 
-A rule deals with one member at a time, except in `draw`, `least_pairs` and `widened`.
+Gradients and steps are vectors in a frame that is orthonormal in q's Fisher metric. A rule handles
+one member of a batch at a time, except in `draw`, `least_pairs` and `widened`.
 """
 
 import math
@@ -27,26 +28,34 @@ from dualflat.numerics.linalg import epsilon, inverse_cholesky, matmul
 from dualflat.numerics.matrices import diagonal, identity_like, symmetric
 
 _RARE = 0.01
-"""An outcome with a lower chance is drawn too seldom to show in a difference of gradients."""
-_SINGULAR = 1e6
+"""Outcomes with a lower probability are drawn too seldom to show in a finite difference of
+gradients, so the check for ridges holds them fixed.
+"""
+_MAX_INVERSE = 1e6
 """A Gram matrix estimates the identity. An inverse this large means that the draws underflow."""
 
 
 class Regression(NamedTuple):
-    """Averages over draws, such that gram⁻¹ cross is the slope."""
+    """The normal equations of the regression, as averages over draws: slope = gram⁻¹ cross."""
 
     gram: Array
     cross: Array
     mean: Array
-    """For a Gaussian, that of f's gradient. Otherwise, that of the scores."""
+    """The mean gradient of f for a Gaussian factor, and the mean score for any other."""
 
 
 class Solution(NamedTuple):
+    """The natural gradient for one member of a factor, with its Monte Carlo error."""
+
     gradient: Array
     error: Array
-    """A vector about as long as its error: half of what the two halves disagree on."""
+    """A vector about as long as the gradient's error: half the difference between the estimates
+    from two halves of the draws.
+    """
     control_variate: Array
-    """The regression's fit, averaged over the draws. Its expectation is 0."""
+    """The regression's prediction, averaged over the draws. Its expectation is 0, so subtracting it
+    from the ELBO's estimate removes noise.
+    """
     sample_gradient: Array
     """The gradient for a member that has the draws' own moments, as antithetic draws give.
 
@@ -55,56 +64,65 @@ class Solution(NamedTuple):
 
 
 class FactorRule(ABC):
+    """The operations that variational inference needs of one family."""
+
     is_smooth = True
-    """Whether it uses the gradient of f."""
+    """Whether draws can be differentiated, so that the rule can use the gradient of f."""
 
     @abstractmethod
     def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Any]:
-        """Draws along (pair, side, member), and what `regress` needs along (member, pair)."""
+        """Return pairs of draws, along (pair, side, member), and their source for `regress`.
+
+        The source tells how the draws were made. Its first axes are (member, pair).
+        """
 
     @abstractmethod
-    def regress(self, p: Any, source: Any, f: Array, slopes: Any) -> Regression:
+    def regress(self, p: Any, source: Any, f: Array, gradients: Any) -> Regression:
         """Return the regression from f and its gradient at the draws."""
 
     @abstractmethod
     def solve(self, halves: Regression) -> Solution:
-        """Solve the regression from the averages over two halves of the draws.
-
-        Those lie along a first axis.
-        """
+        """Solve the regression. Each array has a first axis for the two halves of the draws."""
 
     @abstractmethod
     def move(self, p: ExponentialFamily, v: Array, *, is_shift: bool) -> ExponentialFamily:
-        """Add v to the natural parameters. If `is_shift`, a Gaussian's mean just moves by it."""
+        """Add the vector v to the natural parameters.
+
+        With `is_shift`, v's linear part is instead the change of a Gaussian's mean, in standard
+        deviations, as Newton's method for the means gives it.
+        """
 
     @abstractmethod
     def least_pairs(self, p: ExponentialFamily) -> int:
-        """How many it takes to solve the regression."""
+        """Return how many pairs of draws the regression needs to have full rank."""
 
     def widened(self, p: Any, factor: Array) -> ExponentialFamily:
-        """p to the power 1 / factor², if it is smooth."""
+        """Return p about `factor` times as wide: p^(1 / factor²), or p itself if not smooth."""
         return p.with_natural(p.natural / factor**2) if self.is_smooth else p
 
     def narrowing(self, p: ExponentialFamily) -> Array:
-        """A step that makes p ten times as narrow, if there is one."""
+        """Return a step that makes a Gaussian ten times as narrow, and 0 for other families."""
         return jnp.zeros_like(p.natural)
 
     def is_common(self, p: ExponentialFamily) -> Array:
-        """For each entry of a vector, whether it concerns no rare outcome."""
+        """Return, for each entry of a vector, whether it involves no rare outcome."""
         return jnp.ones_like(self.narrowing(p), bool)
 
 
 class GaussianRule(FactorRule):
-    """The rule for a Gaussian factor.
+    """The rule for a Gaussian factor, with antithetic draws x = loc ± root ε.
 
-    With x = loc + root ε, f is fitted by a·ε − ½ εᵀ B ε, and the vector is (a, B/√2).
+    The gradients of f are fitted by those of a·ε − ½ εᵀ B ε. The natural gradient is then (a,
+    B/√2).
     """
 
     @abstractmethod
-    def root(self, p: Any) -> Array: ...
+    def root(self, p: Any) -> Array:
+        """Return the scale, or a square root of the covariance."""
 
     @abstractmethod
-    def noise(self, p: Any, key: Array, pairs: int) -> Array: ...
+    def noise(self, p: Any, key: Array, pairs: int) -> Array:
+        """Return standard normal draws ε, along (member, pair, coordinate)."""
 
     def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Array]:
         noise = self.noise(p, key, pairs)
@@ -115,30 +133,32 @@ class GaussianRule(FactorRule):
         return math.prod(p.event_shape)
 
     def stretch(self, p: ExponentialFamily, v: Array) -> Array:
-        """Map a vector from the frame to the space of x."""
+        """Multiply v by the root, which maps a change of ε to a change of x."""
         root = self.root(p)
         return matmul(v, root.T) if root.ndim else v[..., 0] * root
 
-    def regress(self, p: ExponentialFamily, source: Array, f: Array, slopes: Array) -> Regression:
+    def regress(
+        self, p: ExponentialFamily, source: Array, f: Array, gradients: Array
+    ) -> Regression:
         root = self.root(p)
-        slopes = matmul(slopes, root) if root.ndim else slopes[..., None] * root
-        odd = (slopes[:, 0] - slopes[:, 1]) / 2
+        gradients = matmul(gradients, root) if root.ndim else gradients[..., None] * root
+        odd = (gradients[:, 0] - gradients[:, 1]) / 2  # It is −B ε, and the even part is a.
         gram, cross = (_mean_product(source, a) for a in (source, odd))
-        return Regression(gram, cross, slopes.mean((0, 1)))
+        return Regression(gram, cross, gradients.mean((0, 1)))
 
     def solve(self, halves: Regression) -> Solution:
-        (gram, cross, linear), gap = _mean_and_gap(halves)
-        inverse = _product(frame := _frame(gram), frame.T)
+        (gram, cross, linear), gap = _mean_and_half_difference(halves)
+        inverse = _product(frame := _orthonormal_frame(gram), frame.T)
         square = -symmetric(_product(inverse, cross))
         error = symmetric(_product(inverse, gap.cross + _product(gap.gram, square)))
         control_variate = -jnp.sum(square * (gram - identity_like(gram))) / 2
-        gradient = _joined(linear, square)
-        return Solution(gradient, _joined(gap.mean, error), control_variate, gradient)
+        gradient = _tangent_vector(linear, square)
+        return Solution(gradient, _tangent_vector(gap.mean, error), control_variate, gradient)
 
     def move(self, p: Any, v: Array, *, is_shift: bool) -> ExponentialFamily:
         size = p.loc.size
         linear, square = v[:size], 2**0.5 * v[size:].reshape(size, size)
-        frame, root = _frame(identity_like(square) + square), self.root(p)
+        frame, root = _orthonormal_frame(identity_like(square) + square), self.root(p)
         shift = linear if is_shift else _product(frame, _product(frame.T, linear[:, None]))[:, 0]
         if not root.ndim:
             return Normal(p.loc + self.stretch(p, shift), root * frame[0, 0])
@@ -146,14 +166,18 @@ class GaussianRule(FactorRule):
         return MultivariateNormal(p.loc + self.stretch(p, shift), symmetric(matmul(root, root.T)))
 
     def narrowing(self, p: Any) -> Array:
-        return _joined(jnp.zeros(p.loc.size, p.dtype), 99 * jnp.eye(p.loc.size, dtype=p.dtype))
+        added_precision = 99 * jnp.eye(p.loc.size, dtype=p.dtype)
+        return _tangent_vector(jnp.zeros(p.loc.size, p.dtype), added_precision)
 
 
-def _joined(linear: Array, square: Array) -> Array:
+def _tangent_vector(linear: Array, square: Array) -> Array:
+    """Pack the coefficients (a, B) into the vector (a, B/√2), whose length is the Fisher norm."""
     return jnp.concatenate([linear, square.ravel() / 2**0.5])
 
 
 class NormalRule(GaussianRule):
+    """The rule for a batch of independent univariate normals."""
+
     def root(self, p: Normal) -> Array:
         return p.scale
 
@@ -165,14 +189,16 @@ class NormalRule(GaussianRule):
 
 
 class MultivariateNormalRule(GaussianRule):
+    """The rule for a Gaussian with a full covariance."""
+
     def root(self, p: MultivariateNormal) -> Array:
-        return p._root
+        return p._cholesky
 
     def widened(self, p: MultivariateNormal, factor: Array) -> MultivariateNormal:
         return MultivariateNormal(p.loc, factor**2 * p.covariance)
 
     def noise(self, p: MultivariateNormal, key: Array, pairs: int) -> Array:
-        """Each is standard normal, but they come in orthogonal sets, which span the space well."""
+        """Draw standard normal vectors in orthogonal sets, so the regression is well posed."""
         count, size = p.loc.shape
         plain = jax.random.normal(key, (count, -(-pairs // size), size, size), p.dtype)
         axes, triangle = jnp.linalg.qr(plain)
@@ -181,7 +207,11 @@ class MultivariateNormalRule(GaussianRule):
 
 
 class ExponentialFamilyRule(FactorRule):
-    """Any other exponential family. Both sides of a pair are the same draw."""
+    """The rule for a non-Gaussian family whose draws can be differentiated in its parameters.
+
+    It has no antithetic draws, so both sides of a pair are equal. The source holds the draws and
+    their velocities: their derivatives along each axis of the frame.
+    """
 
     def draw(self, p: ExponentialFamily, key: Array, pairs: int) -> tuple[Array, Any]:
         def of_member(p: ExponentialFamily, key: Array) -> tuple[Array, Any]:
@@ -197,24 +227,25 @@ class ExponentialFamilyRule(FactorRule):
         return p.natural.shape[-1] * (1 if self.is_smooth else 4)
 
     def scores(self, p: Any, x: Array) -> Array:
+        """Return the regressors at draws x: the sufficient statistics, centred and whitened."""
         return matmul(p.sufficient_statistics(x) - p.expectation, _natural_frame(p))
 
-    def regress(self, p: ExponentialFamily, source: Any, f: Array, slopes: Any) -> Regression:
+    def regress(self, p: ExponentialFamily, source: Any, f: Array, gradients: Any) -> Regression:
         x, velocities = source
         scores = self.scores(p, x)
         # The covariance of any function with the scores is the derivative of its mean.
         frame = _natural_frame(p)
         gram = jax.vmap(lambda v: directional(p.sufficient_statistics, v)(x).mean(0), 1)(velocities)
-        rates = (velocities * slopes.mean(1, keepdims=True)).reshape(len(x), len(frame), -1)
+        rates = (velocities * gradients.mean(1, keepdims=True)).reshape(len(x), len(frame), -1)
         cross = rates.sum(2).mean(0)
         return Regression(matmul(gram, frame), cross, scores.mean(0))
 
     def solve(self, halves: Regression) -> Solution:
-        (gram, cross, mean), gap = _mean_and_gap(halves)
+        (gram, cross, mean), gap = _mean_and_half_difference(halves)
         ridge = epsilon(gram) ** 0.7 * identity_like(gram)  # An outcome may not have been drawn.
         inverse = jnp.linalg.inv(gram + ridge)
         slope = poison(
-            matmul(inverse, cross), not self.is_smooth or jnp.abs(inverse).max() < _SINGULAR
+            matmul(inverse, cross), not self.is_smooth or jnp.abs(inverse).max() < _MAX_INVERSE
         )
         error = matmul(inverse, gap.cross - matmul(gap.gram, slope))
         sample_gradient = (cross if self.is_smooth else slope) - mean
@@ -225,11 +256,11 @@ class ExponentialFamilyRule(FactorRule):
 
 
 class ScoreRule(ExponentialFamilyRule):
-    """For draws that have no derivative, so that only the values of f can be used."""
+    """The score-function rule, for draws that have no derivative. It uses only the values of f."""
 
     is_smooth = False
 
-    def regress(self, p: ExponentialFamily, source: Any, f: Array, slopes: None) -> Regression:
+    def regress(self, p: ExponentialFamily, source: Any, f: Array, gradients: None) -> Regression:
         scores, values = self.scores(p, source[0]), f.mean(1, keepdims=True)
         centred = scores - scores.mean(0)
         cross = _mean_product(centred, values - values.mean())[:, 0]
@@ -241,27 +272,30 @@ class ScoreRule(ExponentialFamilyRule):
 
 
 class CountRule(ScoreRule):
-    """Counts have no antithetic draws, so the even part of f would be noise.
+    """The rule for counts with one parameter, such as Poisson's.
 
-    The orthogonal polynomial of second degree, as one more regressor, takes out most of it.
+    Counts have no antithetic draws, so the even part of f would be noise. One more regressor, the
+    orthogonal polynomial of second degree, removes most of it.
     """
 
     def scores(self, p: ExponentialFamily, x: Array) -> Array:
         linear, one = super().scores(p, x), jnp.ones_like(p.natural)
-        third = directional(directional(lambda v: _chart(p)(v).expectation, one), one)(0 * one)
-        return jnp.hstack([linear, linear**2 - 1 - matmul(third, _natural_frame(p)) * linear])
+        second_derivative = directional(directional(lambda v: _chart(p)(v).expectation, one), one)
+        skewness = matmul(second_derivative(0 * one), _natural_frame(p))
+        return jnp.hstack([linear, linear**2 - 1 - skewness * linear])
 
     def solve(self, halves: Regression) -> Solution:
         slope, error, control_variate, sample_gradient = super().solve(halves)
-        bend = 2 * slope[1] * halves.mean[:, 0].mean()  # The fitted parabola's, at the draws' mean.
-        return Solution(slope[:1], error[:1], control_variate, sample_gradient[:1] + bend)
+        # The quadratic term adds to the slope at the mean of the draws.
+        extra_slope = 2 * slope[1] * halves.mean[:, 0].mean()
+        return Solution(slope[:1], error[:1], control_variate, sample_gradient[:1] + extra_slope)
 
 
 class CategoricalRule(ScoreRule):
-    """Categorical and multinomial factors, in a frame of Helmert's contrasts.
+    """The rule for categorical and multinomial factors, in a frame of Helmert contrasts.
 
-    The natural parameters compare each outcome with the first, so their metric is singular to
-    rounding if that one is rare.
+    The natural parameters compare each outcome with the first, so their metric is numerically
+    singular if the first is rare. The contrasts are not.
     """
 
     def scores(self, p: Outcomes, x: Array) -> Array:
@@ -274,20 +308,22 @@ class CategoricalRule(ScoreRule):
 
 
 def _contrasts(p: Outcomes) -> Array:
-    """Orthonormal changes of the logits, each of one outcome against all those before it."""
-    chances = jnp.maximum(p.probs, jnp.finfo(p.dtype).tiny ** 0.5)
-    own, before = chances[1:], jnp.cumsum(chances)[:-1]
-    outcome = jnp.arange(len(chances))[:, None]
-    column = jnp.arange(1, len(chances))
-    unscaled = (outcome == column) / own - (outcome < column) / before
-    return unscaled * jax.lax.rsqrt(p.trials * (1 / own + 1 / before))
+    """Return orthonormal changes of the logits. Column k sets outcome k + 1 against all earlier."""
+    probs = jnp.maximum(p.probs, jnp.finfo(p.dtype).tiny ** 0.5)
+    current, before = probs[1:], jnp.cumsum(probs)[:-1]
+    outcome = jnp.arange(len(probs))[:, None]
+    column = jnp.arange(1, len(probs))
+    unscaled = (outcome == column) / current - (outcome < column) / before
+    return unscaled * jax.lax.rsqrt(p.trials * (1 / current + 1 / before))
 
 
 def is_discrete(p: ExponentialFamily) -> bool:
+    """Whether the family's outcomes are labels or counts."""
     return isinstance(p, Outcomes) or p.support.is_discrete
 
 
 def rule_for(p: ExponentialFamily) -> FactorRule:
+    """Return the rule for p's family."""
     if isinstance(p, Normal | MultivariateNormal):
         return NormalRule() if isinstance(p, Normal) else MultivariateNormalRule()
     if isinstance(p, Outcomes):
@@ -297,28 +333,33 @@ def rule_for(p: ExponentialFamily) -> FactorRule:
     return ExponentialFamilyRule() if p.has_smooth_draws and not is_discrete(p) else ScoreRule()
 
 
-def _mean_and_gap(halves: Regression) -> tuple[Regression, Regression]:
+def _mean_and_half_difference(halves: Regression) -> tuple[Regression, Regression]:
+    """Return (a + b) / 2 and (a − b) / 2, for the averages a and b over two halves of the draws."""
     mean, gap = (Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))
     return mean, gap
 
 
 def _natural_frame(p: ExponentialFamily) -> Array:
-    """Return a frame for the natural parameters.
+    """Return a matrix whose columns are orthonormal directions of the natural parameters.
 
-    It is Cholesky's, so that it moves smoothly with p, and is NaN where p degenerates.
+    It is the inverse Cholesky factor of the Fisher metric, so it varies smoothly with p, and is NaN
+    where p degenerates.
     """
     root = fisher_root(p.with_natural, p.natural)
-    return _frame(RootMetric(root).dense())
+    return _orthonormal_frame(RootMetric(root).dense())
 
 
 def _chart(p: ExponentialFamily) -> Callable[[Array], ExponentialFamily]:
+    """Return the map from a vector in the orthonormal frame to the member that it leads to."""
     return lambda v: p.with_natural(p.natural + matmul(_natural_frame(p), v))
 
 
-# A library call for each of many 1 × 1 matrices would cost far more than the arithmetic.
+# The next three treat 1 × 1 matrices apart, since a batch of normals has many of them, and a
+# library call for each would cost far more than the arithmetic.
 
 
-def _frame(matrix: Array) -> Array:
+def _orthonormal_frame(matrix: Array) -> Array:
+    """Return F such that Fᵀ matrix F = I."""
     return jax.lax.rsqrt(matrix) if len(matrix) == 1 else inverse_cholesky(matrix)
 
 
@@ -327,4 +368,5 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _mean_product(a: Array, b: Array) -> Array:
+    """Return aᵀ b divided by the number of rows."""
     return jnp.mean(a * b, axis=0)[None] if a.shape[1] == 1 else matmul(a.T, b) / len(a)

@@ -1,6 +1,7 @@
-"""A posterior by Markov chains: chains for each mode's stratum, weighted by the stratum's mass.
+"""Stratified MCMC: separate chains for each mode, combined by the modes' masses.
 
-No chain has to cross between modes. Bridge sampling finds each mass, and so the evidence.
+The posterior is divided smoothly into one *stratum* for each mode, so no chain has to cross between
+modes. Bridge sampling estimates each stratum's mass, and their sum is the evidence.
 """
 
 from contextlib import suppress
@@ -8,34 +9,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualflat.inference.posteriors.chains import (
-    CHAINS,
-    Chains,
-)
+from dualflat.inference.posteriors.chains import CHAINS, Chains
 from dualflat.inference.posteriors.density import (
     BLOCK,
     Density,
     OutOfEvaluations,
     Work,
-    joined,
+    concatenate_rows,
     rows_of,
 )
 from dualflat.inference.posteriors.gaussians import Gaussian, log_shares
-from dualflat.inference.posteriors.importance import bridge, normalised
+from dualflat.inference.posteriors.importance import bridge_sampling, normalised
 from dualflat.inference.posteriors.transitions import Stratum
 from dualflat.inference.posteriors.weighting import PosteriorSample, Proposal, WeightedDraws
 
 _LEAST_LENGTH = 1000
-"""The fewest draws of a stratum."""
+"""The fewest draws of a stratum. Fewer would leave its diagnostics and its mass too noisy."""
 _RELIABLE_SIZE = 1500
 """The least effective size of all strata together. A mean then errs by 0.1 standard deviations once
 in 10,000 times. Chains that need long to get there are often held up by a funnel."""
-_NEGLIGIBLE = 0.02
-"""The chains of the smallest strata are not judged while these hold less of the mass together,
-even three standard errors higher. They often lie in the neck of a mild funnel."""
+_NEGLIGIBLE_MASS = 0.02
+"""The chains of the smallest strata need not pass the diagnostics, if these strata together hold
+less than this fraction of the mass. They often lie in the neck of a mild funnel.
+"""
 _MAX_ROUNDS = 6
+"""The most times that the chains are lengthened and the masses estimated again."""
 _OVERLAP = 0.05
-"""Two modes are one if each has this share of the other's draws, so that chains can cross."""
+"""Two modes are merged if each claims this fraction of the other's draws, as chains can then cross
+between them.
+"""
 
 
 def run_chains(
@@ -48,21 +50,22 @@ def run_chains(
     strata = [_chains_at(proposal, k, weighted, rng, work) for k in range(len(proposal.gaussians))]
     masses = None
     with suppress(OutOfEvaluations):  # The diagnostics then say what the draws lack.
-        strata = _separated(strata) if len(strata) > 1 else strata
-        borders = [chains.frame for chains in strata]
+        strata = _distinct_modes(strata) if len(strata) > 1 else strata
+        borders = [chains.preconditioner for chains in strata]
         for k, chains in enumerate(strata):
             chains.stratum = Stratum.of(borders, k) if len(strata) > 1 else None
             chains.start(max(size / len(strata), _LEAST_LENGTH))
-        masses = _masses(proposal.density, strata, borders, rng)
+        masses = _estimate_masses(proposal.density, strata, borders, rng)
         for growth in 2 ** np.arange(_MAX_ROUNDS):  # Longer chains also make the shares surer.
             spent = work.evaluations
-            for k in map(int, np.flatnonzero(masses.matter)):
+            for k in map(int, np.flatnonzero(masses.is_material)):
                 strata[k].extend(growth * masses.shares[k] * size, masses.shares[k] * size / 2)
             if work.evaluations > spent:
-                masses = _masses(proposal.density, strata, borders, rng)
-            if _size(strata, masses) >= _RELIABLE_SIZE and not _chain_fault(strata, masses):
+                masses = _estimate_masses(proposal.density, strata, borders, rng)
+            is_long_enough = _effective_size(strata, masses) >= _RELIABLE_SIZE
+            if is_long_enough and not _chain_fault(strata, masses):
                 break
-            if any(strata[k].has_failed for k in np.flatnonzero(masses.matter)):
+            if any(strata[k].has_failed for k in np.flatnonzero(masses.is_material)):
                 break
     return masses and _combined(strata, masses)
 
@@ -77,14 +80,15 @@ def _chains_at(
     return Chains(proposal.density, proposal.gaussians[k], starts, rng, work)
 
 
-def _separated(strata: list[Chains]) -> list[Chains]:
-    """Let each mode's chains run freely, and merge those that meet.
+def _distinct_modes(strata: list[Chains]) -> list[Chains]:
+    """Run each mode's chains on the whole posterior, and merge the modes whose chains overlap.
 
-    A Gaussian at a peak can be far from its mode's mass. The chains' own Gaussians are not.
+    A Gaussian at a peak can be far from its mode's mass, but one fitted to the chains is not.
     """
     kept: list[Chains] = []
     for k, chains in enumerate(strata):
-        chains.stratum = Stratum.of([chains.frame] * len(strata), 0)  # It has a constant share.
+        # Equal modes give a constant share, and the same compiled code as the real strata.
+        chains.stratum = Stratum.of([chains.preconditioner] * len(strata), 0)
         chains.adapt()
         if same := next((other for other in kept if _overlap(chains, other) > _OVERLAP), None):
             same.positions[k % CHAINS] = chains.positions[0]  # So that R-hat checks the merger.
@@ -94,8 +98,12 @@ def _separated(strata: list[Chains]) -> list[Chains]:
 
 
 def _overlap(first: Chains, second: Chains) -> float:
+    """Return the lesser of the fractions that each mode's Gaussian claims of the other's draws."""
     pairs = (first, second), (second, first)
-    return min(np.exp(log_shares([a.frame, b.frame], b.visited)[0]).mean() for a, b in pairs)
+    return min(
+        np.exp(log_shares([a.preconditioner, b.preconditioner], b.visited)[0]).mean()
+        for a, b in pairs
+    )
 
 
 class _Masses(NamedTuple):
@@ -106,12 +114,15 @@ class _Masses(NamedTuple):
 
     @property
     def shares(self) -> np.ndarray:
+        """Each stratum's fraction of the total mass."""
         return normalised(self.logs)
 
     @property
-    def matter(self) -> np.ndarray:
+    def is_material(self) -> np.ndarray:
+        """Whether each stratum is too large to neglect, were its mass 3 standard errors higher."""
         most = self.shares * np.exp(3 * self.errors)
-        return ~(np.sum(np.where(most <= most[:, None], most, 0), 1) < _NEGLIGIBLE) | np.isnan(most)
+        with_smaller_ones = np.sum(np.where(most <= most[:, None], most, 0), 1)
+        return ~(with_smaller_ones < _NEGLIGIBLE_MASS) | np.isnan(most)
 
     @property
     def variance(self) -> float:
@@ -121,41 +132,48 @@ class _Masses(NamedTuple):
         return np.linalg.norm(slopes, 2) ** 2 if np.isfinite(slopes).all() else np.inf
 
 
-def _masses(
+def _estimate_masses(
     density: Density, strata: list[Chains], borders: list[Gaussian], rng: np.random.Generator
 ) -> _Masses:
-    """Bridge each stratum's draws to its preconditioner, which was fitted to other draws."""
-    found = []
+    """Estimate each stratum's mass by bridge sampling, with its preconditioner as the proposal.
+
+    The preconditioner was fitted to the warm-up, so it is independent of the draws.
+    """
+    estimates = []
     for k, chains in enumerate(strata):
         count = -(-chains.diagnostics.length // BLOCK) * BLOCK
         chains.work.reserve(2 * count)
         chains.work.evaluations += 2 * count
-        proposal = Proposal.around(density, [chains.frame], [0])
+        proposal = Proposal.around(density, [chains.preconditioner], [0])
         sides = proposal.weigh(*chains.points), proposal.draw(rng, count)
-        own, proposed = (side.log_weights + log_shares(borders, side.u)[k] for side in sides)
-        found.append(bridge(own, proposed, chains.diagnostics.spread_size))
-    return _Masses(*np.transpose(found))
+        at_chains, at_proposal = (
+            side.log_weights + log_shares(borders, side.u)[k] for side in sides
+        )
+        estimates.append(bridge_sampling(at_chains, at_proposal, chains.diagnostics.spread_size))
+    return _Masses(*np.transpose(estimates))
 
 
 def _chain_fault(strata: list[Chains], masses: _Masses) -> str:
-    sizes, matter = _RELIABLE_SIZE * masses.shares, np.flatnonzero(masses.matter)
-    return next(filter(None, (strata[k].diagnostics.fault(sizes[k]) for k in matter)), "")
+    """Return why the chains of some material stratum are not reliable, or an empty string."""
+    sizes, is_material = _RELIABLE_SIZE * masses.shares, np.flatnonzero(masses.is_material)
+    return next(filter(None, (strata[k].diagnostics.fault(sizes[k]) for k in is_material)), "")
 
 
-def _size(strata: list[Chains], masses: _Masses) -> float:
+def _effective_size(strata: list[Chains], masses: _Masses) -> float:
     """Return the effective size of all the strata's draws for a mean."""
     sizes = [chains.diagnostics.size for chains in strata]
     return float(1 / (np.sum(masses.shares**2 / sizes) + masses.variance))
 
 
 def _combined(strata: list[Chains], masses: _Masses) -> PosteriorSample:
-    lengths, r_hats, _, _, divergences = np.transpose([own.diagnostics for own in strata])
-    shares, matter, size = masses.shares, masses.matter, _size(strata, masses)
+    """Pool the strata's draws, with weights that give each stratum its share of the mass."""
+    lengths, r_hats, _, _, divergences = np.transpose([chains.diagnostics for chains in strata])
+    shares, is_material, size = masses.shares, masses.is_material, _effective_size(strata, masses)
     uncertain = (
         f"The modes' shares of the mass are too uncertain: they leave an effective size of "
         f"{size:,.0f} (at least {_RELIABLE_SIZE:,} is needed)."
     )
-    u, others = joined([chains.points for chains in strata])
+    u, others = concatenate_rows([chains.points for chains in strata])
     return PosteriorSample(
         u,
         others,
@@ -166,6 +184,6 @@ def _combined(strata: list[Chains], masses: _Masses) -> PosteriorSample:
         fault=_chain_fault(strata, masses) or uncertain * (not size >= _RELIABLE_SIZE),
         modes=len(strata),
         method="MCMC",
-        r_hat=float(np.max(r_hats, where=matter, initial=1)),
-        divergences=int(np.sum(divergences, where=matter)),
+        r_hat=float(np.max(r_hats, where=is_material, initial=1)),
+        divergences=int(np.sum(divergences, where=is_material)),
     )

@@ -1,21 +1,27 @@
-"""Ways to draw that favour no point, but leave less noise in averages than independent draws."""
+"""Variance reduction: Latin hypercube draws, and systematic and balanced resampling.
+
+Each leaves every expectation as it is, with less noise in averages than independent draws have.
+"""
 
 import numpy as np
 import scipy
 
 _HALVINGS = 2
+"""How often an oversized sample is halved. More would balance it better, and take more memory."""
 _RUN = 500
-"""How many pairs are balanced against each other. Such runs are processed side by side."""
+"""How many pairs are balanced against each other. Such runs are processed side by side, so a longer
+one cancels errors better but takes more steps in Python.
+"""
 
 
 def latin_hypercube(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Standard normal draws, one in each stratum of each axis, so that means have little noise."""
+    """Return `count` standard normal rows of length `size`, one in each stratum of each axis."""
     strata = rng.permuted(np.broadcast_to(np.arange(count), (size, count)), axis=1)
     return scipy.special.ndtri((strata + rng.random((size, count))) / count).T
 
 
 def systematic(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
-    """Sorted indices, each as often as its weight asks, rounded up or down at random."""
+    """Return sorted indices by systematic resampling: each count is its expectation, rounded."""
     ends = np.cumsum(weights)
     return np.searchsorted(ends, (np.arange(count) + 1 - rng.random()) / count * ends[-1])
 
@@ -23,10 +29,11 @@ def systematic(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.
 def balanced(
     rng: np.random.Generator, weights: np.ndarray, u: np.ndarray, count: int
 ) -> np.ndarray:
-    """Indices in random order, of rows whose means and variances are nearly the weighted ones.
+    """Return `count` shuffled indices of rows u, whose means and variances match the weighted ones.
 
-    A larger systematic sample is halved, and the halves of odd counts are rounded so that their
-    errors cancel. A row's expected count is still what its weight asks.
+    A larger systematic sample is halved repeatedly. Odd counts are paired, and in each pair one is
+    rounded up and the other down, so that the errors in the moments cancel. Each row's expected
+    count is still in proportion to its weight.
     """
     kept = np.flatnonzero(weights > 0)
     z = u[kept] - weights[kept] @ u[kept]
@@ -44,12 +51,15 @@ def balanced(
 
 
 def _cancelling_signs(rows: np.ndarray) -> np.ndarray:
-    """Greedily, each against the sum so far. Negating all the rows would change no sign."""
+    """Choose a sign for each row greedily, so that the sum of the signed rows stays small.
+
+    Negating all the rows would change no sign, so the choice favours neither member of a pair.
+    """
     runs = len(rows) // _RUN + 1
     signs, sums = np.empty(len(rows)), np.zeros((runs, rows.shape[1]))
     for start in range(0, len(rows), runs):
         part = rows[start : start + runs]
-        own = np.where(np.sum(part * sums[: len(part)], 1) > 0, -1, 1)
-        sums[: len(part)] += own[:, None] * part
-        signs[start : start + runs] = own
+        chosen = np.where(np.sum(part * sums[: len(part)], 1) > 0, -1, 1)
+        sums[: len(part)] += chosen[:, None] * part
+        signs[start : start + runs] = chosen
     return signs

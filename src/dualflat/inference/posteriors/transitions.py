@@ -1,6 +1,7 @@
-"""The compiled transitions of one Markov chain, by BlackJAX's kernels.
+"""Compiled transitions of one Markov chain, built from BlackJAX's kernels.
 
-NUTS moves u. Each member of a factor outside u then takes one Metropolis-Hastings step.
+The No-U-Turn Sampler (NUTS; Hoffman and Gelman, 2014) moves the unconstrained vector u. Each
+discrete unknown then takes one Metropolis-Hastings step, as in Metropolis-within-Gibbs.
 """
 
 import math
@@ -24,8 +25,9 @@ from dualflat.numerics.linalg import matmul
 from dualflat.staging.tracing import full_precision
 
 LENGTH = 25
-"""How many transitions one call makes."""
+"""The transitions of one compiled call. More would save overhead, and adapt less often."""
 _MAX_DOUBLINGS = 9
+"""The greatest depth of a NUTS tree. It bounds a transition at 512 evaluations."""
 _DIVERGENT_ERROR = 20
 """A trajectory has diverged if its energy errs by so many nats. At the mouth of a funnel's neck,
 most unstable trajectories turn back long before they reach the usual limit of 1,000."""
@@ -44,9 +46,11 @@ class Stratum(NamedTuple):
 
     @classmethod
     def of(cls, modes: list[Gaussian], index: int) -> "Stratum":
+        """Return the stratum of the mode with this index."""
         return cls(jax.tree.map(lambda *each: np.stack(each), *modes), np.int32(index))
 
     def log_share(self, u: Array) -> Array:
+        """Return the logarithm of the fraction of the density at u that belongs to this stratum."""
         logs = jax.vmap(lambda mode: mode.log_densities(u)[1])(self.modes)
         return jax.nn.log_softmax(logs)[self.index]
 
@@ -54,15 +58,18 @@ class Stratum(NamedTuple):
 class Tuning(NamedTuple):
     """The preconditioner of a chain, and its step size."""
 
-    frame: Gaussian
+    preconditioner: Gaussian
     """NUTS has a unit mass matrix in the coordinates that whiten this Gaussian."""
     averaging: Any
     """The state of the dual averaging of the step size."""
     acceptance: Any
+    """The acceptance rate that dual averaging aims for."""
     is_adapting: Any
 
 
 class Transitions(NamedTuple):
+    """The record of a chain, with a first axis for the transitions."""
+
     u: Any
     others: Others
     log_p: Any
@@ -77,6 +84,7 @@ def most_evaluations(density: Density) -> int:
 
 
 def _sweep_cost(density: Density) -> int:
+    """Return the evaluations of the log-density in one sweep over the factors outside u."""
     return sum(math.prod(p.batch_shape) + 2 for p in density.uncharted.values())
 
 
@@ -84,11 +92,13 @@ def _sweep_cost(density: Density) -> int:
 def _advance(
     density: Density, stratum: Stratum | None, tuning: Tuning, u: Array, others: Others, seed: Array
 ) -> tuple[Transitions, Any]:
-    frame = tuning.frame
+    """Run `LENGTH` transitions from (u, others). Return them, and the new dual averaging state."""
+    preconditioner = tuning.preconditioner
 
     @jax.jit  # The user's function is traced once, for all uses.
     def with_score(z: Array, others: Others) -> tuple[Array, Array]:
-        u = frame.unwhiten(z)
+        """Return the stratum's log-density and its gradient, in whitened coordinates z."""
+        u = preconditioner.unwhiten(z)
         # BlackJAX needs JAX's default precision, whichever the density has.
         value, score = (
             a.astype(float) for a in density.with_score(u.astype(density.dtype), others)
@@ -96,7 +106,7 @@ def _advance(
         if stratum is not None:
             share, slope = jax.value_and_grad(stratum.log_share)(u)
             value, score = value + share, score + slope
-        return value, frame.stretch(frame.scales * score)
+        return value, preconditioner.stretch(preconditioner.scales * score)
 
     def transition(carry: tuple[Any, Others, Any], key: Array) -> tuple[Any, Transitions]:
         (state, others, averaging), keys = carry, jax.random.split(key)
@@ -128,16 +138,17 @@ def _advance(
         record = Transitions(z, others, log_p, score, is_divergent, steps + _sweep_cost(density))
         return (state, others, averaging), record
 
-    z = frame.whiten(u)
+    z = preconditioner.whiten(u)
     start = hmc.HMCState(z, *with_score(z, others)), others, tuning.averaging
     keys = jax.random.split(jax.random.fold_in(density.key, seed), LENGTH)
     (_, _, averaging), run = jax.lax.scan(transition, start, keys)
-    scores = frame.stretch(run.scores, -1) / frame.scales
-    return run._replace(u=frame.unwhiten(run.u), scores=scores), averaging
+    scores = preconditioner.stretch(run.scores, -1) / preconditioner.scales
+    return run._replace(u=preconditioner.unwhiten(run.u), scores=scores), averaging
 
 
 @partial(jax.jit, compiler_options=QUICK_COMPILATION)
 def advance(*args: Any) -> tuple[Transitions, Any]:
+    """Run `_advance` as compiled code, with matrix products at full precision."""
     with full_precision():
         return _advance(*args)
 
@@ -155,29 +166,30 @@ def _with_known_gradient(both: Callable[[Array], tuple[Array, Array]]) -> Callab
 def _sweep(
     density: Density, log_p: Callable[[Others], Array], others: Others, key: Array
 ) -> Others:
-    """Offer each member of each factor outside u a new value, one member after another."""
+    """Update the factors outside u by Metropolis-Hastings, one after another."""
     for i, p in density.uncharted.items():
-        key, own = jax.random.split(key)
-        others = others | {i: _sweep_factor(p, log_p, others, i, own)}
+        key, factor_key = jax.random.split(key)
+        others = others | {i: _sweep_factor(p, log_p, others, i, factor_key)}
     return others
 
 
 def _sweep_factor(
     p: Any, log_p: Callable[[Others], Array], others: Others, i: int, key: Array
 ) -> Array:
-    """Sweep one factor. Counts take a random walk, which reaches tails that q's draws would not.
+    """Update each member of factor i by Metropolis-Hastings, and return the factor's new value.
 
-    Any other factor is offered independent draws: uniform ones for outcomes, and otherwise q's.
+    Counts take a random walk, which reaches tails that q's draws would not. Bernoulli and
+    categorical members get uniform proposals, and any others get independent draws from q.
     """
     is_finite = isinstance(p, Bernoulli | Categorical)
     is_walk = p.support.is_counts and not is_finite
     p = p.with_natural(jnp.zeros_like(p.natural)) if is_finite else p
     count = math.prod(p.batch_shape)
     keys = jax.random.split(key, count + 2)
-    offers, second = p.sample(keys[-1], 2).astype(others[i].dtype)
-    if is_walk:
-        unit = jax.random.rademacher(keys[-2], offers.shape, offers.dtype)
-        offers = others[i] + jnp.where(offers == second, unit, offers - second)
+    proposals, second = p.sample(keys[-1], 2).astype(others[i].dtype)
+    if is_walk:  # The difference of two draws is a symmetric step. If it is 0, step by ±1.
+        unit = jax.random.rademacher(keys[-2], proposals.shape, proposals.dtype)
+        proposals = others[i] + jnp.where(proposals == second, unit, proposals - second)
     places = jnp.arange(count).reshape(p.batch_shape + (1,) * len(p.event_shape))
 
     def log_weight(x: Array) -> Array:
@@ -186,9 +198,9 @@ def _sweep_factor(
         return jnp.where(log_q > -jnp.inf, log_p(others | {i: x}) - log_q * (not is_walk), -jnp.inf)
 
     def step(k: Array, state: Any) -> Any:
-        def offer(_: Array, x: Array) -> Array:
-            return jnp.where(places == k, offers, x)
+        def propose(_: Array, x: Array) -> Array:
+            return jnp.where(places == k, proposals, x)
 
-        return random_walk.build_rmh()(keys[k], state, log_weight, offer)[0]
+        return random_walk.build_rmh()(keys[k], state, log_weight, propose)[0]
 
     return jax.lax.fori_loop(0, count, step, random_walk.init(others[i], log_weight)).position

@@ -1,7 +1,7 @@
-"""Importance sampling from a mixture of q and a Gaussian for each mode, and its diagnostics.
+"""Defensive importance sampling of a posterior (Hesterberg, 1995), and its diagnostics.
 
-Each Gaussian has a defensive Student t beside it (Hesterberg, 1995), which reaches mass that the
-Gaussian would miss.
+The proposal is a mixture of q, a Gaussian for each mode, and a Student t beside each Gaussian. The
+Student t's heavy tails reach mass that the Gaussian would miss.
 """
 
 import math
@@ -9,29 +9,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualflat.inference.posteriors.density import BLOCK, Density, Others, Work, joined
+from dualflat.inference.posteriors.density import BLOCK, Density, Others, Work, concatenate_rows
 from dualflat.inference.posteriors.gaussians import FREEDOM, Gaussian
 from dualflat.inference.posteriors.importance import (
     RELIABLE_SHAPE,
     effective_size,
     normalised,
     pareto_shape,
-    smoothed,
+    smoothed_weights,
 )
 from dualflat.inference.posteriors.stratified import latin_hypercube, systematic
 from dualflat.numerics.errors import MAX_DENSE_ENTRIES, DomainError
 
-_DEFENSIVE = 0.15
-"""The share of the draws that come from the Student t's."""
+_DEFENSIVE_SHARE = 0.15
+"""The fraction of the draws that come from the Student t's. More would guard the tails better, and
+lower the effective size where q is good.
+"""
 _HEAVIEST, _HEAVIEST_SHARE = 20, 0.01
-"""So many of the largest weights may hold this share of the total. k describes hundreds of them,
-and can stay low at the edge of mass that no draw has reached, such as the neck of a funnel."""
+"""The `_HEAVIEST` largest weights may hold at most `_HEAVIEST_SHARE` of the total. Pareto k
+describes hundreds of weights, and can stay low at the edge of mass that no draw has reached, such
+as the neck of a funnel.
+"""
 _WEIGHTED_PER_DRAW = 12
-"""A proposal makes at most so many draws for each that is wanted. NUTS takes as many steps."""
+"""The most proposals for each draw that is wanted. NUTS would cost about as many evaluations."""
 _MAX_REFITS, _SIZE_TO_REFIT = 3, 20
-"""A Gaussian is refitted so often at most, and only to an effective size of so much per unknown."""
-_SCALE_ERROR = 0.02
-"""Drawing goes on, within its limit, until standard deviations have this relative error."""
+"""The proposal is refitted at most `_MAX_REFITS` times, as each refit discards the draws so far. A
+refit needs an effective size of `_SIZE_TO_REFIT` for each unknown, or it would fit noise.
+"""
 
 
 class PosteriorSample(NamedTuple):
@@ -52,6 +56,8 @@ class PosteriorSample(NamedTuple):
 
 
 class WeightedDraws(NamedTuple):
+    """Draws from a proposal, with the log-densities of the posterior and of the proposal."""
+
     u: np.ndarray
     others: Others
     log_p: np.ndarray
@@ -70,7 +76,7 @@ class WeightedDraws(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A mixture for u. The factors outside u are always drawn from q."""
+    """The mixture from which u is drawn. The factors outside u are always drawn from q."""
 
     density: Density
     gaussians: list[Gaussian]
@@ -80,15 +86,21 @@ class Proposal(NamedTuple):
     @classmethod
     def around(cls, density: Density, gaussians: list[Gaussian], elbos: list[float]) -> "Proposal":
         """Return a proposal for modes whose Gaussians have these ELBOs."""
-        own = (normalised(np.nan_to_num(elbos)) + 1 / len(elbos)) / 2  # An ELBO may be far too low.
-        plain = np.r_[1 / len(own), own] / (1 / len(own) + 1)
-        return cls(density, gaussians, np.r_[(1 - _DEFENSIVE) * plain, _DEFENSIVE * own])
+        # Half of the draws are shared equally, as an ELBO may understate a mode's mass by far.
+        mode_shares = (normalised(np.nan_to_num(elbos)) + 1 / len(elbos)) / 2
+        light_tailed = np.r_[1 / len(mode_shares), mode_shares] / (1 / len(mode_shares) + 1)
+        return cls(
+            density,
+            gaussians,
+            np.r_[(1 - _DEFENSIVE_SHARE) * light_tailed, _DEFENSIVE_SHARE * mode_shares],
+        )
 
     def draw(self, rng: np.random.Generator, count: float) -> WeightedDraws:
         """Return at least `count` draws."""
-        return joined([self._block(rng) for _ in np.arange(0, count, BLOCK)])
+        return concatenate_rows([self._block(rng) for _ in np.arange(0, count, BLOCK)])
 
     def weigh(self, u: np.ndarray, others: Others) -> WeightedDraws:
+        """Evaluate the posterior and this proposal at the given points."""
         log_p, log_q = self.density.log_densities(u, others)
         plain, heavy = zip(*(g.log_densities(u) for g in self.gaussians), strict=True)
         terms = np.array([log_q, *plain, *heavy]) + np.log(self.shares)[:, None]
@@ -96,6 +108,7 @@ class Proposal(NamedTuple):
         return WeightedDraws(u, others, log_p, np.logaddexp.reduce(terms))
 
     def _block(self, rng: np.random.Generator) -> WeightedDraws:
+        """Return `BLOCK` draws, with each part of the mixture drawn in proportion to its share."""
         density, size = self.density, self.density.size
         counts = np.bincount(systematic(rng, self.shares, BLOCK), minlength=len(self.shares))
         parts = [latin_hypercube(rng, count, size) for count in counts]
@@ -111,28 +124,26 @@ class Proposal(NamedTuple):
 
 
 class WeightDiagnostics(NamedTuple):
-    """Diagnostics of the raw weights, since smoothing would hide an outlier."""
+    """Diagnostics of the raw importance weights, since smoothing would hide an outlier."""
 
     length: int
+    """The number of draws."""
     size: float
+    """The effective sample size."""
     shape: float
+    """Pareto k."""
     heaviest_share: float
-    scale_error: float
-    """The largest relative standard error of a coordinate's standard deviation."""
+    """The fraction of the total that the largest weights hold."""
 
     @classmethod
     def of(cls, draws: WeightedDraws) -> "WeightDiagnostics":
+        """Diagnose the weights, or raise `DomainError` if they are all 0 or any is infinite."""
         if not np.isfinite(largest := (log_weights := draws.log_weights).max()):
             where = "+∞ at some draws" if largest > 0 else "−∞ or NaN at every draw"
             raise DomainError(f"The log-density is {where}, so they cannot be weighted.")
         weights = normalised(log_weights)
         share = np.sort(weights)[-_HEAVIEST:].sum()
-        shape = pareto_shape(log_weights)
-        u, kept = draws.u[weights > 0], weights[weights > 0]
-        squares = (u - kept @ u) ** 2
-        variances = kept**2 @ (squares / (kept @ squares) - 1) ** 2
-        error = np.fmax.reduce(variances, initial=0) ** 0.5 / 2
-        return cls(len(weights), effective_size(weights), float(shape), share, error)
+        return cls(len(weights), effective_size(weights), float(pareto_shape(log_weights)), share)
 
     @property
     def fault(self) -> str:
@@ -150,14 +161,14 @@ class WeightDiagnostics(NamedTuple):
         log_weights = draws.log_weights
         evidence = float(np.logaddexp.reduce(log_weights)) - math.log(self.length)
         error = math.sqrt(max(1 / self.size - 1 / self.length, 0))
-        weights = smoothed(log_weights)
+        weights = smoothed_weights(log_weights)
         return PosteriorSample(
             draws.u, draws.others, weights, self.size, evidence, error, self.fault, modes
         )
 
     def needed(self, size: int) -> float:
-        """Estimate how many draws would be reliable, and have that effective size."""
-        # The largest of n weights grow as n to the power k. Too high a k may yet fall.
+        """Estimate how many draws would be reliable, and have an effective size of `size`."""
+        # The largest of n weights grow as nᵏ. A k above the limit may fall with twice the draws.
         shape = min(max(0, self.shape), RELIABLE_SHAPE)
         is_heavy = not self.shape <= RELIABLE_SHAPE
         growth = (self.heaviest_share / _HEAVIEST_SHARE) ** (1 / (1 - shape))
@@ -169,8 +180,8 @@ def weighted_draws(
 ) -> tuple[WeightedDraws, WeightDiagnostics]:
     """Draw until the weights are reliable and worth `size` draws, or that is out of reach.
 
-    While the weights are poor, a single mode's Gaussian is fitted to the draws. Those draws would
-    flatter it, so they are not returned.
+    If that would take many draws and there is only one mode, its Gaussian is refitted to the
+    weighted draws. Those draws would flatter the new proposal, so they are discarded.
     """
     density = proposal.density
     entries = 2 * sum(math.prod(p.batch_shape + p.event_shape) for p in density.q)
@@ -178,21 +189,20 @@ def weighted_draws(
     draws = proposal.draw(rng, size)
     work.evaluations += len(draws.u)
     while True:
-        found = WeightDiagnostics.of(draws)
-        limit = min(most, found.length + work.limit - work.evaluations) // BLOCK * BLOCK
-        needed = found.needed(size)
-        wanted = min(max(needed, found.length * (found.scale_error / _SCALE_ERROR) ** 2), limit)
-        can_refit = len(proposal.gaussians) == 1 and found.size > _SIZE_TO_REFIT * density.size > 0
-        can_refit &= work.refits < _MAX_REFITS and work.evaluations + size + BLOCK <= work.limit
-        if can_refit and needed > most / 2:
-            weights = smoothed(draws.log_weights)
+        diagnostics, count = WeightDiagnostics.of(draws), len(draws.u)
+        needed = diagnostics.needed(size)
+        limit = min(most, count + work.limit - work.evaluations) // BLOCK * BLOCK
+        is_informative = diagnostics.size > _SIZE_TO_REFIT * density.size > 0
+        has_budget = work.refits < _MAX_REFITS and work.evaluations + size + BLOCK <= work.limit
+        if needed > most / 2 and len(proposal.gaussians) == 1 and is_informative and has_budget:
+            weights = smoothed_weights(draws.log_weights)
             gaussian = Gaussian.covering(draws.u[weights > 0], weights[weights > 0])
             proposal = proposal._replace(gaussians=[gaussian])
             draws = more = proposal.draw(rng, size)
             work.refits += 1
-        elif found.length < wanted and needed <= 2 * limit:
-            more = proposal.draw(rng, min(wanted - found.length, found.length))
-            draws = joined([draws, more])
+        elif count < min(needed, limit) and needed <= 2 * limit:  # At most double the draws.
+            more = proposal.draw(rng, min(needed, limit, 2 * count) - count)
+            draws = concatenate_rows([draws, more])
         else:
-            return draws, found
+            return draws, diagnostics
         work.evaluations += len(more.u)
