@@ -87,9 +87,8 @@ def model_source(model: Model, data: Data | None, support: Support, point: Array
         value = jnp.sum(p.log_prob(x) if hasattr(p, "log_prob") else p(x)).astype(t.dtype)
         return poison(value, obeys_constraints(p))
 
-    outcome = np.zeros(prediction.batch_shape + event_shape)  # An example to trace with.
-    outcome += 0 if support.points is None else on_host(support.points.points)[0]
-    outcome = to_jax(outcome, point.dtype)
+    first = 0 if support.points is None else on_host(support.points.points)[0]
+    outcome = to_jax(np.zeros(prediction.batch_shape + event_shape) + first, point.dtype)
     if data is None:
         staged = stage_checked(log_prob, point, on_host(rows)[0], outcome, name=name)
     else:
