@@ -1,6 +1,6 @@
-"""Covariances of random effects whose parameters the library owns, for `fit(..., random=)`."""
+"""Covariance structures for random effects, as in `fit(..., random={"u": effects.AR1()})`."""
 
-from dualflat.fitting.latent.forms import AR1, Unstructured
+from dualflat.fitting.latent.covariance_structures import AR1, Unstructured
 from dualflat.fitting.latent.matern import Matern
 from dualflat.numerics.flags import exported
 

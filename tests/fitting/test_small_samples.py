@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import dualflat as dfl
+from dualflat.fitting.latent.conditional import Conditional
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -202,12 +203,13 @@ def test_a_predictive_keeps_off_a_wall_of_the_likelihood():
     assert 4 < result.predictive(model, [0], key=KEY).variance[0] < 7
 
 
-def test_the_bootstrap_has_the_sampling_distribution(rng):
+def test_the_bootstrap_has_the_sampling_distribution(rng, monkeypatch):
     result = dfl.fit(line, START, X, Y)
     draws = result.bootstrap(KEY, 60)
     squares = 10 * np.exp(2 * (draws["log_sd"] - result.params["log_sd"]))
     assert stats.kstest(squares, stats.chi2(7).cdf).pvalue > 0.01
     mixed = fit_one_way(5 * rng.normal(size=6)[GROUPS] + rng.normal(size=24))
+    monkeypatch.delattr(Conditional, "small_sample")  # A refit needs no degrees of freedom.
     means = mixed.bootstrap(KEY, 8)["mean"]  # With the same effects, they would hardly vary.
     assert 0.5 < np.std(means) / mixed.stderr["mean"] < 2
 

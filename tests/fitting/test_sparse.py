@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import dualflat as dfl
-from dualflat.fitting.latent.frames import _turned
+from dualflat.fitting.latent.frames import apply_frame
 from dualflat.fitting.sparse import estimator
 from dualflat.metrics import SparseMetric, sparse
 from dualflat.metrics.sparsity import Sparsity
@@ -53,7 +53,7 @@ def test_a_factor_tells_singular_from_indefinite():
 
 
 def turned(t):
-    return _turned(t[6:].reshape(97, 2), t[2:6].reshape(2, 2))
+    return apply_frame(t[6:].reshape(97, 2), t[2:6].reshape(2, 2))
 
 
 READERS = {

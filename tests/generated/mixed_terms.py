@@ -15,7 +15,7 @@ class Term:
         truth: The canonical parameters that the data are drawn from.
         lower: The lower bounds that the spelling needs.
         rows: What the model reads of each row.
-        form: Its short form, or `None` if it is spelt with a law and parameters of the user's.
+        form: Its covariance structure, or `None` if a function gives its distribution.
     """
 
     lower: dict = {}  # noqa: RUF012
@@ -29,11 +29,11 @@ class Term:
 
 
 SCALES = {
-    "log scale in the law": (jnp.exp, True, 0.0),
+    "log scale in the distribution": (jnp.exp, True, 0.0),
     "log scale in the model": (jnp.exp, False, 0.0),
     "scale in the model": (lambda s: s, False, 0.0),
-    "bounded scale in the law": (lambda s: s, True, 1.0),
-    "log variance in the law": (lambda s: jnp.exp(s / 2), True, 0.0),
+    "bounded scale in the distribution": (lambda s: s, True, 1.0),
+    "log variance in the distribution": (lambda s: jnp.exp(s / 2), True, 0.0),
 }
 
 
@@ -56,7 +56,7 @@ class Scalar(Term):
         factor = 1 if self.is_centred else self.link(p[f"s_{self.name}"])
         return factor * p[self.name][row[self.name]] * row[f"x_{self.name}"]
 
-    def law(self, p):
+    def distribution(self, p):
         return {self.name: dfl.Normal(0, self.link(p[f"s_{self.name}"]) if self.is_centred else 1)}
 
     def canonical(self, p, effects, unit):
@@ -76,8 +76,8 @@ def _from_correlation(s):
 
 
 ROOTS = {
-    "Cholesky in the law": (_from_cholesky, True),
-    "correlation in the law": (_from_correlation, True),
+    "Cholesky in the distribution": (_from_cholesky, True),
+    "correlation in the distribution": (_from_correlation, True),
     "Cholesky in the model": (_from_cholesky, False),
 }
 
@@ -106,7 +106,7 @@ class Correlated(Term):
         intercept, slope = own if self.is_centred else self.root(p["s_u"]) @ own
         return intercept + slope * row["x_u"]
 
-    def law(self, p):
+    def distribution(self, p):
         root = self.root(p["s_u"])
         normal = dfl.MultivariateNormal(jnp.zeros(2), root @ root.T) if self.is_centred else None
         return {"u": normal or dfl.Normal(0, 1)}
@@ -143,7 +143,7 @@ class Smooth(Term):
     def effect(self, p, row):
         return row["f"] @ p["f"]
 
-    def law(self, p):
+    def distribution(self, p):
         return {"f": self.spline.law(jnp.exp(p["s_f"]))}
 
     def canonical(self, p, effects, unit):
@@ -154,7 +154,7 @@ class Smooth(Term):
 
 
 class Process(Term):
-    """One or two independent copies of a stationary process, which has only a short form.
+    """One or two independent copies of a stationary process, such as `AR1`.
 
     Its canonical parameters are its scale, and an angle whose ends are the correlation's limits.
     """

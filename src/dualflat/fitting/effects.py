@@ -1,4 +1,4 @@
-"""What a result says of its random effects."""
+"""What a result reports of its random effects: their fit, and how they were integrated out."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,10 +15,11 @@ from dualflat.numerics.errors import check_count
 from dualflat.numerics.matrices import outer
 from dualflat.numerics.probing import BATCHES
 
-MATTERS = 0.1
-"""The `Accuracy.size` from which an approximation is too rough."""
-FEW_DRAWS = 20
-"""The effective size below which an importance sample confirms nothing."""
+MAX_INTEGRATION_ERROR = 0.1
+"""The `Accuracy.size` from which an integral is too rough. That is a tenth of a standard error in
+the estimate, or 0.5 in the log-likelihood. Less would send more fits to costly quadrature."""
+MIN_EFFECTIVE_DRAWS = 20
+"""The effective sample size below which importance sampling confirms nothing."""
 NO_VARIANCE = 1e-6
 """If the data explain less than this share of an effect's variance, that variance counts as 0."""
 _METHODS = ("exact", "laplace", "quadrature")
@@ -33,7 +34,15 @@ class Autoregression(NamedTuple):
     correlation: Array
 
     def following(self, leaf: Array, normals: Array) -> Array:
-        """Return more times of a vector, or more series of a matrix, from standard normal noise."""
+        """Continue a series, or draw more independent series.
+
+        Args:
+            leaf: The fitted effects: one series as a vector, or several as the rows of a matrix.
+            normals: Standard normal noise, in the shape of the result. Zeros give the mean.
+
+        Returns:
+            For a vector, its values at the next times. For a matrix, new rows.
+        """
         noise = self.scale * normals
 
         def step(last: Array, noise: Array) -> tuple[Array, Array]:
@@ -56,41 +65,41 @@ class Description(NamedTuple):
     range: Array | None = None
 
     @classmethod
-    def of(cls, law: Normal | MultivariateNormal) -> "Description":
-        if isinstance(law, Normal):
-            return cls(law, law.scale)
-        scale = jnp.sqrt(law.variance)
-        correlation = jnp.clip(law.covariance / outer(scale), -1, 1)
-        return cls(law, scale, jnp.where(np.eye(scale.shape[-1], dtype=bool), 1, correlation))
+    def of(cls, p: Normal | MultivariateNormal) -> "Description":
+        if isinstance(p, Normal):
+            return cls(p, p.scale)
+        scale = jnp.sqrt(p.variance)
+        correlation = jnp.clip(p.covariance / outer(scale), -1, 1)
+        return cls(p, scale, jnp.where(np.eye(scale.shape[-1], dtype=bool), 1, correlation))
 
 
 class Effects(NamedTuple):
-    """One leaf of random effects in a result. A field that its distribution lacks is `None`."""
+    """The fit of one random leaf, as in `result.effects[name]`. A field that it lacks is `None`."""
 
     mode: Array
+    """The conditional modes of the effects. In a linear mixed model they are the BLUPs."""
     spread: Array
-    """The effects' conditional standard deviations. `stderr` adds the estimate's uncertainty."""
+    """The effects' conditional standard deviations. `stderr` adds the estimate's uncertainty. Under
+    REML they allow for the coefficients' uncertainty too, which lme4's `condsd` does not."""
     degrees_of_freedom: Array
-    """How many parameters they are worth."""
+    """The effective degrees of freedom: how many unpenalised parameters the effects are worth."""
     law: Any = None
-    """The effects' fitted distribution.
-
-    It is `None` for a `Precision`, a `Spline` or a `Matern`.
-    """
+    """The effects' fitted distribution. It is `None` for a `Precision`, `Spline` or `Matern`."""
     scale: Array | None = None
-    """The standard deviation in that distribution: for correlated columns, that of each."""
+    """The standard deviation in that distribution. Correlated columns have one each."""
     correlation: Array | None = None
     """The columns' correlation matrix, or for `AR1` the correlation of consecutive times. It is NaN
     for an effect whose scale is 0."""
     range: Array | None = None
-    """The range of a `Matern` field, in the unit of its places."""
+    """The range, or length scale, of a `Matern` field, in the unit of its places."""
     is_singular: Array | None = None
-    """For a short form, whether its estimate lies at a limit: a scale of 0, a correlation of ±1,
-    or a range of 0 or ∞. For a function, `active_bounds` names the parameter at that limit."""
+    """Whether the estimate lies at a limit: a scale of 0, a correlation of ±1, or a range of 0 or
+    ∞. The reported value is then just short of it. If `random` is a function, this is `None`, and
+    the result's `active_bounds` names the parameter at the limit."""
 
 
 class MonteCarlo(NamedTuple):
-    """The standard errors that random probes leave, where the Hessian is too costly to factor."""
+    """The Monte Carlo standard errors of a fit whose log-determinant comes from random probes."""
 
     probes: int
     shift: float
@@ -102,7 +111,7 @@ class MonteCarlo(NamedTuple):
 
     @property
     def error(self) -> float:
-        """The error of the log-likelihood."""
+        """The error of the log-likelihood. That of `aic` and `bic` is twice as large."""
         return error_of_mean(self.deviations)
 
     def __str__(self) -> str:
@@ -114,34 +123,34 @@ class MonteCarlo(NamedTuple):
 
 
 def error_of_mean(values: ArrayLike) -> float:
-    """The standard error of the mean of a figure from each batch of probes."""
+    """Return the standard error of a mean over the batches of probes, from each one's value."""
     return float(np.std(np.asarray(values), ddof=1) / BATCHES**0.5)
 
 
 class Accuracy(NamedTuple):
-    """How the effects were integrated out, and what a check of that found."""
+    """How the random effects were integrated out and how accurately, as in `result.integration`."""
 
     method: str
-    """"exact", "laplace" or "quadrature"."""
+    """The rule, which is "exact", "laplace" or "quadrature"."""
     nodes: int = 1
     """The number of quadrature nodes for each effect."""
     error: float = 0.0
-    """What a finer rule, or importance sampling, adds to the log-likelihood."""
+    """The amount that a finer rule, or importance sampling, adds to the log-likelihood."""
     shift: float | None = None
-    """How many standard errors a finer rule moves the estimate by."""
+    """The number of standard errors by which a finer rule moves the estimate."""
     effective_size: float | None = None
-    """The effective size of the importance sample."""
+    """The effective sample size, if the check was by importance sampling."""
     monte_carlo: MonteCarlo | None = None
-    """`None` if the Hessian of the effects was factored directly."""
+    """The error of the random probes, or `None` if the effects' Hessian was factored directly."""
 
     def packed(self) -> np.ndarray:
-        """This accuracy as one array, which `jit` and `vmap` can return. NaN stands for `None`."""
+        """Return the fields as one array, which can leave `jit`. NaN stands for `None`."""
         noise = UNCHECKED[5:] if self.monte_carlo is None else np.hstack(self.monte_carlo)
         return np.array([_METHODS.index(self.method), *self[1:5], *noise], float)
 
     @classmethod
     def unpacked(cls, numbers: np.ndarray) -> "Accuracy | None":
-        """The inverse of `packed`. An array of NaN stands for an integral that was not checked."""
+        """Undo `packed`. An array of NaN stands for an integral that was not checked."""
         method, nodes, error, shift, size, probes, *noise = numbers.tolist()
         if np.isnan(method):
             return None
@@ -152,19 +161,20 @@ class Accuracy(NamedTuple):
 
     @property
     def size(self) -> float:
-        """The larger of `shift` and a fifth of `error`."""
+        """The error as one number: the larger of `shift` and a fifth of `error`."""
         return max(self.shift or 0, abs(self.error) / 5)
 
     @property
     def has_failed(self) -> bool:
-        """Whether it has a quadrature or probes, which claim to be accurate, and are not."""
-        is_noisy = self.monte_carlo is not None and not self.monte_carlo.shift < MATTERS / 2
-        return is_noisy or (self.method == "quadrature" and not self.size < MATTERS)
+        """Whether quadrature or probes, which are meant to remove the error, have left too much."""
+        limit = MAX_INTEGRATION_ERROR
+        is_noisy = self.monte_carlo is not None and not self.monte_carlo.shift < limit / 2
+        return is_noisy or (self.method == "quadrature" and not self.size < limit)
 
     def __str__(self) -> str:
-        return self._rule() + (f" {self.monte_carlo}" if self.monte_carlo else "")
+        return self._describe_rule() + (f" {self.monte_carlo}" if self.monte_carlo else "")
 
-    def _rule(self) -> str:
+    def _describe_rule(self) -> str:
         if self.method == "exact":
             return "The effects are integrated out exactly."
         words = (
@@ -174,7 +184,7 @@ class Accuracy(NamedTuple):
         if self.effective_size is None:
             text += f"More nodes move the estimate by {self.shift:.1g} standard errors, "
             text += f"and the log-likelihood by {self.error:+.2g}."
-        elif self.effective_size < FEW_DRAWS:
+        elif self.effective_size < MIN_EFFECTIVE_DRAWS:
             return text + (
                 f"Importance sampling is too uneven to confirm it: {self.effective_size:.0f} "
                 f"effective draws add {self.error:+.2g} to the log-likelihood. Variances may be "
@@ -182,10 +192,11 @@ class Accuracy(NamedTuple):
             )
         else:
             text += f"Importance sampling adds {self.error:+.2g} to the log-likelihood."
-        return text + " That is enough to bias the result." * (self.size > MATTERS)
+        return text + " That is enough to bias the result." * (self.size > MAX_INTEGRATION_ERROR)
 
 
 def leaf_name(path: Any) -> str:
+    """Return the dotted name, such as "site.u", by which `random` refers to a leaf."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
@@ -210,28 +221,35 @@ def with_new_groups(
     new: dict[str, int],
     normals: dict[str, Array] | None,
 ) -> PyTree:
-    """Return the parameters with more levels on some random leaves.
+    """Return the parameters with new groups, or future times, appended to some random leaves.
 
-    They are drawn by means of standard normal numbers in the `new_shapes`, or are at their mean.
+    Args:
+        params: The fitted parameters.
+        effects: The fit of each random leaf.
+        new: The number of levels to add, by the leaf's name.
+        normals: Standard normal noise in the `new_shapes`, from which the new effects are drawn.
+            With `None` they are at their mean.
     """
     shapes = new_shapes(effects, new)
 
     def extended(path: Any, leaf: Any) -> Any:
         if (name := leaf_name(path)) not in new:
             return leaf
-        law, noise = effects[name].law, np.zeros(shapes[name]) if normals is None else normals[name]
-        if isinstance(law, Autoregression):
-            return jnp.concatenate([leaf, law.following(leaf, jnp.asarray(noise))])
+        p, noise = effects[name].law, np.zeros(shapes[name]) if normals is None else normals[name]
+        if isinstance(p, Autoregression):
+            return jnp.concatenate([leaf, p.following(leaf, jnp.asarray(noise))])
         if effects[name].range is not None:
             raise ValueError(
                 f"`new` cannot extend the field {name!r}. Put the new places among its `places` "
                 "before the fit, which then predicts them."
             )
-        if law is None or np.ndim(law.mean) >= leaf.ndim:
-            raise ValueError(f"The levels of {name!r} do not share one law, so a new one has none.")
-        if isinstance(law, Normal):
-            return jnp.concatenate([leaf, law.mean + law.scale * noise])
-        offsets = jnp.linalg.cholesky(law.covariance) @ noise[..., None]
-        return jnp.concatenate([leaf, law.mean + offsets[..., 0]])
+        if p is None or np.ndim(p.mean) >= leaf.ndim:
+            raise ValueError(
+                f"The levels of {name!r} do not share one distribution, so a new one has none."
+            )
+        if isinstance(p, Normal):
+            return jnp.concatenate([leaf, p.mean + p.scale * noise])
+        offsets = jnp.linalg.cholesky(p.covariance) @ noise[..., None]
+        return jnp.concatenate([leaf, p.mean + offsets[..., 0]])
 
     return jax.tree.map_with_path(extended, params)

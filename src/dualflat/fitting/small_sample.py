@@ -1,5 +1,6 @@
-"""Student's t in place of the normal limit, where standard errors rest on estimated variances.
+"""Satterthwaite's small-sample degrees of freedom, for standard errors that are estimated.
 
+Where a standard error rests on estimated variances, Student's t replaces the normal limit.
 The variance v of an estimate changes with the variance parameters. Let s be the gradient of log v,
 in coordinates in which the estimates of those parameters are standard normal. Satterthwaite's
 (1946) degrees of freedom are then 2 / |s|².
@@ -24,10 +25,11 @@ from dualflat.numerics.linalg import epsilon, generic, namespace, or_one
 from dualflat.numerics.tolerances import rounding_tolerance
 
 _CHUNK = 2**13
+"""The least number of rows that are processed at once, unless the user has chosen one."""
 
 
 class Reference(NamedTuple):
-    """An estimate's error over its standard error is distributed as `inflation` × Student's t."""
+    """The reference distribution of an error over its standard error: `inflation` × Student's t."""
 
     degrees_of_freedom: Any
     inflation: Any = 1.0
@@ -36,11 +38,12 @@ class Reference(NamedTuple):
 class SmallSample(eqx.Module):
     """How the standard errors of a fit depend on its variance parameters.
 
-    Its arrays may have leading axes, for a batch of fits.
+    It gives the vectors s and b that the module's docstring defines. Its arrays may have leading
+    axes, for a batch of fits.
     """
 
     bias: Array
-    """The vector b, which is 0 under REML."""
+    """The downward bias b of the variance parameters, in their standard errors. REML has none."""
 
     @abstractmethod
     def slopes(self, gradients: Array, variances: Array) -> Array:
@@ -55,10 +58,10 @@ class SmallSample(eqx.Module):
         bias = on_host(self.bias)[..., None, :]
         xp = namespace(slopes, bias)
         squares = (slopes**2).sum(-1)
-        is_known = ~(squares > epsilon(bias))
+        is_exact = ~(squares > epsilon(bias))  # The variance does not depend on any estimate.
         freedom = 2 / xp.clip(squares, epsilon(bias), 2)
-        kept = xp.where(is_known, 1, xp.maximum(1 - (slopes * bias).sum(-1), 1 / freedom))
-        return Reference(xp.where(is_known, np.inf, freedom * kept), kept**-0.5)
+        deflation = xp.where(is_exact, 1, xp.maximum(1 - (slopes * bias).sum(-1), 1 / freedom))
+        return Reference(xp.where(is_exact, np.inf, freedom * deflation), deflation**-0.5)
 
 
 class OneScale(SmallSample):
@@ -74,7 +77,7 @@ class OneScale(SmallSample):
 
     @classmethod
     def of(cls, count: Any, coefficients: Any, scale_variances: Array) -> "OneScale":
-        """Return it for so many observations. A `count` of ∞ gives the normal limit."""
+        """Return the correction for `count` observations. An infinite count gives none."""
         xp, dtype = namespace(scale_variances, count, coefficients), scale_variances.dtype
         slope = xp.asarray((2 / count) ** 0.5, dtype)[None]
         return cls((coefficients * slope / 2).astype(dtype), slope, scale_variances)
@@ -88,12 +91,12 @@ class OneScale(SmallSample):
 
 
 class VarianceComponents(SmallSample):
-    """A mixed model, in which s comes from how a root of the covariance changes."""
+    """A mixed model, in which s comes from finite differences of a root of the covariance."""
 
     places: tuple[int, ...] = eqx.field(static=True)
     """The parameters that `root` covers. A function that reads another gets the normal limit."""
     root: Array
-    """A square root of their covariance, without the variances' share in that of the others."""
+    """A matrix R for which R Rᵀ is their covariance, at known variances."""
     changes: Array
     """For each coordinate of the variance parameters, the difference quotient of `root`."""
     steps: Array
@@ -102,25 +105,25 @@ class VarianceComponents(SmallSample):
     def slopes(self, gradients: Array, variances: Array) -> Array:
         places, xp = np.array(self.places, int), namespace(gradients)
         is_covered = ~xp.delete(gradients, places, 1).any(1, keepdims=True)
-        own = gradients[:, places]
-        return is_covered * self._along(own @ on_host(self.root), own @ on_host(self.changes))
+        root, changes = (gradients[:, places] @ on_host(a) for a in (self.root, self.changes))
+        return is_covered * self._log_variance_slopes(root, changes)
 
     def slopes_of_parameters(self, size: int) -> Array:
-        own = self._along(on_host(self.root), on_host(self.changes))
-        xp, sources = namespace(own), np.full(size, -1)
+        slopes = self._log_variance_slopes(on_host(self.root), on_host(self.changes))
+        xp, sources = namespace(slopes), np.full(size, -1)  # Index −1 picks a padded row of zeros.
         sources[list(self.places)] = np.arange(len(self.places))
-        return xp.pad(own, [(0, 0)] * (own.ndim - 2) + [(0, 1), (0, 0)])[..., sources, :]
+        return xp.pad(slopes, [(0, 0)] * (slopes.ndim - 2) + [(0, 1), (0, 0)])[..., sources, :]
 
-    def _along(self, z: Array, changes: Array) -> Array:
-        """Return s for functions whose rows of the root are z."""
-        means = z[..., None, :, :] + on_host(self.steps)[..., None, None] * changes / 2
-        return (2 * means * changes).sum(-1).mT / or_one((z**2).sum(-1, keepdims=True))
+    def _log_variance_slopes(self, root: Array, changes: Array) -> Array:
+        """Return s for each row of `root`, whose variance is its sum of squares."""
+        midpoints = root[..., None, :, :] + on_host(self.steps)[..., None, None] * changes / 2
+        return (2 * midpoints * changes).sum(-1).mT / or_one((root**2).sum(-1, keepdims=True))
 
     def padded(self, width: int, count: int) -> "VarianceComponents":
-        """Return the same with zeros added, up to `width` columns and `count` coordinates."""
+        """Pad with zeros to `width` columns and `count` coordinates, so that fits can stack."""
 
         def pad(array: Array, *shape: int) -> Any:
-            return np.pad(array, [(0, n - own) for n, own in zip(shape, array.shape, strict=True)])
+            return np.pad(array, [(0, n - had) for n, had in zip(shape, array.shape, strict=True)])
 
         shape, places = (len(self.places), width), self.places
         root, changes = pad(self.root, *shape), pad(self.changes, count, *shape)
@@ -133,22 +136,28 @@ def of_normal_response(rows: Any, point: Array, variances: Array, rank: Any) -> 
     """Return the `OneScale` of a fit by maximum likelihood, whose `RowSum` has normal responses.
 
     It applies if just one free parameter moves the scales, moves all of them by the same factor,
-    and moves no mean.
+    and moves no mean. Otherwise the result stands for the normal limit.
     """
     xp = namespace(point)
     is_free = variances > 0
     sums = _scale_sums(rows, point, is_free * generic(point.shape, point.dtype))
-    (count, first, second), of_means, of_scales = jax.tree.map(on_host, sums)
+    (count, sum_of_slopes, sum_of_squares), of_means, of_scales = jax.tree.map(on_host, sums)
     is_scale = is_free & (of_scales != 0)
-    is_common = count * second - first**2 <= rounding_tolerance(point) * first**2
+    is_common = (
+        count * sum_of_squares - sum_of_slopes**2 <= rounding_tolerance(point) * sum_of_slopes**2
+    )
     applies = (is_scale.sum() == 1) & is_common & ~(is_scale & (of_means != 0)).any()
     return OneScale.of(xp.where(applies, count, np.inf), rank - 1, xp.where(is_scale, variances, 0))
 
 
 @over_rows
 def _scale_sums(rows: Any, point: Array, direction: Array) -> tuple[Array, Array, Array]:
-    """Return three sums over the rows: Σ (1, a, a²) for the slopes a of the log-scales along the
-    direction, and the gradients of arbitrary combinations of the means and of the log-scales."""
+    """Sum over the rows what shows how the parameters move a normal response.
+
+    Returns:
+        Σ (1, a, a²) for the slopes a of the log-scales along `direction`; the gradient of an
+        arbitrary combination of the means; and that of one of the log-scales.
+    """
 
     def of_chunk(chunk: Rows) -> tuple[Array, Array, Array]:
         def fields(t: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Latent effects, against R (lme4, glmmTMB, nlme and mgcv), closed forms and SciPy's quadrature."""
+"""Random effects, against R (lme4, glmmTMB, nlme and mgcv), closed forms and SciPy's quadrature."""
 
 import jax
 import jax.numpy as jnp
@@ -273,7 +273,8 @@ def test_quadrature_in_two_dimensions(rng):
     z = np.stack(np.meshgrid(*[np.linspace(-6, 6, 101)] * 2)).reshape(2, -1)
     root = np.linalg.cholesky(result.effects["u"].law.covariance)
     lines = np.array(result.params["b"])[:, None] + root @ z
-    logs = scipy.stats.poisson.logpmf(y[:, None], np.exp(lines[0] + t[:, None] * lines[1]))
+    eta = lines[0] + t[:, None] * lines[1]
+    logs = y[:, None] * eta - np.exp(eta) - scipy.special.gammaln(y + 1)[:, None]
     masses = scipy.stats.norm.pdf(z).prod(0) * 0.12**2
     expected = np.log(np.exp(logs.reshape(80, 6, -1).sum(1)) @ masses).sum()
     assert_allclose(result.log_likelihood, expected, atol=0.03)
@@ -382,12 +383,13 @@ def test_separation_beside_effects_is_named(rng):
         dfl.fit(binary, start(20), (g, t), y, random=normal("u"))
 
 
-def test_a_precision_whose_factor_cannot_fit_is_refused(rng):
-    links = scipy.sparse.csr_array((np.ones(450_000), rng.integers(15_000, size=(2, 450_000))))
+def test_a_precision_whose_factor_cannot_fit_is_refused(rng, monkeypatch):
+    monkeypatch.setattr("dualflat.numerics.errors.MAX_DENSE_ENTRIES", 10**6)
+    links = scipy.sparse.csr_array((np.ones(45_000), rng.integers(1500, size=(2, 45_000))))
     matrix = scipy.sparse.csgraph.laplacian(links + links.T)
     law = lambda p: {"u": dfl.Precision(matrix, jnp.exp(p["sd_u"]))}  # noqa: E731
     with pytest.raises(dfl.SizeError, match="factorisation"):
-        dfl.fit(intercepts, start(15_000), np.arange(15_000), rng.normal(size=15_000), random=law)
+        dfl.fit(intercepts, start(1500), np.arange(1500), rng.normal(size=1500), random=law)
 
 
 @pytest.mark.parametrize(("seed", "glmmtmb"), [(552, -374.754418), (588, -156.291390)])

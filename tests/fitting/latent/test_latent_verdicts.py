@@ -205,7 +205,7 @@ def test_reml_of_a_foreign_response_is_spelt_with_a_flat_law(rng):
     g = np.repeat(np.arange(10), 4)
     y = rng.normal(size=10)[g] + rng.normal(size=40)
     model = lambda p, g: numpyro.distributions.Normal(p["b"] + p["u"][g], jnp.exp(p["s"]))  # noqa: E731
-    with pytest.raises(TypeError, match="flat law"):
+    with pytest.raises(TypeError, match="flat prior"):
         dfl.fit(model, start(10), g, y, random=normal("u"), reml=True)
     law = lambda p: normal("u")(p) | {"b": dfl.Precision(np.zeros((1, 1)))}  # noqa: E731
     ours = dfl.fit(intercepts, start(10), g, y, random=normal("u"), reml=True)

@@ -150,6 +150,30 @@ def test_perfectly_correlated_effects_on_a_year_are_a_result(rng):
     assert np.isfinite(drawn.mean).all()
 
 
+def test_nine_correlated_effects_with_a_slope_on_a_year_reach_a_singular_maximum():
+    """The reference maximises the closed form for centred years, in a full square root."""
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(20), 12)
+    x = np.c_[np.ones(240), rng.normal(size=(240, 8))]
+    u = np.c_[np.outer(rng.normal(size=20), [1, 0.5]), rng.normal(size=(20, 7))]
+    y = np.sum(x * u[g], 1) + rng.normal(size=240)
+    model = lambda p, row: dfl.Normal(row[1] @ p["u"][row[0]], jnp.exp(p["s"]))  # noqa: E731
+    years = x + 2015 * np.eye(9)[1]
+    result = dfl.fit(model, {"s": 0.0, "u": np.zeros((20, 9))}, (g, years), y, random="u")
+
+    def loss_and_gradient(t):
+        z, root, noise = x.reshape(20, 12, 9), t[1:].reshape(9, 9), np.exp(2 * t[0])
+        inverse = np.linalg.inv(z @ root @ root.T @ z.mT + noise * np.eye(12))
+        scores = inverse @ y.reshape(20, 12, 1)
+        loss = y @ scores.ravel() - np.linalg.slogdet(inverse / (2 * np.pi))[1].sum()
+        slopes = inverse - scores @ scores.mT
+        of_root = (z.mT @ slopes @ z).sum(0) @ root
+        return loss / 2, np.r_[noise * np.linalg.trace(slopes).sum(), of_root.ravel()]
+
+    peer = scipy.optimize.minimize(loss_and_gradient, np.r_[0, np.eye(9).ravel()], jac=True)
+    assert_allclose(result.loss, peer.fun, atol=5e-4)
+    assert result.effects["u"].is_singular
+
+
 def test_independent_series_in_a_nested_leaf_agree_with_glmmtmb():
     def model(p, row):
         return dfl.Normal(p["b"][0] + p["b"][1] * row[1] + p["by"]["t"][row], jnp.exp(p["s"]))

@@ -30,7 +30,7 @@ DISTRIBUTIONS = {
 TIMES = {"standard": (1, 0), "small unit": (1e-4, 0), "large unit": (1e5, 0), "year": (4, 2015)}
 DESIGNS = ["intercept", "correlated", "slope", "nested", "crossed", "smooth", "smooth and groups"]
 SHORT_DESIGNS = ["series", "field", "series and groups"]
-"""Designs that have only a short form."""
+"""Designs that only a covariance structure such as `AR1` gives, and no function."""
 FAR = 6
 """A canonical parameter this large is on its way to infinity."""
 
@@ -135,7 +135,7 @@ class Problem:
 
     def _random(self):
         if not self.is_short:
-            return lambda p: {k: law for term in self.terms for k, law in term.law(p).items()}
+            return lambda p: {k: d for term in self.terms for k, d in term.distribution(p).items()}
         forms = {term.name: term.form for term in self.terms}
         are_plain = all(isinstance(form, dfl.effects.Unstructured) for form in forms.values())
         return list(forms) if are_plain else forms

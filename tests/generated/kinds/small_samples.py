@@ -84,17 +84,17 @@ class Design:
         mean = row["x"] @ p["b"] + row["x"][: self.width] @ u
         return dfl.Normal(mean + (p["v"][row["h"]] if "v" in p else 0), jnp.exp(p["log_sd"]))
 
-    def law(self, p):
+    def distributions(self, p):
         lower = jnp.eye(self.width) if self.spelling == "factor" else self._lower(p)
-        laws = {"u": dfl.MultivariateNormal(np.zeros(self.width), lower @ lower.T)}
-        return laws | ({"v": dfl.Normal(0, jnp.exp(p["t"][1]))} if "v" in p else {})
+        of_u = {"u": dfl.MultivariateNormal(np.zeros(self.width), lower @ lower.T)}
+        return of_u | ({"v": dfl.Normal(0, jnp.exp(p["t"][1]))} if "v" in p else {})
 
     def fit(self):
         effects = {"u": np.zeros((self.count, self.width))}
         effects |= {"v": np.zeros(4)} if self.kind == "crossed" else {}
         start, random = {"b": np.zeros(3), "log_sd": 0.0} | effects, [*effects]
         if self.spelling != "short":
-            start["t"], random = np.zeros(len(effects) + 2 * (self.width - 1)), self.law
+            start["t"], random = np.zeros(len(effects) + 2 * (self.width - 1)), self.distributions
         rows, y = self.rows(np.s_[:-2]), self.unit * self.y
         return dfl.fit(self.model, start, rows, y, random=random, reml=self.reml, progress=False)
 

@@ -1,4 +1,10 @@
-"""The distribution of a mixed model's coefficients and random effects, given its variances."""
+"""The distribution of a mixed model's coefficients and random effects, given its variances.
+
+It is the Gaussian of Henderson's mixed-model equations, which is exact in a linear mixed model.
+Predictions, residuals, the bootstrap and Satterthwaite's degrees of freedom all read it.
+
+A *root* of a covariance C is a matrix R with C = R Rᵀ. R times standard normal numbers is a draw.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,15 +18,15 @@ from jax import Array
 
 from dualflat.distributions import Distribution
 from dualflat.fitting.latent.integral import Evaluation
-from dualflat.fitting.latent.laws import Laws
 from dualflat.fitting.latent.marginal import Marginal
+from dualflat.fitting.latent.random_effects import RandomEffects
 from dualflat.fitting.small_sample import VarianceComponents
 from dualflat.metrics.sparse import unit_vectors
 from dualflat.numerics.errors import ConvergenceError
 from dualflat.numerics.linalg import epsilon, inverse_cholesky
 from dualflat.numerics.special import LOG_2PI
 
-_STEPS = 1e-4, 3e-2
+_STEP_RANGE = 1e-4, 3e-2
 """The limits of a forward difference's step in the variance parameters, in their standard errors.
 It is long where rounding is large, as at a singular covariance."""
 _FEW_PARAMETERS = 128
@@ -28,190 +34,202 @@ _FEW_PARAMETERS = 128
 matrix for each variance parameter, and matters less as the data grow."""
 
 
-def covered_places(laws: Laws) -> tuple[int, ...]:
-    """Return the user's parameters that get degrees of freedom of their own."""
-    places = np.arange(laws.given.start.size)
-    is_large = len(places) > _FEW_PARAMETERS
-    return tuple((np.setdiff1d(places, laws.effects) if is_large else places).tolist())
+def satterthwaite_indices(random: RandomEffects) -> tuple[int, ...]:
+    """Return the indices of the user's parameters that get degrees of freedom of their own."""
+    indices = np.arange(random.given.start.size)
+    is_large = len(indices) > _FEW_PARAMETERS
+    return tuple((np.setdiff1d(indices, random.indices) if is_large else indices).tolist())
 
 
 @dataclass(frozen=True, eq=False)
 class Conditional:
-    """A Gaussian around the estimate, which is exact in a linear mixed model.
-
-    A root is a matrix with a row for each flat parameter, whose columns times standard normal
-    numbers give a draw.
-    """
+    """The Gaussian around the estimate of the coefficients and effects, at fixed variances."""
 
     marginal: Marginal
-    found: Evaluation
-    frame: np.ndarray
-    """A root of the covariance of the outer parameters."""
+    evaluation: Evaluation
+    outer_root: np.ndarray
+    """A root of the covariance of the outer parameters. Those that are held have rows of zeros."""
+
+    @property
+    def found(self) -> Evaluation:
+        """The former name of `evaluation`."""
+        return self.evaluation
 
     @cached_property
     def is_coefficient(self) -> np.ndarray:
-        """Which parameters are coefficients of the mean. Another library's response has none."""
-        joint = self.found.joint
-        structure, is_own = joint.structure, np.zeros(joint.size, bool)
-        is_own[joint.outer] = self.frame.any(1)
-        response = structure.rows.whole.observation.model.output_shapes
-        is_own &= isinstance(response, Distribution) and is_own.any() and structure.coefficients()
-        return is_own | (joint.is_inner & ~structure.is_effect)
+        """Which parameters are free coefficients of the mean. A foreign response shows none."""
+        joint = self.evaluation.joint
+        structure, is_free = joint.structure, np.zeros(joint.size, bool)
+        is_free[joint.outer] = self.outer_root.any(1)
+        is_ours = isinstance(structure.rows.whole.observation.model.output_shapes, Distribution)
+        is_outer = is_free & (is_ours and is_free.any() and structure.coefficients())
+        return is_outer | (joint.is_inner & ~structure.is_effect)
+
+    def root_among(self, is_wanted: Any) -> np.ndarray:
+        """Return a triangular root of the wanted outer parameters' covariance.
+
+        `is_wanted` is a mask over all parameters. The root has a row for every outer one.
+        """
+        is_kept = is_wanted[self.evaluation.joint.outer] & self.outer_root.any(1)
+        root = np.zeros((len(is_kept), is_kept.sum()))
+        root[is_kept] = np.linalg.qr(self.outer_root[is_kept].T).R.T
+        return root
 
     @cached_property
     def variance_root(self) -> np.ndarray:
         """A root of the covariance of the outer parameters that are no coefficients."""
         return self.root_among(~self.is_coefficient)
 
-    def root_among(self, is_wanted: Any) -> np.ndarray:
-        """Return a root of some outer parameters' covariance, with a row for each outer one."""
-        is_own = is_wanted[self.found.joint.outer] & self.frame.any(1)
-        root = np.zeros((len(is_own), is_own.sum()))
-        root[is_own] = np.linalg.qr(self.frame[is_own].T).R.T
-        return root
-
     @cached_property
     def coefficient_root(self) -> np.ndarray:
-        """The root for the outer coefficients, which the inner parameters follow."""
-        columns = self.found.lift @ self.root_among(self.is_coefficient)
+        """A root, over all parameters, for the outer coefficients and the effects' response."""
+        evaluation = self.evaluation
+        columns = evaluation.mode_jacobian @ self.root_among(self.is_coefficient)
         if not columns.size:
             return columns
-        rows = self.found.joint.structure.rows.root_along(self.found.mode.point, columns)
-        return columns @ inverse_cholesky(rows.T @ rows + self._penalty(columns))
+        rows = evaluation.joint.structure.rows.root_along(evaluation.mode.point, columns)
+        return columns @ inverse_cholesky(rows.T @ rows + self._prior_precision(columns))
 
     @property
     def dimension(self) -> int:
         """The number of standard normal numbers in a draw."""
-        return len(self.found.joint.inner) + self.coefficient_root.shape[1]
+        return len(self.evaluation.joint.inner) + self.coefficient_root.shape[1]
 
     def deviations(self, normals: np.ndarray) -> np.ndarray:
         """Return draws less their mean, as columns, from columns of standard normal numbers."""
-        count, inner = self.coefficient_root.shape[1], self.found.factor.colour
-        of_inner = self.found.joint.among_all(inner(normals[count:]))
+        count, evaluation = self.coefficient_root.shape[1], self.evaluation
+        of_inner = evaluation.joint.embed(evaluation.factor.colour(normals[count:]))
         return self.coefficient_root @ normals[:count] + of_inner
 
     def draw(self, key: Array) -> np.ndarray:
-        """Return one draw, with the user's own effects in place of those in a frame."""
+        """Return one draw of the flat parameters, with the user's effects u in place of any w."""
         normals = np.asarray(jax.random.normal(key, (self.dimension, 1)))
-        point = self.found.mode.point[:, None] + self.deviations(normals)
-        return self.found.joint.structure.laws.frames.multiplied(point)[:, 0]
+        point = self.evaluation.mode.point[:, None] + self.deviations(normals)
+        return self.evaluation.joint.structure.random.frames.multiply(point)[:, 0]
+
+    def redrawn(self, key: Array) -> np.ndarray:
+        """Return the estimate with fresh effects from their fitted distribution, for a bootstrap.
+
+        A leaf whose distribution is improper, such as a smooth, keeps its fitted values.
+        """
+        structure, mode = self.evaluation.joint.structure, self.evaluation.mode
+        random, point = structure.random, mode.point.copy()
+        normals = np.asarray(jax.random.normal(key, (point.size, 1)))
+        offsets = structure.determinant.factor(mode.precision).colour(normals)[random.indices, 0]
+        flat, is_drawn = structure.determinant.null_space(), np.zeros(point.size, bool)
+        for leaf in random.leaves.values():
+            is_drawn[leaf] = not flat[leaf].any()
+        for _ in random.leaves:  # A mean may be another leaf's effect.
+            fresh = structure.prior.at(point).means + offsets
+            point[random.indices] = np.where(is_drawn[random.indices], fresh, point[random.indices])
+        return point
 
     def residual_freedom(self, of_effects: float) -> float:
-        """Return the observations beyond the coefficients and the effects' degrees of freedom, or
-        ∞ if the response has no dispersion that they estimate."""
-        joint = self.found.joint
-        structure, table = joint.structure, joint.structure.rows.whole.table
+        """Return the residual degrees of freedom, or ∞ if no dispersion is estimated.
+
+        They are the observations, less the coefficients and the effects' degrees of freedom.
+        """
+        structure = self.evaluation.joint.structure
         is_dispersion = structure.in_rows & ~structure.is_variance & ~self.is_coefficient
         if not self.root_among(is_dispersion).size:
             return np.inf
+        table = structure.rows.whole.table
         count = float(table.total) * np.prod(table.y.shape[1:])
         return max(count - of_effects - self.is_coefficient.sum(), 1)
 
     def neighbours(self, step: float) -> Iterator[tuple[float, "Conditional"]]:
-        """Yield it after a step along each variance coordinate, with that step.
+        """For each column of `variance_root`, yield a step along it and the distribution there.
 
         The step is backwards if the model's domain ends ahead.
         """
-        outer = self.found.mode.point[self.found.joint.outer]
+        outer = self.evaluation.mode.point[self.evaluation.joint.outer]
         for axis in self.variance_root.T:
             for length in step, -step:
-                if (found := self.marginal.integral.find(outer + length * axis)) is not None:
+                if (moved := self.marginal.integral.evaluate(outer + length * axis)) is not None:
                     break
             else:
                 raise ConvergenceError("The random effects have no mode beside the estimate.")
-            other = replace(self, found=found)
-            vars(other)["is_coefficient"] = self.is_coefficient
+            other = replace(self, evaluation=moved)
+            vars(other)["is_coefficient"] = self.is_coefficient  # This fills its cache.
             yield length, other
 
-    def redrawn(self, key: Array) -> np.ndarray:
-        """Return the estimate with fresh effects from their fitted distribution.
-
-        A leaf whose distribution is improper, such as a smooth, keeps its fitted values.
-        """
-        structure, point = self.found.joint.structure, self.found.mode.point.copy()
-        normaliser, laws = structure.normaliser, structure.laws
-        normals = np.asarray(jax.random.normal(key, (point.size, 1)))
-        offsets = normaliser.factor(self.found.mode.precision).colour(normals)[:, 0]
-        flat, is_drawn = normaliser.null_space(), np.zeros(point.size, bool)
-        for indices in laws.leaves.values():
-            is_drawn[indices] = not flat[indices].any()
-        for _ in laws.leaves:  # A mean may be another leaf's effect.
-            fresh = structure.prior.law(point).means + offsets[laws.effects]
-            point[laws.effects] = np.where(is_drawn[laws.effects], fresh, point[laws.effects])
-        return point
-
     def small_sample(self) -> VarianceComponents:
-        """Return the slopes of the covariance's root in the variance parameters, by differences."""
-        joint, places = self.found.joint, covered_places(self.found.joint.structure.laws)
-        rounding = epsilon(self.frame) * self.found.magnitude
-        (root, volume), steps, changes, bias = self._root(places), [], [], []
-        for step, other in self.neighbours(np.clip(rounding**0.5, *_STEPS)):
-            own_root, own_volume = other._root(places)
+        """Return what Satterthwaite's method needs: the covariance's slopes in the variances."""
+        joint = self.evaluation.joint
+        indices = satterthwaite_indices(joint.structure.random)
+        rounding = epsilon(self.outer_root) * self.evaluation.magnitude
+        root, log_volume = self._root_at(indices), self._log_volume()
+        steps, changes, bias = [], [], []
+        for step, other in self.neighbours(np.clip(rounding**0.5, *_STEP_RANGE)):
             steps.append(step)
-            changes.append((own_root - root) / step)
-            bias.append((own_volume - volume) / step)
-        others = (unit_vectors(joint.size, joint.outer) @ self.variance_root)[list(places)]
+            changes.append((other._root_at(indices) - root) / step)
+            bias.append((other._log_volume() - log_volume) / step)
+        # The variance parameters' own errors get columns too, which count as constant.
+        of_variances = (unit_vectors(joint.size, joint.outer) @ self.variance_root)[list(indices)]
         slopes = np.reshape(changes, (len(steps), *root.shape))
-        slopes = np.pad(slopes, [(0, 0), (0, 0), (0, others.shape[1])])
-        fields: Any = np.array(bias), places, np.hstack([root, others]), slopes, np.array(steps)
+        slopes = np.pad(slopes, [(0, 0), (0, 0), (0, of_variances.shape[1])])
+        root = np.hstack([root, of_variances])
+        fields: Any = np.array(bias), indices, root, slopes, np.array(steps)
         return VarianceComponents(*fields)
 
-    def _root(self, places: tuple[int, ...]) -> tuple[np.ndarray, float]:
-        """Return a root of the covariance among those of the user's parameters, and ½ log det of
-        that of the outer coefficients."""
-        joint, factor = self.found.joint, self.found.factor
-        is_covered = np.isin(joint.inner, places)
-        if is_covered.all():
+    def _root_at(self, indices: tuple[int, ...]) -> np.ndarray:
+        """Return a root of the covariance among the user's parameters at `indices`."""
+        joint, factor = self.evaluation.joint, self.evaluation.factor
+        is_wanted = np.isin(joint.inner, indices)
+        if is_wanted.all():
             inner = factor.colour(np.eye(len(joint.inner)))
-        elif is_covered.any():  # The pooled information takes out collinearity before the solve.
-            axes = unit_vectors(joint.size, joint.inner[is_covered])
-            axes = (axes @ joint.structure.rows.root_along(self.found.mode.point, axes).T)[
-                joint.inner
-            ]
+        elif is_wanted.any():  # The pooled information takes out collinearity before the solve.
+            axes = unit_vectors(joint.size, joint.inner[is_wanted])
+            pooled = joint.structure.rows.root_along(self.evaluation.mode.point, axes)
+            axes = (axes @ pooled.T)[joint.inner]
             inner = factor.solve(axes)
             inner = inner @ inverse_cholesky(axes.T @ inner)
         else:
             inner = np.zeros((len(joint.inner), 0))
-        whole = np.hstack([joint.among_all(inner), self.coefficient_root])
-        # Those rows of the coefficients' root are a fixed triangle times a varying one.
-        own = self.coefficient_root[self.is_coefficient & ~joint.is_inner]
-        fixed = self.root_among(self.is_coefficient)[self.is_coefficient[joint.outer]]
-        volume = np.log(abs(scipy.linalg.solve_triangular(fixed, own, lower=True).diagonal())).sum()
-        return joint.structure.laws.frames.multiplied(whole)[list(places)], volume
+        whole = np.hstack([joint.embed(inner), self.coefficient_root])
+        return joint.structure.random.frames.multiply(whole)[list(indices)]
+
+    def _log_volume(self) -> float:
+        """Return ½ log det of the outer coefficients' covariance, up to a constant."""
+        joint = self.evaluation.joint
+        # Their rows of `coefficient_root` are a constant triangle times one that varies.
+        product = self.coefficient_root[self.is_coefficient & ~joint.is_inner]
+        constant = self.root_among(self.is_coefficient)[self.is_coefficient[joint.outer]]
+        varying = scipy.linalg.solve_triangular(constant, product, lower=True)
+        return np.log(abs(varying.diagonal())).sum()
 
     def shrinkage(self, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the covariance of some linear functions, and the part that the effects' own
-        distribution accounts for. The rest is the covariance of their estimates."""
-        joint, laws = self.found.joint, self.found.joint.structure.laws
-        pulled, root = (
-            laws.frames.multiplied(gradients.T, is_transposed=True),
-            self.coefficient_root,
-        )
-        columns = joint.among_all(self.found.factor.solve(pulled[joint.inner]))
-        columns += root @ (root.T @ pulled)
-        return pulled.T @ columns, self._penalty(columns)
+        """Return the covariance of the linear functions with these gradients, and the prior's part.
+
+        The rest of it is the sampling covariance of their shrunken estimates.
+        """
+        frames, root = self.evaluation.joint.structure.random.frames, self.coefficient_root
+        pulled = frames.multiply(gradients.T, is_transposed=True)
+        columns = self.evaluation.solve(pulled) + root @ (root.T @ pulled)
+        return pulled.T @ columns, self._prior_precision(columns)
 
     def flat_directions(self) -> tuple[int, float]:
-        """Return the number of directions that no distribution holds, such as a smooth's line.
+        """Count the effects' directions that have a flat prior, such as a smooth's straight line.
 
-        The second value is what maximising over them, in place of integrating, adds to the
-        log-likelihood.
+        Returns:
+            Their number, and what maximising over them, in place of integrating, adds to the
+            log-likelihood.
         """
-        joint = self.found.joint
-        flat = joint.structure.normaliser.null_space()[joint.inner]
+        joint = self.evaluation.joint
+        flat = joint.structure.determinant.null_space()[joint.inner]
         if not (count := flat.shape[1]):
             return 0, 0.0
-        log_det = np.linalg.slogdet(flat.T @ self.found.factor.solve(flat))[1]
+        log_det = np.linalg.slogdet(flat.T @ self.evaluation.factor.solve(flat))[1]
         return count, -(log_det + count * LOG_2PI) / 2
 
-    def _penalty(self, columns: np.ndarray) -> np.ndarray:
-        """Return the precision of the effects' own distribution, among some directions."""
-        point = self.found.mode.point
-        structure = self.found.joint.structure
-        laws, offsets = structure.laws, columns.copy()
+    def _prior_precision(self, columns: np.ndarray) -> np.ndarray:
+        """Return Dᵀ Q D, where D holds the change of u − μ along each of the columns."""
+        structure, mode = self.evaluation.joint.structure, self.evaluation.mode
+        random, offsets = structure.random, columns.copy()
         if structure.in_means.any():
-            offsets[laws.effects] -= structure.prior.push(point, columns)[1][0]
-        values = self.found.mode.precision * np.where(laws.rows == laws.columns, 0.5, 1)
-        lower = scipy.sparse.coo_array((values, (laws.rows, laws.columns)), (point.size,) * 2)
+            offsets[random.indices] -= structure.prior.jvp(mode.point, columns)[1].means
+        values = mode.precision * np.where(random.rows == random.columns, 0.5, 1)
+        shape = structure.size, structure.size
+        lower = scipy.sparse.coo_array((values, (random.rows, random.columns)), shape)
         half = offsets.T @ (lower @ offsets)
         return half + half.T

@@ -1,8 +1,11 @@
-"""Derivatives of a fit with random effects in its data, by the implicit function theorem.
+"""Reverse-mode derivatives of a mixed model's estimate in its data, by implicit differentiation.
 
-They are found in reverse mode, on the host. At fixed outer parameters, the marginal loss changes
-with the data as a weighted sum of the joint loss and its first two derivatives does. The weights
-are those of the exact gradient in `integral.py`.
+The estimate θ solves g(θ, data) = 0, for the gradient g of the marginal loss. So a cotangent c of θ
+pulls back to −vᵀ ∂g/∂data, where v solves Hessian v = c. That mixed derivative is a central
+difference, along v, of the marginal loss's exact gradient in the data.
+
+At fixed θ, the marginal loss changes with the data as a weighted sum of the joint loss and its
+first two derivatives does. The weights are the `Cotangents` that also give g.
 """
 
 from functools import partial
@@ -29,187 +32,193 @@ _STEP = 1e-4
 """The length of a central difference, in standard errors. A longer one leaves the curved valley of
 a covariance whose slope is on the calendar year, and a shorter one is lost in rounding."""
 _MAX_REFINEMENTS = 8
-_SOLVED = 1e-5
-"""The relative error at which the solution of the Hessian's equation is left."""
+_TOLERANCE = 1e-5
+"""The relative error to which v is refined. Each refinement costs two gradients in the data."""
 
 
 @eqx.filter_custom_vjp
-def mixed_minimum(problem: FitProblem, found: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The estimate and the loss that were `found`, as functions of the problem."""
-    return found
+def mixed_minimum(problem: FitProblem, minimum: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Return `minimum`, the estimate and the loss, as differentiable functions of the problem."""
+    return minimum
 
 
 @mixed_minimum.def_fwd
-def _forward(_perturbed: Any, problem: FitProblem, found: tuple[Array, Array]) -> Any:
-    return found, None
+def _forward(_perturbed: Any, problem: FitProblem, minimum: tuple[Array, Array]) -> Any:
+    return minimum, None
 
 
 @mixed_minimum.def_bwd
-def _backward(_: None, cotangents: Any, perturbed: Any, problem: FitProblem, found: Any) -> PyTree:
+def _backward(
+    _: None, cotangents: Any, perturbed: Any, problem: FitProblem, minimum: Any
+) -> PyTree:
     of_point, of_loss = (
-        jnp.zeros_like(value) if own is None else own
-        for own, value in zip(cotangents, found, strict=True)
+        jnp.zeros_like(value) if cotangent is None else cotangent
+        for cotangent, value in zip(cotangents, minimum, strict=True)
     )
-    is_wanted = tuple(jax.tree.leaves(perturbed))
-    leaves, layout = jax.tree.flatten(problem)
-    like = [a if flag else None for a, flag in zip(leaves, is_wanted, strict=True)]
-    pull = partial(_pull_back, is_wanted=is_wanted)
-    slopes = each_on_host(pull, (problem.without_progress(), of_point, of_loss), like)
-    return jax.tree.unflatten(layout, slopes)
+    is_wanted, (leaves, layout) = jax.tree.leaves(perturbed), jax.tree.flatten(problem)
+    pull_back = partial(_pull_back, is_wanted=is_wanted)
+    arguments = problem.without_progress(), of_point, of_loss
+    gradients = each_on_host(pull_back, arguments, eqx.filter(leaves, is_wanted))
+    return jax.tree.unflatten(layout, gradients)
 
 
-def _pull_back(
-    problem: FitProblem, of_point: Any, of_loss: Any, is_wanted: tuple[bool, ...]
-) -> Any:
-    """The gradient of of_point · estimate + of_loss × loss, in the leaves that are wanted."""
-    leaves = jax.tree.leaves(problem)
-    wanted = [a if flag else None for a, flag in zip(leaves, is_wanted, strict=True)]
-    unknown = jax.tree.map(lambda a: np.nan * a, wanted)
-    try:  # The fit is made again, as what it has analysed cannot pass through `jit`.
+def _pull_back(problem: FitProblem, of_point: Any, of_loss: Any, is_wanted: list[bool]) -> Any:
+    """Return the gradient of of_point · estimate + of_loss × loss, in the wanted leaves.
+
+    It is NaN if the fit has failed, or if its estimate is not unique.
+    """
+    unknown = jax.tree.map(lambda a: np.nan * a, eqx.filter(jax.tree.leaves(problem), is_wanted))
+    try:  # The fit is made again, since its factorisations cannot pass through `jit`.
         estimator, limits, start, _, settings = problem.analysed()
-        ending = estimator.minimise(start, limits, settings)
+        endpoint = estimator.minimise(start, limits, settings)
     except DomainError:
         return unknown
-    if ending.run.cause != Cause.NONE:
+    if endpoint.run.cause != Cause.NONE:
         return unknown
-    # A short form's correlation has no effect once its variance is 0, and nothing depends on it.
-    is_owned = np.arange(start.size) >= problem.estimator.laws.given.start.size
-    if (ending.inverse.unidentified & ~(is_owned & ending.mixed.optional["vanished"])).any():
+    # A structure's correlation is arbitrary once its variance is 0, but nothing depends on it.
+    at_limit = endpoint.mixed.optional["vanished"]
+    is_added = np.arange(start.size) >= problem.estimator.random.given.start.size
+    if (endpoint.inverse.unidentified & ~(is_added & at_limit)).any():
         return unknown
-    marginal, _, point, *_ = ending.mixed.problem
-    outer = marginal.integral.joint.outer
-    found, slopes = marginal.at(point), _DataSlopes(problem, marginal, is_wanted)
-    pulled = of_point @ found.lift
-    inner = found.joint.among_all(found.factor.solve(of_point[found.joint.inner]))
-    total = slopes.at(point, of_loss, inner)
-    pressure = pulled + of_loss * marginal.gradient(point)
 
-    # The covariance is that of a Hessian from rough differences, so its solution is refined.
-    covariance, residual = ending.mixed.frame @ ending.mixed.frame.T, pulled
-    least = _SOLVED * np.sqrt(abs(pulled @ covariance @ pulled))
+    # First hold the outer parameters, while the mode moves with the data.
+    marginal, _, point, *_ = endpoint.mixed.problem
+    evaluation, in_data = marginal.at(point), _DataGradient(problem, marginal, is_wanted)
+    total = in_data(point, of_loss, evaluation.solve(of_point))
+    residual = of_point @ evaluation.mode_jacobian
+    of_outer = residual + of_loss * marginal.gradient(point)
+
+    # Then let them move. The covariance is only roughly the Hessian's inverse, so v is refined.
+    covariance = endpoint.mixed.frame @ endpoint.mixed.frame.T
+    tolerance = _TOLERANCE * np.sqrt(abs(residual @ covariance @ residual))
     for _ in range(_MAX_REFINEMENTS):
         v = covariance @ residual
-        if not (length := np.sqrt(abs(v @ residual))) > least:
+        if not (length := np.sqrt(abs(v @ residual))) > tolerance:
             break
         change = 0.0
         for sign in 1, -1:
             moved, weight = point + sign * _STEP * v / length, -sign * length / (2 * _STEP)
             if marginal.integral.at(moved) is None:
                 return unknown
-            total = jax.tree.map(np.add, total, slopes.at(moved, weight, 0 * inner))
+            total = jax.tree.map(np.add, total, in_data(moved, weight, np.zeros(start.size)))
             change += weight * marginal.gradient(moved)
-        pressure, residual = pressure + change, residual + change
+        of_outer, residual = of_outer + change, residual + change
 
-    # A parameter that is fixed or on a bound moves with its start or with that bound.
-    held, sides = np.zeros(start.size), ending.sides * ~ending.mixed.optional["vanished"]
-    held[outer] = pressure
+    # What is left belongs to parameters that are fixed or on a bound, which move with that value.
     direct = jax.tree.map(lambda _: 0.0, problem)
     if limits is not None:
-        ends = type(limits)(held * (sides < 0), held * (sides > 0), 0.0)
-        direct = direct._replace(limits=ends, start=held * limits.is_fixed)
+        of_held, sides = np.zeros(start.size), endpoint.sides * ~at_limit
+        of_held[evaluation.joint.outer] = of_outer
+        of_limits = type(limits)(of_held * (sides < 0), of_held * (sides > 0), 0.0)
+        direct = direct._replace(limits=of_limits, start=of_held * limits.is_fixed)
     return [a if a is None else a + b for a, b in zip(total, jax.tree.leaves(direct), strict=True)]
 
 
-class _DataSlopes:
-    """Gradients of the marginal loss in the problem's arrays, at given outer parameters."""
+class _DataGradient:
+    """The gradient of the marginal loss in the wanted leaves of a problem, at fixed θ."""
 
-    def __init__(self, problem: FitProblem, marginal: Marginal, is_wanted: tuple[bool, ...]):
-        self._marginal, joint = marginal, marginal.integral.joint
-        self._colours = _colours(joint)
-        leaves, layout = jax.tree.flatten(problem)
-        # The kernels see only arrays, so that their traces serve every fit of this model.
-        numbered = jax.tree.unflatten(layout, range(len(leaves))).estimator
-        places, self._layout = jax.tree.flatten((numbered.terms, numbered.law))
-        self._leaves, self._is_wanted, self._places = leaves, is_wanted, places
+    def __init__(self, problem: FitProblem, marginal: Marginal, is_wanted: list[bool]):
+        self._integral, self._colours = marginal.integral, _colouring(marginal.integral.joint)
+        self._is_wanted, (self._leaves, layout) = is_wanted, jax.tree.flatten(problem)
+        # The kernels see only the rows, the penalty and the effects' distribution, so that their
+        # traces serve every fit of this model. `_read` has the numbers of those leaves.
+        numbered = jax.tree.unflatten(layout, range(len(self._leaves))).estimator
+        self._read, self._layout = jax.tree.flatten((numbered.terms, numbered.arrays[0]))
 
-    def at(self, outer: np.ndarray, weight: float, inner: np.ndarray) -> list[Any]:
-        """The gradient of weight × the marginal loss − inner · the joint loss's gradient."""
-        found = self._marginal.integral.at(outer)
-        assert found is not None
-        joint, (slopes, gradient), point = found.joint, found.slopes(), found.mode.point
-        inner = inner + weight * joint.among_all(found.factor.solve(gradient[joint.inner]))
-        paired = joint.block.matrix(slopes.values / joint.block.multiplicity) @ self._colours
+    def __call__(self, outer: np.ndarray, weight: float, adjoint: np.ndarray) -> list[Any]:
+        """Differentiate weight × the marginal loss − adjoint · the joint loss's gradient."""
+        evaluation = self._integral.at(outer)
+        assert evaluation is not None
+        joint, (cotangents, gradient) = evaluation.joint, evaluation.partial_derivatives()
+        adjoint = adjoint + weight * evaluation.solve(gradient)
+        weighted = joint.block.matrix(cotangents.hessian / joint.block.multiplicity) @ self._colours
         left, right = (
-            joint.among_all(np.hstack([own, slopes.frame])) for own in (self._colours, paired)
+            joint.embed(np.hstack([columns, cotangents.hessian_root]))
+            for columns in (self._colours, weighted)
         )
-        total = self._gradient(
-            _at_mode, point, inner, left, weight * right, weight * slopes.precision, weight
-        )
-        for points, *weights in slopes.nodes:
-            own = self._gradient(_at_nodes, points, *weights)
-            total = jax.tree.map(lambda a, b: a + weight * b, total, own)
+        arrays = adjoint, left, weight * right, weight * cotangents.precision, weight
+        total = self._gradient_of(_terms_at_mode, evaluation.mode.point, *arrays)
+        for batch in cotangents.nodes:
+            of_batch = self._gradient_of(_terms_at_nodes, *batch)
+            total = jax.tree.map(lambda a, b: a + weight * b, total, of_batch)
         return total
 
-    def _gradient(self, function: Any, *arrays: Any) -> list[Any]:
-        own = jax.tree.unflatten(self._layout, [self._leaves[i] for i in self._places])
-        chosen = tuple(self._is_wanted[i] for i in self._places)
-        prior = self._marginal.integral.joint.structure.prior
-        found = dict(
-            zip(self._places, _gradient(function, own, chosen, prior, *arrays), strict=True)
+    def _gradient_of(self, function: Any, *arrays: Any) -> list[Any]:
+        """Return the gradient of `function(terms, prior, *arrays)`, as a list over all leaves."""
+        data = jax.tree.unflatten(self._layout, [self._leaves[i] for i in self._read])
+        is_wanted = tuple(self._is_wanted[i] for i in self._read)
+        gradients = _gradient(
+            function, data, is_wanted, self._integral.joint.structure.prior, arrays
         )
+        by_number = dict(zip(self._read, gradients, strict=True))
         return [
-            np.asarray(found.get(i, 0 * leaf)) if flag else None
-            for i, (leaf, flag) in enumerate(zip(self._leaves, self._is_wanted, strict=True))
+            np.asarray(by_number.get(i, 0 * leaf)) if self._is_wanted[i] else None
+            for i, leaf in enumerate(self._leaves)
         ]
 
 
-def _colours(joint: Joint) -> np.ndarray:
-    """Columns of 0s and 1s that part the inner parameters, so that no two in one are coupled.
+def _colouring(joint: Joint) -> np.ndarray:
+    """Return columns of 0s and 1s that partition the inner parameters into uncoupled sets.
 
-    For a matrix W on the Hessian's pattern, trace(W H) is then the sum of cᵀ H W c over them.
+    For a matrix W on the pattern of the Hessian H, trace(W H) is the sum of cᵀ H W c over those
+    columns c. So it takes as many Hessian-vector products as the largest coupled set has members.
     """
     block = joint.block
-    chosen = block.interior[0]
-    labels = block.among(chosen)[0].components()
-    order = np.argsort(labels, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    sparse = block.interior[0]
+    components = block.among(sparse)[0].components()
+    order = np.argsort(components, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(components[order], components[order])
     count = ranks.max(initial=-1) + 1
     check_size(joint.size, count, "The derivative of coupled effects", "Use fewer crossed levels.")
     colours = np.zeros((block.size, count))
-    colours[chosen[order], ranks] = 1
+    colours[sparse[order], ranks] = 1
     return colours
 
 
 @lazy_jit
-def _gradient(function: Any, data: Any, is_wanted: tuple[bool, ...], *rest: Any) -> list[Any]:
+def _gradient(
+    function: Any, data: Any, is_wanted: tuple[bool, ...], prior: Prior, arrays: tuple[Any, ...]
+) -> list[Any]:
+    """Differentiate `function` in the wanted leaves of `data`: the terms and `prior.function`."""
     leaves, layout = jax.tree.flatten(data)
     wanted, others = eqx.partition(leaves, list(is_wanted))
 
     def value(wanted: list[Any]) -> Array:
-        terms, law = jax.tree.unflatten(layout, eqx.combine(wanted, others))
-        return function(terms, eqx.tree_at(lambda p: p.function, rest[0], law), *rest[1:])
+        terms, distribution = jax.tree.unflatten(layout, eqx.combine(wanted, others))
+        return function(terms, eqx.tree_at(lambda p: p.function, prior, distribution), *arrays)
 
     return jax.grad(value)(wanted)
 
 
 def _joint_loss(
-    rows: Any, prior: Prior, point: Array, of_rows: Any = 1, of_terms: Any = 1
+    rows: Any, prior: Prior, point: Array, row_weights: Any = 1, term_weights: Any = 1
 ) -> Array:
     losses = rows.losses(point, rows.table.whole())
-    return jnp.sum(of_rows * losses) + jnp.sum(of_terms * prior.terms(point))
+    return jnp.sum(row_weights * losses) + jnp.sum(term_weights * prior.terms(point))
 
 
-def _at_nodes(terms: Any, prior: Prior, *nodes: Array) -> Array:
-    return jax.vmap(partial(_joint_loss, terms[0], prior))(*nodes).sum()
+def _terms_at_nodes(terms: Any, prior: Prior, *batch: Array) -> Array:
+    """Return the joint loss, summed over a batch of nodes with their posterior weights."""
+    return jax.vmap(partial(_joint_loss, terms[0], prior))(*batch).sum()
 
 
-def _at_mode(
+def _terms_at_mode(
     terms: Any,
     prior: Prior,
     point: Array,
-    inner: Array,
+    adjoint: Array,
     left: Array,
     right: Array,
     of_precision: Array,
     of_penalty: Array,
 ) -> Array:
-    """Σ leftᵀ H right − inner · gradient + of_precision · precision + of_penalty × penalty."""
+    """Return tr(leftᵀ H right) − adjoint · gradient + of_precision · Q + of_penalty × penalty."""
     loss = partial(_joint_loss, terms[0], prior)
 
     @jax.checkpoint
     def curvature(pair: tuple[Array, Array]) -> Array:
         return directional(directional(loss, pair[0]), pair[1])(point)
 
-    total = jax.lax.map(curvature, (left.T, right.T)).sum() - directional(loss, inner)(point)
+    total = jax.lax.map(curvature, (left.T, right.T)).sum() - directional(loss, adjoint)(point)
     total += jnp.sum(of_precision * prior.function(point).precision)
     return total + of_penalty * sum(penalty.loss(point) for penalty in terms[1:])

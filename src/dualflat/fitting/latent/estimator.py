@@ -1,4 +1,4 @@
-"""The route of a fit with random effects: from its start to the search's end."""
+"""The estimator of a mixed model: it chooses a start, and maximises the marginal likelihood."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,19 @@ from dualflat.data.parameters import Parameters
 from dualflat.fitting.bounds import Limits
 from dualflat.fitting.conclusion import Endpoint
 from dualflat.fitting.estimator import Settings
-from dualflat.fitting.latent.boundary import Dependence
-from dualflat.fitting.latent.ending import lifted_ending, without_mode
+from dualflat.fitting.latent.dependence import Dependence
+from dualflat.fitting.latent.endpoint import explain_missing_mode, mixed_endpoint
 from dualflat.fitting.latent.integral import Integral
 from dualflat.fitting.latent.joint import Joint
 from dualflat.fitting.latent.marginal import Marginal
-from dualflat.fitting.latent.search import FLEXIBLE, STIFF, MarginalSearch
-from dualflat.fitting.latent.starts import levelled_start, pooled_start
-from dualflat.fitting.latent.structure import nearby
+from dualflat.fitting.latent.search import MarginalSearch
+from dualflat.fitting.latent.starts import (
+    LARGE_VARIANCE,
+    SMALL_VARIANCE,
+    pooled_start,
+    start_with_log_snr,
+)
+from dualflat.fitting.latent.structure import jittered
 from dualflat.fitting.sparse.estimator import SparseEstimator
 from dualflat.fitting.terms import Penalty
 from dualflat.metrics.sparse import unit_vectors
@@ -31,65 +36,62 @@ from dualflat.staging.tracing import Staged
 
 @dataclass(frozen=True, eq=False)
 class MixedEstimator(SparseEstimator):
-    """The estimator that minimises the marginal loss.
+    """Maximises the marginal likelihood, or the restricted one under REML.
 
-    As an objective, it is the loss of the rows, given the effects.
+    As an `Objective` it remains the loss of the rows given the effects, which explains bad data.
     """
 
     joint: Joint
     parameters: Parameters
     integration: str
+    needs_small_sample: bool
+    """Whether to prepare Satterthwaite's degrees of freedom, at one more mode for each variance."""
 
     @serial_numpy()
     def minimise(self, start: Any, limits: Limits | None, settings: Settings) -> Endpoint:
         limits = limits or Limits.none(start)
         pooled = pooled_start(self.joint.structure, start, limits, settings.geodesic)
-        try:
-            return self._minimise(self.joint, start, pooled, limits, settings)
-        except SlowConvergenceError:  # The design is poorly connected, which suits a direct factor.
-            joint = self.joint.with_plan(self.joint.block.elimination)
-            return self._minimise(joint, start, pooled, limits, settings)
 
-    def _minimise(
-        self,
-        joint: Joint,
-        start: np.ndarray,
-        pooled: np.ndarray,
-        limits: Limits,
-        settings: Settings,
-    ) -> Endpoint:
-        joint = _without_dependent_coefficients(joint, pooled)
-        search = self._search(joint, start, pooled, limits)
-        run, inverse = settings.solve(search, search.start.point[joint.outer])
-        ending = lifted_ending(self, run, inverse, search)
-        if run.cause == Cause.BAD_START and np.isfinite(joint.expand(start).loss):
-            return without_mode(ending, joint, pooled)
-        return ending
+        def minimise_with(joint: Joint) -> Endpoint:
+            joint = _without_dependent_coefficients(joint, pooled)
+            search = self._search(joint, start, pooled, limits)
+            run, inverse = settings.solve(search, search.start.point[joint.outer])
+            endpoint = mixed_endpoint(self, run, inverse, search)
+            if run.cause == Cause.BAD_START and np.isfinite(joint.expand(start).loss):
+                return explain_missing_mode(endpoint, joint, pooled)
+            return endpoint
+
+        try:
+            return minimise_with(self.joint)
+        except SlowConvergenceError:  # The design is poorly connected, which suits a direct factor.
+            return minimise_with(self.joint.with_plan(self.joint.block.elimination))
 
     def _search(self, joint: Joint, start: Any, pooled: Any, limits: Limits) -> MarginalSearch:
-        """The search from the pooled fit with flexible effects, or from the user's better start."""
+        """Return a search from the pooled fit with large variances, or from a better `start`."""
         structure, outer_limits = joint.structure, limits.among(joint.outer)
-        if not np.isfinite(structure.log_normaliser(pooled)):  # A weight is too small to count.
-            is_moved = structure.in_precision & ~limits.is_fixed
+        if not structure.has_full_precision(pooled):  # A matrix's weight is too small to count.
             generic = np.clip(structure.generic_point, limits.lower, limits.upper)
-            pooled = np.where(is_moved, generic, pooled)
-        flexible = levelled_start(joint, pooled, outer_limits, FLEXIBLE)
-        fields = self._penalty(joint, start), flexible.scales, flexible.leaves
-        ours, users = (
-            Marginal(Integral(joint, point), *fields, ~outer_limits.is_fixed)
-            for point in (flexible.point, start)
-        )
-        loss, given = ours.loss(flexible.point[joint.outer]), start[joint.outer]
+            pooled = np.where(structure.in_precision & ~limits.is_fixed, generic, pooled)
+        ours = start_with_log_snr(joint, pooled, outer_limits, LARGE_VARIANCE)
+        fields = self._penalty(joint, start), ours.scales, ours.covariances, ~outer_limits.is_fixed
+        from_ours = Marginal(Integral(joint, ours.point), *fields)
+        from_users = Marginal(Integral(joint, start), *fields)
+
+        our_loss, users = from_ours.loss(ours.point[joint.outer]), start[joint.outer]
         # A factor of 0 on the effects is a saddle. It may be lower, but no step leads away from it.
-        is_saddle = any(scale.is_power and given[i] == 0 for i, scale in flexible.scales.items())
-        is_usable = np.isfinite(loss + structure.rows.loss(start) + structure.prior.loss(start))
-        if is_usable and (is_saddle or not users.loss(given) < loss):
-            return MarginalSearch(ours, flexible, (STIFF,), outer_limits, self.integration)
-        first = flexible._replace(point=start)
-        return MarginalSearch(users, first, (FLEXIBLE, STIFF), outer_limits, self.integration)
+        is_saddle = any(scale.is_power and users[i] == 0 for i, scale in ours.scales.items())
+        # A start at which the loss is not finite is kept, so that the fit fails there and says why.
+        of_prior = structure.prior.loss(start, structure.prior.at(start).precision)
+        is_finite = np.isfinite(our_loss + structure.rows.loss(start) + of_prior)
+        if is_finite and (is_saddle or not from_users.loss(users) < our_loss):
+            marginal, first, restarts = from_ours, ours, [SMALL_VARIANCE]
+        else:
+            marginal, first = from_users, ours._replace(point=start)
+            restarts = [LARGE_VARIANCE, SMALL_VARIANCE]
+        return MarginalSearch(marginal, first, tuple(restarts), outer_limits, self.integration)
 
     def _penalty(self, joint: Joint, start: np.ndarray) -> Sum | None:
-        """The user's prior, as a function of the outer parameters."""
+        """Return the user's −`log_prior`, as a function of the outer parameters."""
         if len(self.terms) == 1:
             return None
 
@@ -100,18 +102,23 @@ class MixedEstimator(SparseEstimator):
 
 
 def _without_dependent_coefficients(joint: Joint, point: np.ndarray) -> Joint:
-    """The joint loss, with one coefficient of each dependence left out of REML's integral."""
+    """Leave one coefficient of each linear dependence out of REML's integral, which would diverge.
+
+    It becomes an outer parameter, which the search then holds.
+    """
     structure = joint.structure
-    places = np.flatnonzero(~structure.is_effect[joint.inner])
-    if not len(places):
+    coefficients = np.flatnonzero(~structure.is_effect[joint.inner])
+    if not len(coefficients):
         return joint
-    block = joint.inner_block(joint.expand(nearby(point), is_fisher=True))
-    if not np.isfinite(block.diagonal()).all() or (factor := block.factor(joint.plan)).is_definite:
+    information = joint.inner_hessian(joint.expand(jittered(point), is_fisher=True))
+    if not np.isfinite(information.diagonal()).all():
         return joint
-    axes = unit_vectors(len(joint.inner), places) / factor.scale[:, None]
-    lost = (axes - factor.solve(block.accurate_product(axes))) * factor.scale[:, None]
-    directions, lengths, _ = np.linalg.svd(lost[places])
+    if (factor := information.factor(joint.plan)).is_definite:
+        return joint
+    axes = unit_vectors(len(joint.inner), coefficients) / factor.scale[:, None]
+    in_null_space = axes - factor.solve(information.accurate_product(axes))
+    directions, lengths, _ = np.linalg.svd((in_null_space * factor.scale[:, None])[coefficients])
     flat = directions[:, lengths > acceptance_tolerance(lengths)]
     is_inner = joint.is_inner.copy()
-    is_inner[joint.inner[places]] = ~Dependence.of(flat, np.ones(len(places))).is_spare
+    is_inner[joint.inner[coefficients]] = ~Dependence.of(flat, np.ones(len(flat))).is_redundant
     return Joint(structure, is_inner).with_plan(joint.plan)

@@ -1,7 +1,7 @@
-"""The integral over the random effects, by Laplace's method or by quadrature.
+"""The integral over the random effects, by the Laplace approximation or by adaptive quadrature.
 
-Its gradient is exact, by the implicit function theorem at the mode and the selected inverse of the
-Hessian there, as in Kristensen et al. (2016).
+Its gradient in the outer parameters is exact. It comes from the implicit function theorem at the
+mode and the selected inverse of the Hessian there, as in TMB (Kristensen et al., 2016).
 """
 
 from collections.abc import Callable
@@ -10,148 +10,174 @@ from typing import Any
 
 import numpy as np
 
-from dualflat.fitting.latent.joint import Joint, Quadratic, Slopes
+from dualflat.fitting.latent.joint import Cotangents, Joint, Quadratic
 from dualflat.fitting.latent.quadrature import Rule
 from dualflat.metrics.sparse import Factorisation, unit_vectors
 from dualflat.numerics.special import LOG_2PI
 
 
-def _by_laplace(joint: Joint, mode: Quadratic, factor: Factorisation) -> tuple[float, Any]:
-    """The joint loss at the mode plus ½ log det H, and a function that gives its `Slopes`."""
+def _laplace(joint: Joint, mode: Quadratic, factor: Factorisation) -> tuple[float, Any]:
+    """Return the joint loss at the mode plus ½ log det H, and a function for its `Cotangents`."""
 
-    def slopes() -> Slopes:
-        inverse, frame = factor.inverse_parts
-        values, node = joint.block.multiplicity * inverse / 2, (mode.point[None], *np.ones((2, 1)))
-        return Slopes(mode.gradient, values, frame / 2**0.5, 0, [node])
+    def cotangents() -> Cotangents:
+        inverse, root = factor.inverse_parts  # d log det H = trace(H⁻¹ dH)
+        of_hessian = joint.block.multiplicity * inverse / 2
+        only_node = mode.point[None], *np.ones((2, 1))
+        return Cotangents(mode.gradient, of_hessian, root / 2**0.5, 0, [only_node])
 
-    return mode.loss + factor.log_det / 2, slopes
+    return mode.loss + factor.log_det / 2, cotangents
 
 
 class Evaluation:
-    """The marginal loss at one value of the outer parameters, with its derivatives on request."""
+    """The marginal loss at one value of the outer parameters, with its derivatives on request.
+
+    Attributes:
+        mode: The joint loss to second order, at the mode of the inner parameters.
+        factor: The factorisation of the inner Hessian there.
+        loss: The negative marginal log-likelihood.
+        magnitude: Times ε, a bound on the rounding error of `loss`.
+    """
 
     def __init__(self, joint: Joint, mode: Quadratic, factor: Factorisation, rule: Rule | None):
         self.joint, self.mode, self.factor = joint, mode, factor
-        normaliser = joint.structure.normaliser
-        self._precision = normaliser.factor(mode.precision)
-        self._slopes: Callable[[], Slopes]
-        loss, self._slopes = rule.integrate(mode) if rule else _by_laplace(joint, mode, factor)
-        constant = (normaliser.rank - len(joint.inner)) * LOG_2PI
-        self.loss = loss + (constant - normaliser.log_det(self._precision)) / 2
+        determinant = joint.structure.determinant
+        self._precision = determinant.factor(mode.precision)
+        self._cotangents: Callable[[], Cotangents]
+        loss, self._cotangents = rule.integrate(mode) if rule else _laplace(joint, mode, factor)
+        constant = (determinant.rank - len(joint.inner)) * LOG_2PI
+        self.loss = loss + (constant - determinant.log_det(self._precision)) / 2
         # The logarithm of a pivot has the rounding error of the whole diagonal entry.
         pivots = np.concatenate([factor.pivots, self._precision.pivots])
         self.magnitude = mode.magnitude + np.sum(1 / pivots[pivots > 0]) + abs(factor.log_det)
 
     @cached_property
-    def lift(self) -> np.ndarray:
-        """The derivative of the mode, over all parameters, with a column for each outer one."""
+    def mode_jacobian(self) -> np.ndarray:
+        """The derivative of `mode.point`, with a column for each outer parameter."""
         joint = self.joint
-        lift = unit_vectors(joint.size, joint.outer)
-        lift[joint.inner] = -self.factor.solve(self.mode.matrix.product(lift)[joint.inner])
-        return lift
+        jacobian = unit_vectors(joint.size, joint.outer)
+        jacobian[joint.inner] = -self.solve(self.mode.hessian.product(jacobian))[joint.inner]
+        return jacobian
 
-    def slopes(self) -> tuple[Slopes, np.ndarray]:
-        """The `Slopes` of the whole loss, and its gradient in all parameters, with no lift."""
-        joint, slopes = self.joint, self._slopes()
-        of_normaliser = joint.structure.normaliser.slopes(self._precision) / 2
-        slopes = slopes._replace(precision=slopes.precision - of_normaliser)
-        return slopes, slopes.point + joint.third_derivative(self.mode.point, *slopes[1:4])
+    def solve(self, v: np.ndarray) -> np.ndarray:
+        """Apply the inverse inner Hessian to an array over all parameters. Outer rows become 0."""
+        return self.joint.embed(self.factor.solve(v[self.joint.inner]))
+
+    def partial_derivatives(self) -> tuple[Cotangents, np.ndarray]:
+        """Return the loss's `Cotangents`, and its gradient with the inner parameters held."""
+        cotangents = self._cotangents()
+        of_determinant = self.joint.structure.determinant.gradient(self._precision) / 2
+        cotangents = cotangents._replace(precision=cotangents.precision - of_determinant)
+        return cotangents, self.joint.pull_back(self.mode.point, cotangents)
 
     @cached_property
     def gradient(self) -> np.ndarray:
-        joint, gradient = self.joint, self.slopes()[1]
-        adjoint = joint.among_all(self.factor.solve(gradient[joint.inner]))
-        return (gradient - self.mode.matrix.product(adjoint))[joint.outer]
+        """The gradient in the outer parameters. One adjoint solve allows for the mode's move."""
+        partial = self.partial_derivatives()[1]
+        return (partial - self.mode.hessian.product(self.solve(partial)))[self.joint.outer]
 
     @cached_property
-    def spread_slopes(self) -> np.ndarray:
-        """For each outer parameter, the slope of the mean log-variance of its effects."""
+    def log_variance_slopes(self) -> np.ndarray:
+        """For each outer parameter, the slope of the mean log-variance of the effects it moves."""
         structure = self.joint.structure
-        weights = structure.normaliser.slopes(self._precision)
-        slopes = structure.prior.pull(
-            self.mode.point, np.zeros(len(structure.laws.effects)), weights
-        )
-        return -(np.asarray(slopes) / structure.effect_counts)[self.joint.outer]
+        no_means = np.zeros(len(structure.random.indices))
+        of_precision = structure.determinant.gradient(self._precision)
+        of_log_det = np.asarray(structure.prior.vjp(self.mode.point, no_means, of_precision))
+        return -(of_log_det / structure.effect_counts)[self.joint.outer]
 
     @cached_property
-    def root(self) -> np.ndarray:
-        """A square root of the marginal likelihood's approximate Fisher metric.
+    def information_root(self) -> np.ndarray:
+        """A matrix R for which RᵀR approximates the Fisher information of the outer parameters.
 
         It measures how the rows' distributions and the effects' scores Q (u − μ) change as the mode
         follows the outer parameters. In a linear mixed model that is exactly XᵀV⁻¹X for the
         coefficients, and twice the average information (Gilmour, Thompson and Cullis, 1995) for the
-        parameters of a law. For a factor on the effects it is half of the information that known
-        effects would give. Variances are taken as orthogonal to the other parameters.
+        parameters of Q. For a factor on the effects it is half of the information that known
+        effects would give. Both are rescaled, and taken as orthogonal to the other parameters.
         """
-        structure, outer, point = self.joint.structure, self.joint.outer, self.mode.point
-        scores = self._precision.whiten(self._score_slopes())
-        root = np.linalg.qr(np.vstack([structure.rows.root_along(point, self.lift), scores]), "r")
+        structure, outer = self.joint.structure, self.joint.outer
+        of_rows = structure.rows.root_along(self.mode.point, self.mode_jacobian)
+        root = np.linalg.qr(np.vstack([of_rows, self._precision.whiten(self._score_slopes())]), "r")
         is_variance = structure.is_variance[outer]
-        factors = np.where(structure.in_precision[outer], 0.5, 2) ** 0.5
-        return np.vstack([root * ~is_variance, root * is_variance * factors])
+        rescaling = np.where(structure.in_precision[outer], 0.5, 2) ** 0.5
+        return np.vstack([root * ~is_variance, root * is_variance * rescaling])
 
     def _score_slopes(self) -> np.ndarray:
-        """The derivatives of Q (u − μ) along the lift, from the data's scores, which it balances.
+        """Return the derivatives of Q (u − μ) as the mode follows each outer parameter.
 
-        A nearly singular Q would leave them no digits if they were computed from Q itself.
+        At the mode it balances the data's score, so it is computed from that. A nearly singular Q
+        would leave it no digits.
         """
         structure, point = self.joint.structure, self.mode.point
-        effects, no_values = structure.laws.effects, np.zeros(len(structure.laws.rows))
-        slopes = of_data = -self.mode.of_data.product(self.lift) * structure.is_effect[:, None]
-        for _ in structure.laws.leaves if structure.in_means[effects].any() else ():
-            of_children = [structure.prior.pull(point, a[effects], no_values) for a in slopes.T]
-            slopes = of_data + np.transpose(of_children) * structure.is_effect[:, None]
+        random, is_effect = structure.random, structure.is_effect[:, None]
+        slopes = of_data = -self.mode.data_hessian.product(self.mode_jacobian) * is_effect
+        # An effect that is the mean of other effects balances their scores too.
+        for _ in random.leaves if structure.in_means[random.indices].any() else ():
+            zeros = np.zeros(len(random.rows))
+            of_children = [structure.prior.vjp(point, v[random.indices], zeros) for v in slopes.T]
+            slopes = of_data + np.transpose(of_children) * is_effect
         return slopes
 
 
 class Integral:
-    """Evaluates the integral. It looks for each mode from the anchor's, along the tangent there.
+    """Evaluates the integral at given outer parameters, with a cache and a warm start.
 
-    The anchor is the optimizer's current point. Where a group's effects have several modes, nearby
-    evaluations thus stay with the same one.
+    The search for each mode starts from the mode at the *anchor*, the optimizer's current point.
+    Where a group's effects have several modes, nearby evaluations thus stay with the same one.
+
+    Attributes:
+        start: All the parameters, from which modes are sought until there is an anchor.
+        rule: The quadrature rule, or `None` for the Laplace approximation.
+        failed_modes: How often the joint loss was finite, and yet no mode was found.
     """
 
     def __init__(self, joint: Joint, start: np.ndarray, rule: Rule | None = None):
-        """`start` holds all the parameters. Without a `rule`, the method is Laplace's."""
-        self.joint, self.rule, self.start = joint, rule, start
-        self.lost_modes = 0
-        """How often the joint loss was finite, and yet no mode was found."""
+        self.joint, self.rule, self.start, self.failed_modes = joint, rule, start, 0
         self._anchors: dict[bytes, Evaluation] = {}
-        self._recent: dict[bytes, Evaluation | None] = {}
+        self._trials: dict[bytes, Evaluation | None] = {}
+
+    @property
+    def order(self) -> int:
+        """The number of nodes for each effect, which is 1 for the Laplace approximation."""
+        return 1 if self.rule is None else self.rule.order
 
     def at(self, outer: np.ndarray) -> Evaluation | None:
-        """The evaluation at these outer parameters, or `None` if the effects have no mode there."""
+        """Return the cached or a new evaluation, or `None` if the effects have no mode there."""
         if (key := outer.tobytes()) in self._anchors:
             return self._anchors[key]
-        if key not in self._recent:
-            self._recent = _with_latest(self._recent, key, self.find(outer))
-        return self._recent[key]
+        if key not in self._trials:
+            self._trials = _last_two(self._trials, key, self.evaluate(outer))
+        return self._trials[key]
 
     def anchor(self, outer: np.ndarray) -> Evaluation:
-        """The evaluation at a point whose loss is known to be finite, which becomes the anchor."""
-        found = self.at(outer)
-        assert found is not None
-        self._anchors = _with_latest(self._anchors, outer.tobytes(), found)
-        return found
+        """Make a point whose loss is known to be finite the anchor, and return its evaluation."""
+        evaluation = self.at(outer)
+        assert evaluation is not None
+        self._anchors = _last_two(self._anchors, outer.tobytes(), evaluation)
+        return evaluation
 
-    def find(self, outer: np.ndarray, enough: float = 0) -> Evaluation | None:
-        """A new evaluation, whose mode may be `enough` standard deviations from the true one."""
+    def evaluate(self, outer: np.ndarray, tolerance: float = 0) -> Evaluation | None:
+        """Return a new evaluation, whose mode may be `tolerance` standard deviations off."""
+        first = self._warm_start(outer)
+        if (mode := self.joint.mode(first, tolerance)) is None:
+            self.failed_modes += bool(np.isfinite(first.loss))
+            return None
+        evaluation = Evaluation(self.joint, *mode, self.rule)
+        return evaluation if np.isfinite(evaluation.loss) else None
+
+    def _warm_start(self, outer: np.ndarray) -> Quadratic:
+        """Return the expansion at the anchor's mode, extrapolated linearly to `outer`."""
         joint, anchor = self.joint, next(reversed(self._anchors.values()), None)
         point = (self.start if anchor is None else anchor.mode.point).copy()
         move, point[joint.outer] = outer - point[joint.outer], outer
         if anchor is None:
-            here = joint.expand(point)
-        else:
-            here = joint.expand(np.where(joint.is_inner, point + anchor.lift @ move, point))
-            if not here.loss < anchor.mode.loss + len(joint.inner):  # The tangent was left behind.
-                plain = joint.expand(point)
-                here = here if here.loss < plain.loss else plain
-        mode = joint.mode(here, enough)
-        self.lost_modes += bool(mode is None and np.isfinite(here.loss))
-        found = None if mode is None else Evaluation(joint, *mode, self.rule)
-        return found if found is not None and np.isfinite(found.loss) else None
+            return joint.expand(point)
+        linear = joint.expand(np.where(joint.is_inner, point + anchor.mode_jacobian @ move, point))
+        if linear.loss < anchor.mode.loss + len(joint.inner):
+            return linear
+        unmoved = joint.expand(point)  # After a long move, the extrapolation can do harm.
+        return linear if linear.loss < unmoved.loss else unmoved
 
 
-def _with_latest(known: dict[bytes, Any], key: bytes, value: Any) -> dict[bytes, Any]:
-    """The last entry but for this key's, and then this one. Each holds a whole factorisation."""
-    return dict([item for item in known.items() if item[0] != key][-1:]) | {key: value}
+def _last_two(cache: dict[bytes, Any], key: bytes, value: Any) -> dict[bytes, Any]:
+    """Return the cache with this entry last. It keeps two, as each holds a whole factorisation."""
+    return dict([item for item in cache.items() if item[0] != key][-1:]) | {key: value}

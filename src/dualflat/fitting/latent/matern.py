@@ -1,4 +1,4 @@
-"""Random effects that are a Gaussian field with Matérn's covariance."""
+"""Gaussian-process random effects with the Matérn covariance (Rasmussen and Williams, 2006)."""
 
 import math
 
@@ -10,8 +10,12 @@ import scipy
 from jax import Array
 
 from dualflat.fitting.effects import Description
-from dualflat.fitting.latent.forms import Shape, ShortForm, check_length, for_each_series
-from dualflat.fitting.latent.sources import Pattern, repeated_pattern
+from dualflat.fitting.latent.covariance_structures import (
+    CovarianceStructure,
+    check_last_axis,
+    repeat_block,
+)
+from dualflat.fitting.latent.specification import Pattern, Shape, block_diagonal_pattern
 from dualflat.numerics.arrays import Numbers, as_floats
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import REAL
@@ -25,33 +29,47 @@ _NUGGET = 1e-8
 """The share of the variance that is independent from place to place. It keeps the covariance of a
 smooth field invertible: less would cost the likelihood more in rounding than this does in bias."""
 _SMOOTHNESS = 0.25, 10
-"""The least and the most finite smoothness. Less takes too many nodes, and more is as good as ∞."""
+"""The range of finite ν. Less takes too many quadrature nodes, and more differs little from ∞."""
 
 
-class Matern(ShortForm):
-    """A Gaussian field over `places`, in which the correlation falls with the distance d.
+class Matern(CovarianceStructure):
+    """A Gaussian process over `places`, whose correlation falls with the distance d between them.
 
     The covariance is scale² 2^(1−ν) x^ν K_ν(x) / Γ(ν), where x = √(2ν) d / range. The fitted
-    `effects[name]` has the `scale` and the `range`. The leaf has an entry for each place, and a
-    matrix holds independent fields along its last axis. A place that no row reads is predicted.
+    `effects[name]` has the `scale` and the `range`, which is also called the length scale. So that
+    the covariance stays invertible, 1e-8 of the variance is independent from place to place.
 
-    ```python
-    places, site = jnp.linspace(0, 10, 25), jnp.arange(50) // 2
-    y = jnp.sin(places[site]) + jnp.cos(2.0 * jnp.arange(50)) / 4
-    model = lambda p, site: dfl.Normal(p["mean"] + p["u"][site], jnp.exp(p["log_noise"]))
-    start = {"mean": 0.0, "log_noise": 0.0, "u": jnp.zeros(25)}
-    dfl.fit(model, start, site, y, random={"u": dfl.effects.Matern(places)}).effects["u"].range
-    ```
+    The leaf has an entry for each place, and a matrix holds independent fields along its last axis.
+    A place that no row reads is predicted, as in kriging.
+
+    Under REML the likelihood can be highest where the scale and the range both grow without limit.
+    The estimate then `is_singular`, and the model's constant has no standard error.
 
     Args:
         places: The coordinates of up to 2,000 different places, with a row for each, or a vector.
             Distances are Euclidean, so all coordinates need the same unit.
         smoothness: ν, from 0.25 to 10, or `math.inf` for exp(−d² / (2 range²)). At 0.5 the
             correlation is exp(−d / range). It has a closed form, which is faster, at 0.5, 1.5, ...
+
+    Raises:
+        DomainError: If a place is repeated or not finite, or `smoothness` is out of range.
+        SizeError: If there are more than 2,000 places. Time grows as the cube of their number.
+        ValueError: If there are fewer than two places, or `places` has more than two axes.
+
+    Examples:
+        A sine wave is observed twice at each of 30 places. The fit recovers its peak of 1.
+
+        >>> places, site = np.arange(30) / 3, np.arange(60) // 2
+        >>> y = np.sin(places[site]) + np.cos(2.0 * np.arange(60)) / 4
+        >>> model = lambda p, i: dfl.Normal(p["mean"] + p["u"][i], jnp.exp(p["log_sd"]))
+        >>> start = {"mean": 0.0, "log_sd": 0.0, "u": np.zeros(30)}
+        >>> result = dfl.fit(model, start, site, y, random={"u": dfl.effects.Matern(places)})
+        >>> print(f"{result.predict(model, site).mean.max():.1f}")
+        1.0
     """
 
     distances: Array
-    """Between each pair of places, in the order of a lower triangle, and in units of `unit`."""
+    """The distance between each pair of places, in the order of a lower triangle, over `unit`."""
     unit: Array
     """The range at which the search starts: a quarter of the mean distance."""
     size: int = eqx.field(static=True)
@@ -88,30 +106,31 @@ class Matern(ShortForm):
         self.distances = distances / self.unit
 
     def start(self, shape: Shape, name: str) -> dict[str, np.ndarray]:
-        check_length(shape, self.size, name, "of its places")
+        check_last_axis(shape, self.size, name, "of its places")
         return {"log scale": np.zeros(()), "log range": np.zeros(())}
 
     def pattern(self, shape: Shape) -> Pattern:
-        return repeated_pattern(shape)
+        return block_diagonal_pattern(shape)
 
-    def precision(self, own: Array, shape: Shape) -> Array:
-        pairs = (1 - _NUGGET) * _correlation(self.distances * jnp.exp(-own[1]), self.smoothness)
-        places = np.zeros((self.size, self.size), np.int32)
-        places[np.tril_indices(self.size, -1)] = 1 + np.arange(pairs.size)
-        correlations = jnp.concatenate([jnp.ones(1), pairs])[places + places.T]
+    def precision(self, theta: Array, shape: Shape) -> Array:
+        pairs = (1 - _NUGGET) * _correlation(self.distances * jnp.exp(-theta[1]), self.smoothness)
+        sources = np.zeros((self.size, self.size), np.int32)
+        sources[np.tril_indices(self.size, -1)] = 1 + np.arange(pairs.size)
+        correlations = jnp.concatenate([jnp.ones(1), pairs])[sources + sources.T]
         lower = inverse(correlations)[np.tril_indices(self.size)]
-        return for_each_series(jnp.exp(-2 * own[0]) * lower, shape)
+        return repeat_block(jnp.exp(-2 * theta[0]) * lower, shape)
 
-    def described(self, own: Array, shape: Shape) -> Description:
-        return Description(None, jnp.exp(own[0]), range=self.unit * jnp.exp(own[1]))
+    def describe(self, theta: Array, shape: Shape) -> Description:
+        return Description(None, jnp.exp(theta[0]), range=self.unit * jnp.exp(theta[1]))
 
 
 def _correlation(distances: Array, smoothness: float) -> Array:
-    """Matérn's correlation, at distances in units of the range."""
+    """Return the Matérn correlation at distances that are given in units of the range."""
     if smoothness == math.inf:
         return jnp.exp(-(distances**2) / 2)
     if smoothness % 1 != 0.5:
-        return _by_mixture(distances, smoothness)
+        return _correlation_by_mixture(distances, smoothness)
+    # At a half-integer ν, it is a polynomial times an exponential.
     order, x = int(smoothness), math.sqrt(2 * smoothness) * distances
     polynomial = 0.0
     for k in range(order, -1, -1):
@@ -119,11 +138,12 @@ def _correlation(distances: Array, smoothness: float) -> Array:
     return polynomial * jnp.exp(-x)
 
 
-def _by_mixture(distances: Array, smoothness: float) -> Array:
-    """The mean of exp(−ν d² / (2 S)) for S ~ Gamma(ν), by the trapezoid rule in log S.
+def _correlation_by_mixture(distances: Array, smoothness: float) -> Array:
+    """Return the Matérn correlation for any ν, as a scale mixture of squared exponentials.
 
-    Each term is a correlation function, so the sum is positive definite whatever its error, which
-    is about 1e-11.
+    It is the mean of exp(−ν d² / (2 S)) for S ~ Gamma(ν), here by the trapezoid rule in log S. Each
+    term is a correlation function, so the sum is positive definite whatever its error, which is
+    about 1e-11.
     """
     low = scipy.special.gammaincinv(smoothness, 1e-12)
     high = scipy.special.gammainccinv(smoothness, 1e-12)

@@ -1,7 +1,7 @@
-"""A model with random effects, before its rows are analysed. It is a pytree, and may be traced.
+"""A mixed model with its data, as a pytree that `jit`, `vmap` and `grad` can trace.
 
-The groups decide the shape of the computation, so under `jit` and `vmap` each fit is made on the
-host, by the same steps as a plain call.
+The group codes decide the sparsity, and so the shape of the computation. Under a transformation,
+each fit is therefore made on the host in a callback, by the same steps as a plain call.
 """
 
 from dataclasses import replace
@@ -17,18 +17,19 @@ from dualflat.fitting.covariance import ImplicitCovariance, MatrixCovariance
 from dualflat.fitting.derivatives import with_derivatives
 from dualflat.fitting.effects import UNCHECKED, Effects
 from dualflat.fitting.estimator import Estimator, FitProblem, FlatFit, solve_problem
-from dualflat.fitting.latent.conditional import covered_places
+from dualflat.fitting.latent.conditional import satterthwaite_indices
 from dualflat.fitting.latent.derivatives import mixed_minimum
 from dualflat.fitting.latent.estimator import MixedEstimator
 from dualflat.fitting.latent.frames import EffectFrames
 from dualflat.fitting.latent.joint import Joint
-from dualflat.fitting.latent.laws import Laws
-from dualflat.fitting.latent.presentation import presented
-from dualflat.fitting.latent.sources import LawSource
+from dualflat.fitting.latent.presentation import for_user
+from dualflat.fitting.latent.random_effects import RandomEffects
+from dualflat.fitting.latent.specification import EffectSpecification
 from dualflat.fitting.latent.structure import MixedStructure
 from dualflat.fitting.result import Result
 from dualflat.fitting.small_sample import VarianceComponents
 from dualflat.fitting.sparse.estimator import fits_on_host
+from dualflat.fitting.terms import RowSum
 from dualflat.metrics.base import MAX_FRAME_DIMENSION
 from dualflat.numerics.batches import each_on_host
 from dualflat.numerics.errors import DomainError
@@ -42,20 +43,28 @@ _METHODS = ("auto", "laplace", "quadrature")
 
 
 class MixedModel(Estimator):
+    """What `fit` builds for `random=`. `analysed` turns it into a `MixedEstimator`."""
+
     model: Staged = eqx.field(kw_only=True)
     """The model of one row, as a function of the flat parameters."""
-    law: Staged = eqx.field(kw_only=True)
-    """The `function` of the `laws`, which are not a pytree."""
-    parts: tuple[LawSource, EffectFrames] = eqx.field(kw_only=True)
-    """Likewise, their `source` and their `frames`."""
-    laws: Laws = eqx.field(kw_only=True)
+    random: RandomEffects = eqx.field(kw_only=True)
+    arrays: tuple[Staged, EffectSpecification, EffectFrames] = eqx.field(kw_only=True)
+    """The `function`, `source` and `frames` of `random`. It is no pytree, so its arrays would
+    otherwise be hidden from JAX's transformations."""
     reml: bool = eqx.field(static=True, kw_only=True)
     integration: str = eqx.field(static=True, kw_only=True)
+    needs_small_sample: bool = eqx.field(static=True, kw_only=True, default=True)
 
     @classmethod
     def of(
-        cls, estimator: Estimator, model: Staged, laws: Laws, reml: bool, integration: str
+        cls,
+        estimator: Estimator,
+        model: Staged,
+        random: RandomEffects,
+        reml: bool,
+        integration: str,
     ) -> "MixedModel":
+        """Add random effects to a plain estimator's rows and prior."""
         if integration not in _METHODS:
             raise ValueError(f"`integration` must be one of {_METHODS}, got {integration!r}.")
         if not fits_on_host(estimator.terms[0].table):
@@ -64,22 +73,16 @@ class MixedModel(Estimator):
             estimator.terms,
             estimator.dtype,
             model=model,
-            law=laws.function,
-            parts=(laws.source, laws.frames),
-            laws=laws,
+            random=random,
+            arrays=(random.function, random.source, random.frames),
             reml=bool(reml),
             integration=integration,
         )
 
-    def limits(self, given: Limits | None) -> Limits | None:
-        """The user's limits, and none for the parameters that short forms own."""
-        free = Limits.none(np.zeros(self.laws.parameters.start.size - self.laws.given.start.size))
-        join = lambda *parts: namespace(*parts).concatenate(parts)  # noqa: E731
-        return None if given is None else jax.tree.map(join, given, free)
-
-    def present(self, flat: Result, _parameters: Parameters) -> Result:
-        """The user's result, from one over the flat parameters."""
-        return presented(self.laws, replace(flat, is_reml=self.reml))
+    @property
+    def laws(self) -> RandomEffects:
+        """The former name of `random`."""
+        return self.random
 
     @property
     def route(self) -> str:
@@ -89,24 +92,40 @@ class MixedModel(Estimator):
     def is_maximum_likelihood(self) -> bool:
         return len(self.terms) == 1 and not self.reml
 
+    def limits(self, given: Limits | None) -> Limits | None:
+        """Extend the user's limits with none for the parameters that covariance structures add."""
+        if given is None:
+            return None
+        free = Limits.none(np.zeros(self.random.parameters.start.size - given.is_fixed.size))
+        return jax.tree.map(lambda *parts: namespace(*parts).concatenate(parts), given, free)
+
+    def present(self, flat: Result, _parameters: Parameters) -> Result:
+        """Return the user's result, from one over the flat parameters."""
+        return for_user(self.random, replace(flat, is_reml=self.reml))
+
+    def with_rows(self, rows: RowSum) -> "MixedModel":
+        """Return the model for a bootstrap's responses. Only the estimate of that fit is read."""
+        return replace(super().with_rows(rows), needs_small_sample=False)
+
     def analysed(self, problem: FitProblem) -> MixedEstimator:
-        """Find what the rows read, and refuse the options that have no meaning for that."""
+        """Find the sparsity and each parameter's role, and refuse options that conflict with it."""
         (rows, *penalties), limits, start = self.terms, problem.limits, np.asarray(problem.start)
         slots = find_slots(self.model, start.size, rows.table.x, len(rows.table))
-        laws = self.laws.with_values(self.law, *self.parts)
-        structure = MixedStructure(rows, slots, laws, start)
+        random = self.random.with_values(*self.arrays)
+        structure = MixedStructure(rows, slots, random, start)
         is_inner = structure.is_effect | (self.reml and structure.coefficients())
-        among = "Under `reml=True`, the coefficients of the mean are among those."
+        note = "Under `reml=True`, the coefficients of the mean are among those."
         if limits is not None and np.asarray(limits.is_limited)[is_inner].any():
             raise ValueError(
-                f"A parameter that is integrated out cannot be bounded or fixed. {among}"
+                f"A parameter that is integrated out cannot be bounded or fixed. {note}"
             )
         if penalties and Sum(self.terms[1:], self.dtype).gradient(structure.probe)[is_inner].any():
             raise ValueError(
-                f"`log_prior` must not read a parameter that is integrated out. {among}"
+                f"`log_prior` must not read a parameter that is integrated out. {note}"
             )
-        whole, joint = Estimator(self.terms, self.dtype), Joint(structure, is_inner)
-        return MixedEstimator.of(whole, structure.rows, joint, laws.parameters, self.integration)
+        plain, joint = Estimator(self.terms, self.dtype), Joint(structure, is_inner)
+        options = self.integration, self.needs_small_sample
+        return MixedEstimator.of(plain, structure.rows, joint, random.parameters, *options)
 
     def solve_traced(self, problem: FitProblem) -> FlatFit:
         failure = self._failure(problem.start.size, problem.settings.max_steps)
@@ -118,46 +137,53 @@ class MixedModel(Estimator):
                 result = solve_problem(problem.analysed()).result
             except DomainError:  # As in any traced fit, bad data fail only their own member.
                 return failure
-            optional = failure.optional | _filled(result.optional)
+            # Every member must have the shapes of `failure`, also one that found no mode.
+            filled = {name: a for name, a in result.optional.items() if jax.tree.leaves(a)}
+            optional = failure.optional | filled
             count, _, width = failure.optional["small_sample"].changes.shape
             optional["small_sample"] = optional["small_sample"].padded(width, count)
             return replace(result, optional=optional)
 
         return FlatFit(each_on_host(solve, (problem.without_progress(),), failure))
 
-    def differentiable(self, problem: FitProblem, found: FlatFit) -> Result:
-        point, loss = mixed_minimum(problem, (found.result.params, found.result.loss))
+    def differentiable(self, problem: FitProblem, fit: FlatFit) -> Result:
+        refit = problem._replace(estimator=replace(self, needs_small_sample=False))
+        point, loss = mixed_minimum(refit, (fit.result.params, fit.result.loss))
         log_likelihood = sum(penalty.loss(point) for penalty in self.terms[1:]) - loss
-        return with_derivatives(found.result, (point, loss, log_likelihood))
+        return with_derivatives(fit.result, (point, loss, log_likelihood))
 
     def _failure(self, size: int, max_steps: int) -> Result:
-        """The result of a fit that could not start, which has the shapes of any other."""
+        """Return the result of a fit that could not start, with the shapes that any fit has."""
 
         def unknown(*shape: int) -> Any:
             return np.full(shape, np.nan)
 
-        effects = {
-            name: Effects(unknown(*own.shape), unknown(*own.shape), unknown())
-            for name, own in self.laws.leaves.items()
+        random, nowhere = self.random, np.zeros(size, bool)
+        indices = satterthwaite_indices(random)
+        empty: Any = np.zeros(0), indices, np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0)
+        width = len(indices) + size - random.given.start.size
+        optional = {
+            "effects": {
+                name: Effects(unknown(*leaf.shape), unknown(*leaf.shape), unknown())
+                for name, leaf in random.leaves.items()
+            },
+            "sides": nowhere.astype(np.int32),
+            "vanished": nowhere,
+            "pinned": nowhere,
+            "integration": UNCHECKED,
+            "flat": np.zeros(2),
+            "small_sample": VarianceComponents(*empty).padded(width, size - len(random.indices)),
         }
-        nowhere: Any = np.zeros(size, bool)
-        fields = unknown(size), nowhere, unknown()
-        is_large = size > MAX_FRAME_DIMENSION
-        others = {"sides": nowhere.astype(np.int32), "vanished": nowhere, "integration": UNCHECKED}
-        places, count = covered_places(self.laws), size - len(self.laws.effects)
-        empty: Any = np.zeros(0), places, np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0)
-        width = len(places) + size - self.laws.given.start.size
-        small_sample = VarianceComponents(*empty).padded(width, count)
-        others |= {"pinned": nowhere, "flat": np.zeros(2), "small_sample": small_sample}
+        fields: Any = unknown(size), nowhere, unknown(), "observed"
         return Result(
             params=unknown(size),
             loss=unknown(),
             cause=np.int32(Cause.BAD_START),
             steps=np.int32(0),
             history=unknown(max_steps),
-            uncertainty=ImplicitCovariance(*fields, "observed")
-            if is_large
-            else MatrixCovariance(*fields, "observed", unknown(size, size)),
+            uncertainty=ImplicitCovariance(*fields)
+            if size > MAX_FRAME_DIMENSION
+            else MatrixCovariance(*fields, unknown(size, size)),  # type: ignore[call-arg]
             log_likelihood=unknown(),
             aic=unknown(),
             bic=unknown(),
@@ -165,10 +191,5 @@ class MixedModel(Estimator):
             rank=np.int32(0),
             observations=np.int32(0),
             is_identified=nowhere,
-            optional={"effects": effects, **others},
+            optional=optional,
         )
-
-
-def _filled(optional: dict[str, Any]) -> dict[str, Any]:
-    """The entries that hold arrays. A fit whose effects have no mode has an empty one."""
-    return {name: value for name, value in optional.items() if jax.tree.leaves(value)}

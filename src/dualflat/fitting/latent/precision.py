@@ -13,17 +13,34 @@ from dualflat.numerics.errors import DomainError
 
 
 class Precision:
-    """The Gaussian law with mean `loc` and the precision matrix `weight` × `matrix`, for `random=`.
+    """The Gaussian distribution with mean `loc` and the precision matrix `weight` × `matrix`.
 
-    ```python
-    steps = jnp.diff(jnp.eye(5), axis=0)  # A random walk, whose level is left free.
-    law = lambda p: {"u": dfl.Precision(steps.T @ steps, jnp.exp(-2 * p["log_sd"]))}
-    ```
+    Return it from the function that `fit` takes as `random`, for a Gaussian Markov random field
+    such as a random walk or a conditional autoregression. The precision may be singular. The
+    effects then have a flat prior along its null space, which must not change with the parameters.
 
     Args:
-        matrix: SciPy's sparse matrix or an array, over the flattened leaf; or a list of them.
-        weight: A number, or for a list, one for each matrix. The precision is then their sum. It
-            must be positive semidefinite, and is flat along a null space that does not change.
+        matrix: A symmetric positive semidefinite matrix over the flattened leaf, as a SciPy sparse
+            matrix or an array. For a list of symmetric matrices, the precision is their weighted
+            sum, which must be positive semidefinite.
+        weight: A number, or one for each matrix in the list. It may depend on the parameters.
+        loc: The mean, which is broadcast to the leaf's shape.
+
+    Raises:
+        DomainError: If a matrix is not square, symmetric and finite.
+        ValueError: If there is not one weight for each matrix.
+
+    Examples:
+        A random walk with unit steps is observed twice with unit noise. Its conditional mean
+        solves (I + Q) u = y. Here the noise is held at 1, and the mean of the walk is free.
+
+        >>> steps = np.array([[-1.0, 1.0]])
+        >>> walk = lambda p: {"u": dfl.Precision(steps.T @ steps)}
+        >>> model = lambda p, t: dfl.Normal(p["u"][t], p["sd"])
+        >>> start = {"sd": 1.0, "u": np.zeros(2)}
+        >>> result = dfl.fit(model, start, [0, 1], [0.0, 3.0], random=walk, fixed={"sd": True})
+        >>> print(np.round(result.params["u"], 3))
+        [1. 2.]
     """
 
     scale: Array | None = None
@@ -40,7 +57,7 @@ class Precision:
             )
 
     def entries(self, size: int) -> tuple[Any, Any, Array]:
-        """The rows, the columns and the values of those on and below the diagonal."""
+        """Return the rows, columns and values of the lower triangle, for `size` effects."""
         pattern: Any = scipy.sparse.eye_array(size)
         for matrix in self.matrices:
             if matrix.shape != (size, size):
@@ -52,6 +69,7 @@ class Precision:
 
 
 def _read_matrix(matrix: Any) -> Any:
+    """Return a checked sparse matrix. A traced one cannot be checked, and is symmetrised."""
     if not is_concrete(matrix):
         return (matrix + matrix.T) / 2
     dense = None if scipy.sparse.issparse(matrix) else np.asarray(as_array(matrix, "`matrix`"))

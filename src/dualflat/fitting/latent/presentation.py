@@ -1,4 +1,4 @@
-"""The result that the user gets, from one over a mixed model's flat parameters."""
+"""Turns a result over a mixed model's flat parameters into the one that the user gets."""
 
 from dataclasses import replace
 
@@ -10,8 +10,8 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.conclusion import shaped
 from dualflat.fitting.effects import NO_VARIANCE, Description, Effects
 from dualflat.fitting.latent.frames import EffectFrames
-from dualflat.fitting.latent.laws import Laws
-from dualflat.fitting.latent.sources import LawSource
+from dualflat.fitting.latent.random_effects import RandomEffects
+from dualflat.fitting.latent.specification import EffectSpecification
 from dualflat.fitting.result import Result
 from dualflat.numerics.arrays import on_host
 from dualflat.numerics.control import device_put, is_concrete
@@ -19,22 +19,27 @@ from dualflat.numerics.linalg import namespace
 from dualflat.solve.implicit import constant
 
 
-def presented(laws: Laws, flat: Result) -> Result:
-    """The result with u for each w, and without the parameters that short forms own.
+def for_user(random: RandomEffects, flat: Result) -> Result:
+    """Describe each leaf's fitted covariance, and drop the parameters that structures have added.
 
-    Those still count in `rank` and `aic`, and their uncertainty stays in the covariance. The errors
-    are those of u already, since only the ending can map them.
+    Those still count in `rank` and `aic`, and their uncertainty stays in the covariance. Effects
+    that are stored as w become u = frame w. Their errors are those of u already.
     """
-    source = constant(laws.source) if is_concrete(flat.params) else laws.source
-    point, descriptions = _described(source, laws.frames, flat.params)
-    size, point = laws.given.start.size, on_host(point)
-    vanished, is_identified = map(on_host, (flat.optional["vanished"], flat.is_identified))
+    source = constant(random.source) if is_concrete(flat.params) else random.source
+    point, descriptions = _describe(source, random.frames, flat.params)
+    size, point = random.given.start.size, on_host(point)
+    at_limit, is_identified = map(on_host, (flat.optional["vanished"], flat.is_identified))
     effects = {}
-    for name, own in flat.effects.items():
-        own = own._replace(mode=point[laws.leaves[name]], **descriptions[name]._asdict())
-        if (indices := laws.owned.get(name)) is not None:
-            own = _judged(own, vanished[indices].any(), is_identified[indices].all())
-        effects[name] = _without_arbitrary_correlations(own)
+    for name, fitted in flat.effects.items():
+        fitted = fitted._replace(mode=point[random.leaves[name]], **descriptions[name]._asdict())
+        if (added := random.added.get(name)) is not None:
+            # A singular covariance is determined, although some of its parameters have no effect.
+            fitted = fitted._replace(is_singular=at_limit[added].any())
+            is_known = fitted.is_singular | is_identified[added].all()
+            fitted = _nan_unless(is_known, fitted, "scale", "correlation", "range")
+        if fitted.correlation is not None or fitted.range is not None:
+            fitted = _nan_unless(_has_variance(fitted), fitted, "correlation", "range")
+        effects[name] = fitted
     masks = {name: on_host(flat.optional[name])[:size] for name in ("sides", "vanished", "pinned")}
     result = replace(
         flat,
@@ -45,47 +50,33 @@ def presented(laws: Laws, flat: Result) -> Result:
         optional=flat.optional | masks | {"effects": device_put(effects)},
         owned=flat.params.size - size,
     )
-    return shaped(result, laws.given)
+    return shaped(result, random.given)
 
 
 @lazy_jit
-def _described(
-    source: LawSource, frames: EffectFrames, point: Array
+def _describe(
+    source: EffectSpecification, frames: EffectFrames, point: Array
 ) -> tuple[Array, dict[str, Description]]:
+    """Return the point with the user's effects in it, and each leaf's description there."""
     point = frames.to_user(point)
     return point, source.descriptions(point, frames.matrices)
 
 
-def _judged(effects: Effects, is_singular: Array, is_identified: Array) -> Effects:
-    """A short form's effects, with NaN for a covariance that the data do not determine.
-
-    At a singular covariance some parameters have no effect, but the covariance is determined.
-    """
-    is_known = is_singular | is_identified
-    numbers = effects.scale, effects.correlation, effects.range
-    scale, correlation, reach = jax.tree.map(lambda a: _where(is_known, a), numbers)
-    return effects._replace(
-        scale=scale, correlation=correlation, range=reach, is_singular=is_singular
-    )
-
-
-def _without_arbitrary_correlations(effects: Effects) -> Effects:
-    """An effect that has no variance has neither a correlation nor a range."""
-    if effects.scale is None or (effects.correlation is None and effects.range is None):
-        return effects
+def _has_variance(effects: Effects) -> Array:
+    """Return where a correlation or a range is defined, as the effects that it relates vary."""
     scale, spread = on_host(effects.scale), on_host(effects.spread)
     if not scale.ndim:
-        varies = ~(on_host(effects.degrees_of_freedom) < NO_VARIANCE * spread.size)
-    else:
-        with np.errstate(all="ignore"):
-            explained = 1 - (spread / scale) ** 2
-        varies = ~(explained.reshape(-1, scale.shape[-1]).mean(0) < NO_VARIANCE)
-        varies = varies & varies[:, None] | np.eye(len(varies), dtype=bool)
-    numbers = effects.correlation, effects.range
-    correlation, reach = jax.tree.map(lambda a: _where(varies, a), numbers)
-    return effects._replace(correlation=correlation, range=reach)
+        return ~(on_host(effects.degrees_of_freedom) < NO_VARIANCE * spread.size)
+    with np.errstate(all="ignore"):
+        explained = 1 - (spread / scale) ** 2
+    varies = ~(explained.reshape(-1, scale.shape[-1]).mean(0) < NO_VARIANCE)
+    return varies & varies[:, None] | np.eye(len(varies), dtype=bool)
 
 
-def _where(is_known: Array, values: Array) -> Array:
-    values = on_host(values)
-    return namespace(is_known, values).where(is_known, values, np.nan)
+def _nan_unless(is_known: Array, effects: Effects, *fields: str) -> Effects:
+    """Return the effects with NaN in those fields, wherever they are not known."""
+
+    def masked(values: Array) -> Array:
+        return namespace(is_known, values := on_host(values)).where(is_known, values, np.nan)
+
+    return effects._replace(**{f: jax.tree.map(masked, getattr(effects, f)) for f in fields})

@@ -1,4 +1,8 @@
-"""The random effects' term of the joint loss, ½ (u − μ)ᵀ Q (u − μ), and its normaliser."""
+"""The random effects' negative log-density: ½ (u − μ)ᵀ Q (u − μ) − ½ log det Q, up to a constant.
+
+The mean μ and the sparse precision Q are functions of the flat parameters. Q is stored as the
+values in its lower triangle.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from dualflat.data.rows import row_kernel
-from dualflat.fitting.latent.laws import Law, Laws
+from dualflat.fitting.latent.random_effects import MeansAndPrecision, RandomEffects
 from dualflat.metrics import SparseMetric
 from dualflat.metrics.sparse import Factorisation, unit_vectors
 from dualflat.metrics.sparsity import Sparsity
@@ -23,151 +27,170 @@ from dualflat.staging.tracing import Staged
 
 
 class Prior(PlainModule):
-    """The quadratic form, as a function of all the flat parameters."""
+    """The quadratic form ½ (u − μ)ᵀ Q (u − μ), as a function of all the flat parameters."""
 
     function: Staged
+    """The function from the flat parameters to a `MeansAndPrecision`."""
     effects: Array
+    """The indices of u."""
     rows: Array
     columns: Array
     dtype: jnp.dtype = eqx.field(static=True)
 
     @classmethod
-    def of(cls, laws: Laws) -> "Prior":
-        indices = map(to_jax, (laws.effects, laws.rows, laws.columns))
-        return cls(laws.function, next(indices), next(indices), next(indices), np.dtype(float))
+    def of(cls, random: RandomEffects) -> "Prior":
+        effects, rows, columns = map(to_jax, (random.indices, random.rows, random.columns))
+        return cls(random.function, effects, rows, columns, np.dtype(float))
 
     @row_kernel
-    def law(self, point: Array) -> Law:
+    def at(self, point: Array) -> MeansAndPrecision:
+        """Return μ and the values of Q."""
         return self.function(point)
 
     @row_kernel
-    def pull(self, point: Array, means: Array, values: Array) -> Array:
-        """The gradient of a weighted sum of the means and the precision's values."""
-        return jax.vjp(lambda t: self.function(t)[:2], point)[1]((means, values))[0]
+    def vjp(self, point: Array, of_means: Array, of_precision: Array) -> Array:
+        """Return the gradient of `of_means` · μ + `of_precision` · the values of Q."""
+        return self._vjp(point, (of_means, of_precision))
 
     @row_kernel
-    def push(self, point: Array, frame: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        """The means and the precision's values, and their derivatives along each column."""
-        along = partial(jax.jvp, lambda t: self.function(t)[:2], (point,))
-        return jax.vmap(lambda v: along((v,)), 1, (None, 1))(frame)
+    def jvp(self, point: Array, axes: Array) -> tuple[MeansAndPrecision, MeansAndPrecision]:
+        """Return μ and the values of Q, and their derivatives along each column of `axes`."""
+        return jax.vmap(lambda v: jax.jvp(self.function, (point,), (v,)), 1, (None, 1))(axes)
+
+    def _vjp(self, point: Array, weights: tuple[Array, Array]) -> Array:
+        return jax.vjp(self.function, point)[1](MeansAndPrecision(*weights))[0]
 
     @row_kernel
-    def _pull_along(
-        self, point: Array, weights: tuple[Array, Array], frame: Array, changes: tuple[Array, Array]
+    def _jvp_of_vjp(
+        self, point: Array, weights: tuple[Array, Array], axes: Array, changes: tuple[Array, Array]
     ) -> tuple[Array, Array]:
-        """`pull`, and its derivatives as the point and the weights change along each column."""
-
-        def pull(t: Array, weights: tuple[Array, Array]) -> Array:
-            return jax.vjp(lambda t: self.function(t)[:2], t)[1](weights)[0]
-
-        along = partial(jax.jvp, pull, (point, weights))
-        return jax.vmap(lambda *v: along(v), 1, (None, 1))(frame, changes)
+        """Return `vjp`, and its derivatives as the point and the weights move along each column."""
+        along = partial(jax.jvp, self._vjp, (point, weights))
+        return jax.vmap(lambda *v: along(v), 1, (None, 1))(axes, changes)
 
     @row_kernel
-    def loss(self, point: Array) -> Array:
-        return self.terms(point).sum()
+    def loss(self, point: Array, precision: Array) -> Array:
+        return self.terms(point, precision).sum()
 
-    def terms(self, point: Array) -> Array:
-        """The terms of the quadratic form, one for each value of the precision."""
-        return self._quadratic(point, *self.function(point)[:2])
+    def terms(self, point: Array, precision: Array | None = None) -> Array:
+        """Return the terms of the quadratic form, one for each stored value of Q.
 
-    def expand(self, point: np.ndarray, frame: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The loss, its magnitude and gradient, the precision's values, and Hessian @ frame.
+        Pass the `precision` that was found at the mode if the terms are to be compared with what
+        was computed there. Near a singular covariance, the rounding in the user's function decides
+        Q, and it differs between compiled kernels.
+        """
+        means, computed = self.function(point)
+        precision = computed if precision is None else precision
+        offsets = point - jnp.zeros(point.size).at[self.effects].add(means)
+        halves = jnp.where(self.rows == self.columns, 0.5, 1)
+        return halves * precision * offsets[self.rows] * offsets[self.columns]
 
-        Only the user's function is traced, since sums over indices are slow to compile.
+    def expand(self, point: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return the loss, its terms' total size, its gradient, Q's values, and Hessian @ axes.
+
+        The sums over indices are differentiated by hand on NumPy, since they are slow to compile.
+        The first row of each array below holds its value, and the others hold its derivatives.
         """
         effects, rows, columns = map(np.asarray, (self.effects, self.rows, self.columns))
-        own = zip(*jax.device_get(self.push(point, frame)), strict=True)
-        # The first line of each array holds its value, and the others hold its derivatives.
-        means, values = (np.vstack([a, changes.T]) for a, changes in own)
-        offsets = np.vstack([point, frame.T])
+        with_derivatives = zip(*jax.device_get(self.jvp(point, axes)), strict=True)
+        means, precision = (np.vstack([value, changes.T]) for value, changes in with_derivatives)
+        offsets = np.vstack([point, axes.T])
         offsets[:, effects] -= means
         halves = np.where(rows == columns, 0.5, 1)
         left, right = offsets.take(rows, 1), offsets.take(columns, 1)
-        squares, scores = halves * _times(left, right), np.zeros_like(offsets)
-        for places, other in (rows, right), (columns, left):
-            for line, terms in zip(scores, halves * _times(values, other), strict=True):
-                np.add.at(line, places, terms)
+        # The loss has the derivatives `squares` in Q's values, and `scores` = Q (u − μ) in u.
+        squares, scores = halves * _product_rule(left, right), np.zeros_like(offsets)
+        for indices, other in (rows, right), (columns, left):
+            for score, terms in zip(scores, halves * _product_rule(precision, other), strict=True):
+                np.add.at(score, indices, terms)
         weights = -scores.take(effects, 1), squares
-        parts = tuple(a[0] for a in weights), frame, tuple(a[1:].T for a in weights)
-        gradient, along = self._pull_along(point, *parts)
-        terms = values[0] * squares[0]
-        return terms.sum(), abs(terms).sum(), scores[0] + gradient, values[0], scores[1:].T + along
+        gradient, products = self._jvp_of_vjp(
+            point, tuple(a[0] for a in weights), axes, tuple(a[1:].T for a in weights)
+        )
+        terms, gradient = precision[0] * squares[0], scores[0] + gradient
+        return terms.sum(), abs(terms).sum(), gradient, precision[0], scores[1:].T + products
 
     @row_kernel
-    def third_derivative(self, point: Array, frame: Array) -> Array:
-        """The gradient of trace(frameᵀ Hessian frame)."""
+    def third_derivative(self, point: Array, axes: Array) -> Array:
+        """Return the gradient of trace(axesᵀ Hessian axes)."""
 
         def curvature(t: Array, v: Array) -> Array:
             return directional(directional(lambda t: self.terms(t).sum(), v), v)(t)
 
-        return jax.grad(lambda t: jax.vmap(curvature, (None, 1))(t, frame).sum())(point)
-
-    def _quadratic(self, point: Array, means: Array, values: Array) -> Array:
-        offsets = point - jnp.zeros(point.size).at[self.effects].add(means)
-        halves = jnp.where(self.rows == self.columns, 0.5, 1)
-        return halves * values * offsets[self.rows] * offsets[self.columns]
+        return jax.grad(lambda t: jax.vmap(curvature, (None, 1))(t, axes).sum())(point)
 
 
-def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The product rule, for arrays whose first line is a value and whose others are derivatives."""
+def _product_rule(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Multiply two arrays whose first row is a value, and whose other rows are its derivatives."""
     product = a * b[0]
     product[1:] += a[0] * b[1:]
     return product
 
 
-class Normaliser:
-    """The pseudo-determinant of the precision, whose null space must not change."""
+class PseudoDeterminant:
+    """The product of the nonzero eigenvalues of Q, whose null space must be constant.
 
-    def __init__(self, laws: Laws, size: int, values: Any, generic_values: Any):
-        """Find the null space from the precision's values at the start and at an arbitrary point.
+    Pivots that are 0 are dropped from the Cholesky factorisation. The product of the others differs
+    from the pseudo-determinant by a constant factor, which depends only on the null space.
+
+    Attributes:
+        rank: The rank of Q.
+        cost: The estimated cost of one factorisation.
+    """
+
+    def __init__(self, random: RandomEffects, size: int, values: Any, generic_values: Any):
+        """Find the null space from Q's `values` at the start, and those at an arbitrary point.
 
         The start alone can mislead, since a weight of 1e-14 there looks like no weight at all.
         """
-        self._sparsity = Sparsity(size, laws.rows, laws.columns, np.zeros(0, int))
-        self._places = self._sparsity.places(laws.rows, laws.columns)
+        self._sparsity = Sparsity(size, random.rows, random.columns, np.zeros(0, int))
+        self._places = self._sparsity.places(random.rows, random.columns)
         self.cost = self._sparsity.elimination.cost
         self._last: Factorisation | None = None
-        factor = self._factored(self._matrix(values))
+        factor = self._factor(self._matrix(values))
         if (factor.pivots < 0).any():
             raise DomainError("A precision matrix has a negative eigenvalue at the start.")
         self.rank = int(np.sum(factor.pivots > 0))
-        if self.is_outranked_by(generic_values):
-            values, factor = generic_values, self._factored(self._matrix(generic_values))
+        if self.has_higher_rank(generic_values):
+            values, factor = generic_values, self._factor(self._matrix(generic_values))
         self._is_kept, precision = factor.pivots > 0, self._matrix(values)
         self.rank = int(self._is_kept.sum())
-        is_flat = ~self._is_kept[laws.effects] & (precision.diagonal()[laws.effects] != 0)
-        flat = unit_vectors(size, laws.effects[is_flat])
-        if flat.size:
-            flat -= factor.solve(precision.product(flat))
-        self._flat = flat
-        self._unheld = laws.effects[precision.diagonal()[laws.effects] == 0]
-        self._constant = np.linalg.slogdet(flat.T @ flat)[1]
+
+        # Each dropped pivot gives a null vector. One with a zero diagonal is a coordinate axis.
+        is_axis = precision.diagonal()[random.indices] == 0
+        self._null_axes = random.indices[is_axis]
+        null = unit_vectors(size, random.indices[~self._is_kept[random.indices] & ~is_axis])
+        if null.size:
+            null -= factor.solve(precision.product(null))
+        self._null_vectors, self._log_constant = null, np.linalg.slogdet(null.T @ null)[1]
 
     def null_space(self) -> np.ndarray:
-        """Return orthonormal columns that span the directions of no precision."""
-        return np.hstack([np.linalg.qr(self._flat)[0], unit_vectors(len(self._flat), self._unheld)])
+        """Return an orthonormal basis of the effects' directions that have a flat prior."""
+        axes = unit_vectors(self._sparsity.size, self._null_axes)
+        return np.hstack([np.linalg.qr(self._null_vectors)[0], axes])
 
-    def is_outranked_by(self, values: np.ndarray) -> bool:
-        """Whether the precision with these values is a valid one, with a smaller null space."""
+    def has_higher_rank(self, values: np.ndarray) -> bool:
+        """Return whether these values give a valid precision whose rank exceeds `rank`."""
         if self.rank == len(np.unique(self._sparsity.rows[self._places])):
             return False
-        pivots = self._factored(self._matrix(values)).pivots
+        pivots = self._factor(self._matrix(values)).pivots
         return bool((pivots >= 0).all() and np.sum(pivots > rounding_tolerance(pivots)) > self.rank)
 
     def factor(self, values: Any) -> Factorisation:
-        return self._factored(self._matrix(values).restricted(self._is_kept))
+        """Return the factorisation of the Q with these values, without the dropped pivots."""
+        return self._factor(self._matrix(values).restricted(self._is_kept))
 
     def log_det(self, factor: Factorisation) -> float:
-        is_regular = (factor.pivots[self._is_kept] > 0).all()
-        return factor.log_det + self._constant if is_regular else np.nan
+        """Return the log of the pseudo-determinant, or NaN if Q has lost some of its rank."""
+        has_full_rank = (factor.pivots[self._is_kept] > 0).all()
+        return factor.log_det + self._log_constant if has_full_rank else np.nan
 
-    def slopes(self, factor: Factorisation) -> np.ndarray:
-        """The gradient of `log_det` in the precision's values."""
+    def gradient(self, factor: Factorisation) -> np.ndarray:
+        """Return the gradient of `log_det` in the values of Q."""
         return (self._sparsity.multiplicity * factor.selected_inverse())[self._places]
 
-    def _factored(self, precision: SparseMetric) -> Factorisation:
-        """Most precisions change only by a scale, and are then factored only once."""
+    def _factor(self, precision: SparseMetric) -> Factorisation:
+        """Factor a matrix. The last factor is reused if only scales have changed, as is usual."""
         self._last = precision.factor(like=self._last)
         return self._last
 

@@ -1,32 +1,32 @@
-"""Series and fields whose fitted dependence is at a limit, where their parameters have no end.
+"""Detects an `AR1` series or a `Matern` field whose range of dependence has gone to 0 or to ∞.
 
-A range may go to 0 or to ∞ by itself. Under REML a constant can also take up a field's level, and
-the likelihood may then be highest where the scale and the range grow together for ever, as those
-of an autoregression do on its way to a random walk. The search ends wherever the gain has faded.
+A range may do so by itself. Under REML the model's constant can also absorb a field's mean level.
+The likelihood may then be highest where the scale and the range grow together without limit, as
+those of an autoregression do on its way to a random walk. The search stops where the gain fades.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from dualflat.fitting.latent.boundary import Dependence
 from dualflat.fitting.latent.integral import Evaluation
+from dualflat.fitting.latent.search import Held
 
-_TIED = 100
-"""The least ratio of an effect's variance to that given its neighbours, at an endless range."""
-_FLAT = 10
+_LONG_RANGE_RATIO = 100
+"""A range counts as long once an effect's variance is this many times that given its neighbours."""
+_FLAT_STDERR = 10
 """The standard error of a log range from which the likelihood counts as flat in it. A factor of e
 then changes the log-likelihood by less than 0.005."""
 _STEP = 0.01
 
 
 class RangeLimits(NamedTuple):
-    """Masks over the outer parameters, and a step among them."""
+    """The series and fields that are at a limit. Both arrays are over the outer parameters."""
 
     is_reached: np.ndarray
-    """The parameters of the series and fields that are at a limit."""
+    """The scale and the range parameters of those series and fields."""
     step: np.ndarray
-    """A short move along the ways to those limits, which leaves the likelihood as it is."""
+    """A short move back from those limits, which leaves the likelihood as it is."""
 
     @classmethod
     def none(cls, size: int) -> "RangeLimits":
@@ -34,37 +34,35 @@ class RangeLimits(NamedTuple):
 
     @classmethod
     def at(
-        cls,
-        found: Evaluation,
-        variances: np.ndarray,
-        frame: np.ndarray,
-        is_idle: np.ndarray,
-        dependence: Dependence,
+        cls, evaluation: Evaluation, variances: np.ndarray, root: np.ndarray, held: Held
     ) -> "RangeLimits":
-        """Judge the end of a search.
+        """Find the limits that the end of a search has reached.
 
         Args:
+            evaluation: The evaluation at the estimate.
             variances: The variances of all parameters, at fixed outer ones.
-            frame: A square root of the covariance of the outer parameters that were not held.
-            is_idle: The outer parameters that have no effect.
-            dependence: The variance parameters that were found to trade places.
+            root: A square root of the covariance of the outer parameters that were not held.
+            held: The parameters that the search held.
         """
-        joint, laws = found.joint, found.joint.structure.laws
-        diagonal = np.bincount(laws.rows, found.mode.precision * (laws.rows == laws.columns))
+        joint, random = evaluation.joint, evaluation.joint.structure.random
+        precisions, confounded = (
+            random.precision_diagonal(evaluation.mode.precision),
+            held.variances,
+        )
         is_reached, step = cls.none(len(joint.outer))
-        for name, indices in laws.owned.items():
-            if name in laws.correlated or len(indices) < 2:
+        for name, indices in random.added.items():
+            if name in random.correlated or len(indices) < 2:
                 continue
-            (scale, reach), places = np.searchsorted(joint.outer, indices), laws.leaves[name]
-            is_tied = np.mean(variances[places] * diagonal[places]) > _TIED
-            if is_tied and dependence.is_involved[reach]:
-                way = dependence.directions @ dependence.directions[reach]
-            elif is_tied and np.linalg.norm(frame[reach]) > _FLAT:
-                way = frame @ frame[reach]
-            elif is_idle[reach] and not is_idle[scale]:
-                way = np.eye(len(step))[reach]
+            (scale, range_), leaf = np.searchsorted(joint.outer, indices), random.leaves[name]
+            is_long = np.mean(variances[leaf] * precisions[leaf]) > _LONG_RANGE_RATIO
+            if is_long and confounded.is_involved[range_]:
+                direction = confounded.directions @ confounded.directions[range_]
+            elif is_long and np.linalg.norm(root[range_]) > _FLAT_STDERR:
+                direction = root @ root[range_]
+            elif held.is_inert[range_] and not held.is_inert[scale]:
+                direction = np.eye(len(step))[range_]
             else:
                 continue
-            is_reached[[scale, reach]] = True
-            step -= _STEP * way / abs(way[[scale, reach]]).max()
+            is_reached[[scale, range_]] = True
+            step -= _STEP * direction / abs(direction[[scale, range_]]).max()
         return cls(is_reached, step)

@@ -1,9 +1,19 @@
-"""The method that maximises a marginal likelihood, whose maximum may lie where a variance is 0.
+"""Maximises a mixed model's marginal likelihood, also where a variance component is 0.
 
-It runs in stages: Fisher scoring with the rough metric, and then Levenberg-Marquardt with the
-Hessian. Whenever a stage ends, all that it has assumed is judged at the point that it has reached:
-which parameters are held, and whether the rule of integration is accurate. If a judgement changes,
-another stage follows. Otherwise the common certificate has the last word.
+The search is a sequence of stages, each of which is one run of an ordinary optimizer:
+
+- *Scoring*: Fisher scoring with the average information, which is cheap, comes near the maximum.
+- *Newton*: Levenberg-Marquardt with the Hessian converges, and gives the standard errors. It holds
+  the variances that are 0 and the parameters that the likelihood does not determine.
+
+Whenever a stage stops, its assumptions are checked at the point that it has reached, in this order:
+
+1. Each weakly informed variance is searched along its axis. A gain there leads to more scoring.
+2. Such a variance can have several maxima, so scoring is tried from another start.
+3. The parameters to hold are found again. If they have changed, a Newton stage follows.
+4. The integral is compared with a finer rule. If it is too rough, scoring goes on with that rule.
+
+Once a Newton stage passes all four, the optimizer's own certificate gives the verdict.
 """
 
 from dataclasses import replace
@@ -16,69 +26,81 @@ from dualflat.fitting.bounds import Bounded, Limits
 from dualflat.fitting.effects import Accuracy
 from dualflat.fitting.latent.accuracy import choose_rule
 from dualflat.fitting.latent.boundary import (
+    has_collapsed,
+    is_weakly_informed,
+    search_variance_axes,
+)
+from dualflat.fitting.latent.correlated import retract
+from dualflat.fitting.latent.dependence import (
     Dependence,
     dependent_coefficients,
     dependent_variances,
-    follow_variances,
-    has_collapsed,
-    is_doubtful,
 )
-from dualflat.fitting.latent.covariances import retracted
 from dualflat.fitting.latent.integral import Integral
 from dualflat.fitting.latent.marginal import Marginal
-from dualflat.fitting.latent.starts import Start, levelled_start
+from dualflat.fitting.latent.quadrature import Rule
+from dualflat.fitting.latent.starts import Start, start_with_log_snr
 from dualflat.solve.driver import Method, Step, run_method
 from dualflat.solve.methods.levenberg_marquardt.method import LevenbergMarquardt
 from dualflat.solve.methods.scoring import Scoring
 from dualflat.solve.status import RUNNING, STOPPED, Cause, code
 
-FLEXIBLE, STIFF = 1.5, -2.5
-"""The levels at which searches start. The data then decide 80% of each effect, or 8%."""
-_NOTICEABLE = 1e-3
-"""A gain of the log-likelihood that is worth more steps of Fisher scoring."""
-_FAR = 0.1
-"""A gain which shows that a point was not near the maximum."""
-_NEAR, _CONVERGED = 2e-3, 1e-5
-"""The distances from the maximum, in standard errors, at which Fisher scoring and Newton's method
-end. The first is so small that one Hessian serves.
-"""
+_SMALL_GAIN = 1e-3
+"""The least gain in log-likelihood that is worth more scoring. Newton's steps take what is left."""
+_LARGE_GAIN = 0.1
+"""A gain in log-likelihood which shows that a point was not near the maximum."""
+_SCORING_TOLERANCE, _NEWTON_TOLERANCE = 2e-3, 1e-5
+"""The distances from the maximum, in standard errors, at which the two kinds of stage stop. The
+first is so small that one Hessian, the dearest part of a fit, serves all of Newton's steps."""
+_NEWTON_DAMPING = 1e-12
+"""The first damping of a Newton stage, which starts so near the maximum that it needs none."""
 _MAX_RESTART_STEPS = 100
 
 
 class Held(NamedTuple):
-    """The parameters that a stage does not move, besides those that the user has fixed."""
+    """The outer parameters that a stage does not move, besides those that the user has fixed."""
 
     coefficients: Dependence
+    """Coefficients that depend linearly on each other."""
     variances: Dependence
+    """Variance parameters that are confounded with each other or with the noise."""
     sides: np.ndarray
-    """For a variance that is 0, the sign of its parameter's way to that limit."""
-    is_idle: np.ndarray
-    """Which variance parameters have no effect, as a correlation has none without a variance."""
+    """−1 or 1 for a parameter at whose lower or upper limit a variance is 0, and otherwise 0."""
+    is_inert: np.ndarray
+    """The variance parameters that have no effect, as a correlation has none without a variance."""
 
     @classmethod
     def only(cls, coefficients: Dependence) -> "Held":
-        nothing = Dependence.none(len(coefficients.is_spare))
-        return cls(coefficients, nothing, nothing.is_spare.astype(int), nothing.is_spare)
+        """Hold nothing but the redundant coefficients."""
+        size = len(coefficients.is_redundant)
+        return cls(coefficients, Dependence.none(size), np.zeros(size, int), np.zeros(size, bool))
+
+    @property
+    def is_on_boundary(self) -> np.ndarray:
+        """The parameters at a variance of 0, and those that such a variance leaves no effect."""
+        return (self.sides != 0) | self.is_inert
 
     @property
     def mask(self) -> np.ndarray:
-        is_spare = self.coefficients.is_spare | self.variances.is_spare
-        return (self.sides != 0) | self.is_idle | is_spare
+        return self.is_on_boundary | self.coefficients.is_redundant | self.variances.is_redundant
+
+    def equals(self, other: "Held") -> bool:
+        return np.array_equal(self.sides, other.sides) and np.array_equal(self.mask, other.mask)
 
 
 class Stage(NamedTuple):
-    """The state of the search: one method's run, and what that run assumes."""
+    """The state of the search: one optimizer's run, and what that run assumes."""
 
     method: Any
     state: Any
     marginal: Marginal
     held: Held
     first_loss: Any
-    levels: tuple[float, ...]
-    """The levels from which the search has yet to start, if a variance is in doubt."""
+    restarts: tuple[float, ...]
+    """The log signal-to-noise ratios from which a restart has yet to be tried."""
     accuracy: Accuracy | None = None
-    is_blocked: bool = False
-    """Whether the last step has tried a point at which the effects have no mode."""
+    has_missed_mode: bool = False
+    """Whether the last step tried a point at which the effects have no mode."""
 
     @property
     def loss(self) -> Any:
@@ -89,140 +111,166 @@ class Stage(NamedTuple):
         """The outer parameters."""
         return self.method.objective.at(self.state.point)[1]
 
+    @property
+    def is_newton(self) -> bool:
+        return self.marginal.uses_hessian
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether it has stopped although its gradient promises a large gain."""
+        return self.state.decrement**2 > _LARGE_GAIN
+
+    def was_premature(self, loss: Any) -> bool:
+        """Return whether it is a Newton stage that began far from a point with this loss."""
+        return self.is_newton and loss < self.first_loss - _LARGE_GAIN
+
 
 class MarginalSearch(Method):
+    """The sequence of stages, as one method for the common driver."""
+
     marginal: Marginal
     start: Start
-    """The search begins at its point, and each restart from the origin that it was made from."""
-    levels: tuple[float, ...]
+    """The search begins at its `point`. Restarts set the variances afresh from its `origin`."""
+    restarts: tuple[float, ...]
     limits: Limits
     integration: str | None = eqx.field(static=True)
-    """The choice of a rule: "auto", "laplace" or "quadrature". `None` keeps the marginal's."""
+    """The user's "auto", "laplace" or "quadrature". `None` keeps the marginal's rule, unchecked."""
 
     def init(self, start: Any) -> Stage:
-        dependence, marginal = Dependence.none(start.size), self.marginal
+        coefficients, marginal = Dependence.none(start.size), self.marginal
         if np.isfinite(marginal.loss(start) + marginal.gradient(start).sum()):
-            dependence = dependent_coefficients(marginal, start, ~self.limits.is_fixed)
-        return self._scoring(marginal, start, dependence, self.levels)
+            coefficients = dependent_coefficients(marginal, start, ~self.limits.is_fixed)
+        return self._scoring_stage(marginal, start, coefficients, self.restarts)
 
     def step(self, stage: Stage, is_running: Any) -> Step:
         integral = stage.marginal.integral
-        lost_modes = integral.lost_modes
+        failed_before = integral.failed_modes
         state, cause, findings = stage.method.step(stage.state, is_running)
-        stage = stage._replace(is_blocked=integral.lost_modes > lost_modes)
-        if (
-            cause == RUNNING
-            and not stage.marginal.is_rough
-            and state.loss < stage.first_loss - _FAR
-        ):
-            cause = code(STOPPED, cause)  # What is held may no longer belong where it is.
-        stage = stage._replace(state=state)
+        stage = stage._replace(state=state, has_missed_mode=integral.failed_modes > failed_before)
+        if cause == RUNNING and stage.was_premature(state.loss):
+            cause = code(STOPPED, cause)  # What it holds may no longer belong where it is.
         if np.isfinite(state.loss) and has_collapsed(stage.marginal, stage.point):
             cause = code(Cause.COLLAPSE, cause)
         return Step(stage, cause, findings)
 
-    def parameters_in(self, stage: Stage) -> np.ndarray:
-        """Return all the parameters at a stage, with the effects at their mode if they have one."""
-        found = stage.marginal.integral.at(stage.point)
-        return stage.marginal.integral.start if found is None else found.mode.point
-
     def certify(self, last: Step) -> Step:
-        stage, claim, findings = last
-        if claim == STOPPED:
-            following, is_stalled = self._following(stage), stage.state.decrement**2 > _FAR
-            # Laplace's method can draw a search to where it is worst, and stall it there.
-            if self.integration and (following is None or is_stalled):
+        stage, cause, findings = last
+        if cause == STOPPED:
+            next_stage = self._next_stage(stage)
+            # A rough rule can draw the search to where it is worst, and stall it there.
+            if self.integration and (next_stage is None or stage.has_stalled):
                 integral, accuracy = choose_rule(stage.marginal, stage.point, self.integration)
                 stage = stage._replace(accuracy=accuracy)
                 if integral is not stage.marginal.integral:
-                    marginal, held = replace(stage.marginal, integral=integral), stage.held
-                    following = self._scoring(
-                        marginal, stage.point, held.coefficients, stage.levels
-                    )
-                elif accuracy.has_failed or (is_stalled and stage.is_blocked):
-                    following, claim = None, code(Cause.INTEGRATION, claim)
-            if following is not None:
-                return Step(following, code(RUNNING, claim))
-        state, cause, inverse = stage.method.certify(Step(stage.state, claim, findings))
+                    next_stage = self._scoring_with_finer_rule(stage, integral)
+                elif accuracy.has_failed or (stage.has_stalled and stage.has_missed_mode):
+                    next_stage, cause = None, code(Cause.INTEGRATION, cause)
+            if next_stage is not None:
+                return Step(next_stage, code(RUNNING, cause))
+        state, cause, inverse = stage.method.certify(Step(stage.state, cause, findings))
         return Step(stage._replace(state=state), cause, inverse)
 
-    def _following(self, stage: Stage) -> Stage | None:
-        """The next stage, unless this one has taken Newton's steps and held what it should."""
-        marginal, coefficients = stage.marginal, stage.held.coefficients
-        point, sides, is_idle = follow_variances(marginal, stage.point, self.limits)
+    def parameters_in(self, stage: Stage) -> np.ndarray:
+        """Return all the parameters at a stage, with the effects at their mode if they have one."""
+        evaluation = stage.marginal.integral.at(stage.point)
+        return stage.marginal.integral.start if evaluation is None else evaluation.mode.point
+
+    def _next_stage(self, stage: Stage) -> Stage | None:
+        """Make checks 1 to 3, and return the stage that one calls for, or `None` if all pass."""
+        marginal = stage.marginal
+        point, sides, is_inert = search_variance_axes(marginal, stage.point, self.limits)
         loss = marginal.loss(point)
-        was_far = not marginal.is_rough and loss < stage.first_loss - _FAR
-        if was_far or loss < stage.loss - _NOTICEABLE:
-            return self._scoring(marginal, point, coefficients, stage.levels)
-        if (restarted := self._restarted(stage, point)) is not None:
-            return restarted
-        if coefficients.is_spare.any():
-            found = dependent_coefficients(marginal, point, ~self.limits.is_fixed)
-            coefficients = coefficients.unless_changed(found)
-        held = Held.only(coefficients)._replace(sides=sides, is_idle=is_idle)
-        if not marginal.is_rough:
-            is_free = ~(self.limits.is_fixed | held.mask)
-            is_same = np.array_equal(is_free, marginal.is_free)
-            found = dependent_variances(
-                marginal if is_same else replace(marginal, is_free=is_free), point
-            )
-            held = held._replace(variances=stage.held.variances.unless_changed(found))
-            now, before = (
-                (point, sides, held.mask),
-                (stage.point, stage.held.sides, stage.held.mask),
-            )
-            if all(map(np.array_equal, now, before)):
-                return None
-        return self._newton(marginal, point, held)
+        if loss < stage.loss - _SMALL_GAIN or stage.was_premature(loss):
+            return self._scoring_after(stage, marginal, point)
+        if (restart := self._better_restart(stage, point)) is not None:
+            return restart
+        held = self._held_at(stage, point, sides, is_inert)
+        if stage.is_newton and np.array_equal(point, stage.point) and held.equals(stage.held):
+            return None
+        return self._newton_stage(marginal, point, held)
 
-    def _restarted(self, stage: Stage, point: np.ndarray) -> Stage | None:
-        """Scoring from another level of the effects, if a variance is in doubt and that wins.
-
-        The likelihood of a variance that few effects tell of can have several maxima.
-        """
+    def _better_restart(self, stage: Stage, point: np.ndarray) -> Stage | None:
+        """Return a scoring stage from other variances, if one reaches a higher likelihood."""
         marginal, joint = stage.marginal, stage.marginal.integral.joint
-        if not (is_doubtful(marginal, point) & ~self.limits.is_fixed).any():
+        if not (is_weakly_informed(marginal, point) & ~self.limits.is_fixed).any():
             return None
         structure, here = joint.structure, marginal.at(point).mode.point
         origin = structure.at_means(np.where(structure.is_variance, self.start.origin, here))
-        for turn, level in enumerate(stage.levels):
-            start = levelled_start(joint, origin, self.limits, level).point
-            other = replace(marginal, integral=Integral(joint, start, marginal.integral.rule))
-            trial = self._scoring(other, start[joint.outer], stage.held.coefficients, ())
-            rough = replace(trial.method, enough=_NOTICEABLE**0.5)
+        for tried, log_snr in enumerate(stage.restarts, 1):
+            start = start_with_log_snr(joint, origin, self.limits, log_snr).point
+            fresh = replace(marginal, integral=Integral(joint, start, marginal.integral.rule))
+            trial = self._scoring_after(stage, fresh, start[joint.outer])
+            rough = replace(trial.method, enough=_SMALL_GAIN**0.5)
             end = run_method(rough, trial.state.point, _MAX_RESTART_STEPS)[0].state
-            if end.loss < marginal.loss(point) - _NOTICEABLE:
-                return trial._replace(state=end, levels=stage.levels[turn + 1 :])
+            if end.loss < marginal.loss(point) - _SMALL_GAIN:
+                return trial._replace(state=end, restarts=stage.restarts[tried:])
         return None
 
-    def _scoring(
-        self, marginal: Marginal, point: Any, dependence: Dependence, levels: Any
+    def _held_at(self, stage: Stage, point: np.ndarray, sides: Any, is_inert: Any) -> Held:
+        """Return what a Newton stage should hold, given the variances that are on the boundary."""
+        marginal, coefficients = stage.marginal, stage.held.coefficients
+        if coefficients.is_redundant.any():
+            now = dependent_coefficients(marginal, point, ~self.limits.is_fixed)
+            coefficients = coefficients.updated(now)
+        held = Held.only(coefficients)._replace(sides=sides, is_inert=is_inert)
+        if not stage.is_newton:  # Only the Hessian shows which variances are confounded.
+            return held
+        is_free = ~(self.limits.is_fixed | held.mask)
+        if not np.array_equal(is_free, marginal.is_free):  # A copy would lose the cached Hessian.
+            marginal = replace(marginal, is_free=is_free)
+        variances = stage.held.variances.updated(dependent_variances(marginal, point))
+        return held._replace(variances=variances)
+
+    def _scoring_with_finer_rule(self, stage: Stage, integral: Integral) -> Stage:
+        """Return a scoring stage with a finer integral, from where the rough one has led.
+
+        If the finer one shows that point to be worse than the start, the rough rule has found a
+        maximum of its own error, as Laplace's method does in item-response models. The search then
+        begins again from the start, with the next order of quadrature.
+        """
+        finer, rule = replace(stage.marginal, integral=integral), integral.rule
+        start, first = self.start.point, self.start.point[integral.joint.outer]
+
+        def from_start(rule: Rule) -> Marginal:
+            return replace(finer, integral=Integral(integral.joint, start, rule))
+
+        if rule and from_start(rule).loss(first) < finer.loss(stage.point):
+            order = min(n for n in rule.groups.orders if n > stage.marginal.integral.order)
+            return self._scoring_after(stage, from_start(rule._replace(order=order)), first)
+        return self._scoring_after(stage, finer, stage.point)
+
+    def _scoring_after(self, stage: Stage, marginal: Marginal, point: Any) -> Stage:
+        return self._scoring_stage(marginal, point, stage.held.coefficients, stage.restarts)
+
+    def _scoring_stage(
+        self, marginal: Marginal, point: Any, coefficients: Dependence, restarts: tuple[float, ...]
     ) -> Stage:
-        held, joint = Held.only(dependence), marginal.integral.joint
-        objective, z = self._bounded(replace(marginal, is_rough=True), point, held)
+        held, outer = Held.only(coefficients), marginal.integral.joint.outer
+        objective, z = self._bounded(replace(marginal, uses_hessian=False), point, held)
 
-        def retract(z: Any, step: Any) -> np.ndarray:
-            """The parameters of a covariance have no bounds, so they are their own coordinates."""
-            if not marginal.leaves:
+        def curved_step(z: Any, step: Any) -> np.ndarray:
+            """Return the end of a step, on which each covariance matrix follows its retraction."""
+            if not marginal.covariances:
                 return z + step
-            ends = np.tile(marginal.integral.start, (2, 1))
-            ends[:, joint.outer] = objective.at(z)[1], objective.at(z + step)[1]
-            curved = retracted(marginal.leaves, ends[0], ends[1] - ends[0])
-            return z + step + (curved - ends[1])[joint.outer]
+            here, straight = np.tile(marginal.integral.start, (2, 1))
+            here[outer], straight[outer] = objective.at(z)[1], objective.at(z + step)[1]
+            # A covariance's parameters have no bounds, so they change in z as in the point.
+            correction = retract(marginal.covariances, here, straight - here) - straight
+            return z + step + correction[outer]
 
-        method = Scoring(objective, _NEAR, _NOTICEABLE, retract)
+        method = Scoring(objective, _SCORING_TOLERANCE, _SMALL_GAIN, curved_step)
         state = method.init(z)
-        return Stage(method, state, objective.objective, held, state.loss, levels)
+        return Stage(method, state, objective.objective, held, state.loss, restarts)
 
-    def _newton(self, marginal: Marginal, point: Any, held: Held) -> Stage:
-        objective, z = self._bounded(replace(marginal, is_rough=False), point, held)
-        method = LevenbergMarquardt(
-            objective, 1e-12, _CONVERGED, geodesic=False, robust=True, has_fallback=False
-        )
-        # The start is a fitted one, so its size says nothing of how far a parameter may move.
+    def _newton_stage(self, marginal: Marginal, point: Any, held: Held) -> Stage:
+        objective, z = self._bounded(replace(marginal, uses_hessian=True), point, held)
+        options: Any = {"geodesic": False, "robust": True, "has_fallback": False}
+        method = LevenbergMarquardt(objective, _NEWTON_DAMPING, _NEWTON_TOLERANCE, **options)
+        # A known loss tells the method not to limit its first step by the size of the start.
         state = method.init(z)._replace(loss=objective.loss(z))
-        return Stage(method, state, objective.objective, held, state.loss, ())
+        return Stage(method, state, objective.objective, held, state.loss, restarts=())
 
     def _bounded(self, marginal: Marginal, point: Any, held: Held) -> tuple[Bounded, Any]:
+        """Return the objective in unconstrained coordinates z, and the point in those."""
         limits = replace(self.limits, is_fixed=self.limits.is_fixed | held.mask)
         return Bounded.of(replace(marginal, is_free=~limits.is_fixed), limits, point)

@@ -1,4 +1,8 @@
-"""A start for a mixed model that does not depend on the units of its data."""
+"""Starting values for a mixed model that do not depend on the units of its data.
+
+The model is first fitted without its random effects. Each variance is then set from the
+signal-to-noise ratio of its effects (see `scales.py`).
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,18 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualflat.fitting.bounds import Bounded, Limits
-from dualflat.fitting.latent.covariances import FreeCovariance, with_isotropic_covariances
+from dualflat.fitting.latent.correlated import FreeCovariance, with_isotropic_covariances
 from dualflat.fitting.latent.joint import Joint
-from dualflat.fitting.latent.scales import Scales, levelled
+from dualflat.fitting.latent.scales import Scales, with_log_snr
 from dualflat.fitting.latent.structure import MixedStructure
 from dualflat.metrics import RootMetric
 from dualflat.solve.driver import run_method
 from dualflat.solve.methods.levenberg_marquardt.method import Approach
 from dualflat.solve.objective import Expansion, Objective
 
+LARGE_VARIANCE, SMALL_VARIANCE = 1.5, -2.5
+"""The log SNRs from which searches start. The data then decide 80% of each effect, or 8%."""
 _MAX_STEPS = 1000
-_NEAR = 0.1
-"""How far each row's distribution may be left from the pooled optimum's, in its own metric.
+_POOLED_TOLERANCE = 0.1
+"""How far each row's distribution may be left from the pooled optimum's, in its Fisher metric.
 Nearer is no use, since the effects will move it further, and it risks following a runaway."""
 
 
@@ -27,12 +33,13 @@ class Pooled(Objective):
 
     structure: MixedStructure
     origin: np.ndarray
-    """The values of the other parameters."""
+    """A point over all parameters, which gives the others their values."""
     indices: np.ndarray
 
     dtype = np.dtype(float)
 
     def whole_point(self, point: Any) -> np.ndarray:
+        """Return all the parameters, from those at `indices`."""
         whole = self.origin.copy()
         whole[self.indices] = point
         return self.structure.at_means(whole)
@@ -41,56 +48,56 @@ class Pooled(Objective):
         return self.structure.rows.loss(self.whole_point(point))
 
     def gradient(self, point: Any) -> Any:
-        whole, frame = self._lifted(point)
-        return self.structure.rows.hessian(whole, self.structure.is_effect).gradient @ frame
+        whole, jacobian = self._with_jacobian(point)
+        return self.structure.rows.hessian(whole, self.structure.is_effect).gradient @ jacobian
 
     def expand(self, point: Any, *, robust: bool) -> Expansion:
-        (whole, frame), rows = self._lifted(point), self.structure.rows
-        own = rows.hessian(whole, self.structure.is_effect)
-        root: Any = rows.root_along(whole, frame)
-        return own._replace(gradient=own.gradient @ frame, metric=RootMetric(root))
+        (whole, jacobian), rows = self._with_jacobian(point), self.structure.rows
+        expansion = rows.hessian(whole, self.structure.is_effect)
+        root: Any = rows.root_along(whole, jacobian)
+        return expansion._replace(gradient=expansion.gradient @ jacobian, metric=RootMetric(root))
 
     def connection(self, point: Any, v: Any) -> Any:
-        whole, frame = self._lifted(point)
-        return self.structure.rows.connection(whole, frame @ v) @ frame
+        whole, jacobian = self._with_jacobian(point)
+        return self.structure.rows.connection(whole, jacobian @ v) @ jacobian
 
     def hessian(self, point: Any, frame: Any) -> Any:
-        whole, lift = self._lifted(point)
+        whole, jacobian = self._with_jacobian(point)
         hessian: Any = self.structure.rows.hessian(whole, self.structure.is_effect).metric
-        return (lift @ frame).T @ hessian.accurate_product(lift @ frame)
+        return (jacobian @ frame).T @ hessian.accurate_product(jacobian @ frame)
 
-    def _lifted(self, point: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _with_jacobian(self, point: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return `whole_point` and its derivative."""
         whole = self.whole_point(point)
-        return whole, self.structure.following_means(whole, self.indices)
+        return whole, self.structure.at_means_jacobian(whole, self.indices)
 
 
 def pooled_start(
     structure: MixedStructure, start: Any, limits: Limits, geodesic: bool
 ) -> np.ndarray:
-    """All the parameters, near the best fit that the model has without its random effects."""
+    """Return all the parameters, near the best fit of the model without its random effects."""
     indices = np.flatnonzero(~structure.is_effect)
     pooled = Pooled(structure, start, indices)
     objective, z = Bounded.of(pooled, limits.among(indices), start[indices])
-    distance = _NEAR * np.sqrt(structure.rows.whole.table.count)
+    distance = _POOLED_TOLERANCE * np.sqrt(structure.rows.whole.table.count)
     method = Approach(objective, geodesic=geodesic, robust=True, distance=distance)
-    run, _ = run_method(method, z, _MAX_STEPS)
+    run, _ = run_method(method, z, _MAX_STEPS)  # Even a failed run ends on a usable start.
     return pooled.whole_point(objective.at(run.state.trial)[1])
 
 
 class Start(NamedTuple):
-    """A point, over all parameters, and what was learnt of the variances on the way to it."""
+    """A starting point over all parameters, with what was learnt of its variance parameters."""
 
     point: np.ndarray
     scales: Scales
-    leaves: list[FreeCovariance]
+    covariances: list[FreeCovariance]
     origin: np.ndarray
-    """The point before its variances were moved."""
+    """The point before its variance parameters were moved."""
 
 
-def levelled_start(joint: Joint, origin: np.ndarray, limits: Limits, level: float) -> Start:
-    """The start at which all effects have about that level. `limits` are the outer parameters'."""
-    structure = joint.structure
-    point, scales = levelled(joint, origin, limits, level)
-    indices = joint.outer[structure.is_variance[joint.outer] & ~limits.is_limited]
-    point, leaves = with_isotropic_covariances(joint, point, indices, level)
-    return Start(point, scales, leaves, origin)
+def start_with_log_snr(joint: Joint, origin: np.ndarray, limits: Limits, log_snr: float) -> Start:
+    """Return a start at which all effects have about that log SNR, within the outer `limits`."""
+    point, scales = with_log_snr(joint, origin, limits, log_snr)
+    unbounded = joint.outer[joint.structure.is_variance[joint.outer] & ~limits.is_limited]
+    point, covariances = with_isotropic_covariances(joint, point, unbounded, log_snr)
+    return Start(point, scales, covariances, origin)

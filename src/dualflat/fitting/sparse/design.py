@@ -1,4 +1,4 @@
-"""The constant Jacobian J of the rows' linear predictors, and the chain rule through it, on NumPy.
+"""The design matrix J from the parameters to the rows' linear predictors, and products with it.
 
 Arrays over predictors have the shape (predictors, rows), or (predictors, rows, columns).
 """
@@ -10,141 +10,166 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from dualflat.numerics.linalg import or_one
+
 _LEAST_EIGENVALUE = 1e-3
-"""Above this, the Gram matrix of unit columns keeps 13 digits, and is much quicker than QR."""
+"""Above this eigenvalue, a Gram matrix of unit columns keeps 13 digits, and is quicker than QR."""
 
 
-class Reads:
-    """Which of a row's parameters each predictor reads. The shared ones are counted first."""
+class DesignPattern:
+    """The entries of J that are not 0 in every row of the data.
+
+    A row reads the shared parameters, and then one looked-up parameter in each of some *slots*.
+
+    Attributes:
+        is_read: Whether each predictor reads each of those, with the shape (predictors, reads).
+        count: The number of predictors.
+        is_shared: For each entry, whether its parameter is shared.
+        shared_predictors: The predictor of each shared entry.
+        shared_indices: The index of its parameter.
+        lookup_predictors: The predictor of each looked-up entry.
+        lookup_slots: Its slot.
+        spans: For each predictor that has shared entries, their slice among all the shared ones.
+    """
 
     def __init__(self, is_read: np.ndarray, shared: np.ndarray):
         self.is_read, self.count = is_read, len(is_read)
-        predictors, slots = np.nonzero(is_read)
-        self.is_shared = slots < len(shared)
-        self.of_shared, self.slots = predictors[self.is_shared], slots[self.is_shared]
-        self.indices = shared[self.slots]
-        self.of_own, self.own_slots = (
-            predictors[~self.is_shared],
-            slots[~self.is_shared] - len(shared),
-        )
-        ends = np.searchsorted(self.of_shared, np.arange(self.count + 1))
-        self.spans = {a: slice(*ends[a : a + 2]) for a in np.unique(self.of_shared)}
-        """For each predictor that reads shared parameters, its columns among all such entries."""
+        predictors, reads = np.nonzero(is_read)
+        self.is_shared = reads < len(shared)
+        self.shared_predictors = predictors[self.is_shared]
+        self.shared_indices = shared[reads[self.is_shared]]
+        self.lookup_predictors = predictors[~self.is_shared]
+        self.lookup_slots = reads[~self.is_shared] - len(shared)
+        ends = np.searchsorted(self.shared_predictors, np.arange(self.count + 1))
+        self.spans = {a: slice(*ends[a : a + 2]) for a in np.unique(self.shared_predictors)}
 
-    def touched(self, is_moved: np.ndarray) -> np.ndarray:
-        """The predictors that read a parameter that is looked up, or a shared one that is moved."""
-        return np.union1d(self.of_own, self.of_shared[is_moved[self.indices]])
+    def predictors_reading(self, is_wanted: np.ndarray) -> np.ndarray:
+        """Return the predictors that read a looked-up parameter, or a wanted shared one."""
+        reading_shared = self.shared_predictors[is_wanted[self.shared_indices]]
+        return np.union1d(self.lookup_predictors, reading_shared)
 
 
-class Lines(NamedTuple):
-    """One term, left ⊗ right, of some lines of each row's symmetric matrix over the predictors."""
+class OuterProduct(NamedTuple):
+    """One term left ⊗ right of W, each data row's Hessian or metric in its predictors."""
 
     predictors: np.ndarray
     left: np.ndarray
-    """The left factor, with a line for each of the `predictors`."""
+    """The left factor at the `predictors`. It is 0 at the others."""
     right: np.ndarray
+    """The right factor, at all predictors."""
 
 
 class Sums(NamedTuple):
-    """The parts of Jᵀ W J, which `Design.assemble` adds to. Columns are the `Reads`'s entries."""
+    """The three blocks of Jᵀ W J, which `Design.accumulate` adds to in place."""
 
     values: np.ndarray
+    """The sparse block among the looked-up parameters, as the values of its lower triangle."""
     across: np.ndarray
+    """The block between all parameters and the shared entries of the `DesignPattern`."""
     shared: np.ndarray
+    """The block among those shared entries."""
 
 
 class Design:
-    """J for one chunk of rows."""
+    """J for one chunk of rows: dense for the shared parameters, and sparse for the rest."""
 
     def __init__(
         self,
-        pattern: Reads,
+        pattern: DesignPattern,
         size: int,
         entries: np.ndarray,
         indices: np.ndarray,
         places: np.ndarray,
     ):
-        """The last three have a line for each entry, looked-up slot and pair of slots."""
+        """Store J, and each product of two of its looked-up entries.
+
+        Args:
+            pattern: The entries that J has.
+            size: The number of parameters.
+            entries: Their values, with the shape (entries, rows).
+            indices: The parameter that each row looks up, with the shape (slots, rows).
+            places: The position in `Sums.values` for each pair of slots, as (pairs, rows).
+        """
         self.pattern, self.size, self.rows = pattern, size, entries.shape[1]
-        self._dense, sparse = entries[pattern.is_shared], entries[~pattern.is_shared]
+        self._dense, looked_up = entries[pattern.is_shared], entries[~pattern.is_shared]
         self._sparse = {}
-        for a in np.unique(pattern.of_own):
-            own = pattern.of_own == a
-            starts = np.arange(self.rows + 1, dtype=np.int32) * int(own.sum())
-            parts = sparse[own].T.ravel(), indices[pattern.own_slots[own]].T.ravel(), starts
+        """For each predictor that looks parameters up, its sparse matrix and the transpose."""
+        for a in np.unique(pattern.lookup_predictors):
+            in_a = pattern.lookup_predictors == a
+            starts = np.arange(self.rows + 1, dtype=np.int32) * int(in_a.sum())
+            parts = looked_up[in_a].T.ravel(), indices[pattern.lookup_slots[in_a]].T.ravel(), starts
             matrix = scipy.sparse.csr_array(parts, (self.rows, size))
             self._sparse[a] = matrix, matrix.T
         self._pairs = []
-        """Each item is a pair of looked-up entries of J: their two predictors, each row's place in
-        the sparse matrix, and each row's product of the two entries."""
-        for e, f in combinations_with_replacement(range(len(sparse)), 2):
-            low, high = sorted(pattern.own_slots[[e, f]])
-            own = places[high * (high + 1) // 2 + low]
+        """For each pair of looked-up entries: their two predictors, and for each row, the position
+        in `Sums.values` and the product of the two entries."""
+        for e, f in combinations_with_replacement(range(len(looked_up)), 2):
+            low, high = sorted(pattern.lookup_slots[[e, f]])
+            place = places[high * (high + 1) // 2 + low]
             # Where a row reads one parameter twice, both of the pair's entries lie on the diagonal.
-            products = sparse[e] * sparse[f] * (1 + ((own < size) & (e != f)))
+            products = looked_up[e] * looked_up[f] * (1 + ((place < size) & (e != f)))
             products = products[:1].copy() if (products == products[0]).all() else products
-            self._pairs.append((*pattern.of_own[[e, f]], own, products))
+            self._pairs.append((*pattern.lookup_predictors[[e, f]], place, products))
 
-    def push(self, frame: np.ndarray) -> np.ndarray:
-        """J times a vector or a matrix."""
-        pattern, pushed = self.pattern, np.zeros((self.pattern.count, self.rows, *frame.shape[1:]))
+    def push(self, v: np.ndarray) -> np.ndarray:
+        """Return J v, for a vector or a matrix over the parameters."""
+        pattern, product = self.pattern, np.zeros((self.pattern.count, self.rows, *v.shape[1:]))
         for a, span in pattern.spans.items():
-            np.dot(self._dense[span].T, frame[pattern.indices[span]], out=pushed[a])
+            np.dot(self._dense[span].T, v[pattern.shared_indices[span]], out=product[a])
         for a, (matrix, _) in self._sparse.items():
-            pushed[a] += matrix @ frame
-        return pushed
+            product[a] += matrix @ v
+        return product
 
     def pull(self, covectors: np.ndarray) -> np.ndarray:
-        """Jᵀ times an array over the predictors."""
+        """Return Jᵀ times an array over the predictors."""
         pattern, total = self.pattern, np.zeros((self.size, *covectors.shape[2:]))
         for a, span in pattern.spans.items():
-            total[pattern.indices[span]] += self._dense[span] @ covectors[a]
+            total[pattern.shared_indices[span]] += self._dense[span] @ covectors[a]
         for a, (_, transposed) in self._sparse.items():
             total += transposed @ covectors[a]
         return total
 
-    def assemble(self, lines: Lines, sums: Sums, has_shared_lines: bool) -> None:
-        """Add Jᵀ W J to the sums, for the part of W that the lines hold."""
-        pattern, left = self.pattern, dict(zip(lines.predictors, lines.left, strict=True))
+    def accumulate(self, term: OuterProduct, sums: Sums, with_shared_block: bool) -> None:
+        """Add Jᵀ W J to the sums, for one term of W. `Sums.shared` is skipped unless asked for."""
+        pattern, left = self.pattern, dict(zip(term.predictors, term.left, strict=True))
         for a, b, places, products in self._pairs:
             if a in left:
-                np.add.at(sums.values, places, products * left[a] * lines.right[b])
-        if not len(pattern.of_shared):
+                np.add.at(sums.values, places, products * left[a] * term.right[b])
+        if not pattern.spans:
             return
-        right = np.empty(self._dense.shape[::-1])
-        spans = pattern.spans if has_shared_lines else {}
+        weighted = np.empty(self._dense.shape[::-1])
+        spans = pattern.spans if with_shared_block else {}
         for a in left.keys() & (self._sparse.keys() | spans.keys()):
             for b, span in pattern.spans.items():
-                np.multiply(self._dense[span], left[a] * lines.right[b], out=right.T[span])
+                np.multiply(self._dense[span], left[a] * term.right[b], out=weighted.T[span])
             if a in self._sparse:
-                sums.across[:] += self._sparse[a][1] @ right
+                sums.across[:] += self._sparse[a][1] @ weighted
             if a in spans:
-                sums.shared[spans[a]] += self._dense[spans[a]] @ right
+                sums.shared[spans[a]] += self._dense[spans[a]] @ weighted
 
-    def weights_of_line(self, line: int, weights: np.ndarray) -> np.ndarray:
-        """The gradient of weights · `Sums.values` in one line of each row's matrix."""
+    def pull_to_hessian(self, predictor: int, weights: np.ndarray) -> np.ndarray:
+        """Return the gradient of weights · `Sums.values` in W[predictor, :], for each data row."""
         gradient = np.zeros((self.pattern.count, self.rows))
         for a, b, places, products in self._pairs:
-            if a == line:
+            if a == predictor:
                 gradient[b] += products * weights.take(places)
         return gradient
 
     def scores(self, slopes: np.ndarray) -> "scipy.sparse.csr_array":
-        """Each row's gradient in the parameters, from its gradient in the predictors."""
-        pattern = self.pattern
-        starts = np.arange(self.rows + 1) * len(pattern.indices)
-        values = (self._dense * slopes[pattern.of_shared]).T.ravel()
-        parts = values, np.tile(pattern.indices, self.rows), starts
-        total = scipy.sparse.csr_array(parts, (self.rows, self.size))
-        own = (matrix * slopes[a][:, None] for a, (matrix, _) in self._sparse.items())
-        return scipy.sparse.csr_array(sum(own, total))
+        """Return each row's gradient in the parameters, from its gradient in the predictors."""
+        indices = self.pattern.shared_indices
+        values = (self._dense * slopes[self.pattern.shared_predictors]).T.ravel()
+        parts = values, np.tile(indices, self.rows), np.arange(self.rows + 1) * len(indices)
+        shared = scipy.sparse.csr_array(parts, (self.rows, self.size))
+        looked_up = (matrix * slopes[a][:, None] for a, (matrix, _) in self._sparse.items())
+        return scipy.sparse.csr_array(sum(looked_up, shared))
 
 
 def square_root(blocks: Sequence[np.ndarray]) -> np.ndarray:
-    """A square matrix R with RᵀR = AᵀA, for the blocks of A, to the digits of A itself."""
+    """Return a square R with RᵀR = AᵀA, for the stacked blocks A, to the digits of A itself."""
     gram = np.sum([block.T @ block for block in blocks], 0)
     norms = np.sqrt(np.diagonal(gram))
-    units = np.where(norms > 0, norms, 1)
+    units = or_one(norms)
     if not np.isfinite(norms).all():
         return np.nan * gram
     values, axes = np.linalg.eigh(gram / units / units[:, None] + np.diag(norms == 0))

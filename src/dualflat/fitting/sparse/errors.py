@@ -1,4 +1,4 @@
-"""The errors of a sparse fit, whose covariance matrix is too large to form."""
+"""The standard errors of a sparse fit, whose covariance is known only by its products."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,22 +17,26 @@ from dualflat.numerics.errors import MAX_DENSE_ENTRIES
 from dualflat.solve.status import Cause
 
 _BATCH_ENTRIES = 2**18
+"""The entries in one batch of right-hand sides. More saves calls, but leaves the cache."""
 
 
 def sparse_sandwich(ending: Endpoint, clusters: Any) -> Covariance:
-    """The sandwich covariance. A parameter that only one cluster reads has no error in it."""
+    """Return the Huber-White sandwich covariance H⁻¹ (Σ s sᵀ) H⁻¹, for each cluster's score s.
+
+    A parameter that only one cluster reads has a score of 0 there, and so gets no standard error.
+    """
     rows, size = ending.estimator.rows, ending.point.size
     if ending.run.cause != Cause.NONE:
         return _implicit(np.full(size, np.nan), ending.is_known, np.inf, np.zeros_like)
-    bread, (totals, freedom) = _inverse(ending, _hessian), _totals(ending, clusters)
+    bread, (scores, freedom) = _inverse(ending, _hessian), _cluster_scores(ending, clusters)
 
     def product(v: np.ndarray) -> np.ndarray:
-        return bread(totals.T @ (totals @ bread(v)))
+        return bread(scores.T @ (scores @ bread(v)))
 
     variances = _variances(product, size, rows.slots.shared)
     is_held, has_prior = ending.inverse.diagonal == 0, len(ending.estimator.terms) > 1
-    is_seen = ((totals != 0).sum(0) > 1) | is_held | has_prior
-    return _implicit(variances, ending.is_known & is_seen, freedom, product)
+    has_error = ((scores != 0).sum(0) > 1) | is_held | has_prior
+    return _implicit(variances, ending.is_known & has_error, freedom, product)
 
 
 def _implicit(variances: Any, is_known: Any, freedom: Any, product: Product) -> Covariance:
@@ -41,12 +45,15 @@ def _implicit(variances: Any, is_known: Any, freedom: Any, product: Product) -> 
 
 
 def inverse_product(ending: Endpoint) -> Product:
-    """The product with the metric's inverse, with 0 for what a limit holds."""
+    """Return the product with the inverse metric, which is 0 for parameters on a bound or fixed."""
     return _inverse(ending, lambda objective, z: objective.expand(z, robust=False).metric)
 
 
 def _inverse(ending: Endpoint, matrix_at: Callable[..., SparseMetric]) -> Product:
-    """The product with the inverse of `matrix_at(objective, point)`, factored at its first use."""
+    """Return the product with the inverse of `matrix_at(objective, z)`, factored at its first use.
+
+    The matrix is in the solver's coordinates z, and the product in the user's parameters.
+    """
     objective, z = ending.objective, ending.run.state.point
     slope = objective.at(z)[2] if isinstance(objective, Bounded) else np.ones_like(z)
     slope = np.where(ending.sides == 0, slope, 0)[:, None]
@@ -55,14 +62,18 @@ def _inverse(ending: Endpoint, matrix_at: Callable[..., SparseMetric]) -> Produc
 
 
 def _hessian(objective: Any, z: Any) -> SparseMetric:
+    """Return the sparse Hessian in z, by the chain rule if z is mapped into bounds."""
     if not isinstance(objective, Bounded):
         return objective.sparse_hessian(z)
     point, slope, extra = objective.second_order(z)
     return _hessian(objective.objective, point).scaled(slope).plus_diagonal(extra)
 
 
-def _totals(ending: Endpoint, clusters: Any) -> tuple[Any, float]:
-    """A sparse root of the sandwich's meat, with a row for each cluster, and its freedom."""
+def _cluster_scores(ending: Endpoint, clusters: Any) -> tuple[Any, float]:
+    """Return each cluster's total score as a sparse row, and the degrees of freedom.
+
+    The scores of G clusters are scaled by √(G / (G − 1)). Without clusters, each row is its own.
+    """
     rows = ending.estimator.rows
     scores, weights = rows.scores(ending.point), jax.device_get(rows.whole.table.weights)
     if clusters is None:
@@ -76,7 +87,7 @@ def _totals(ending: Endpoint, clusters: Any) -> tuple[Any, float]:
 
 
 def _variances(product: Product, size: int, shared: np.ndarray) -> Any:
-    """Each costs a product. Past the limit of a dense matrix, all but the shared ones are NaN."""
+    """Return the diagonal, at one product for each entry. In a huge fit, only `shared` get one."""
     wanted = np.arange(size) if size**2 <= MAX_DENSE_ENTRIES else shared
     variances = np.full(size, np.nan)
     batch = max(_BATCH_ENTRIES // size, 1)

@@ -1,4 +1,4 @@
-"""An objective whose metric is sparse."""
+"""Maximum likelihood with a sparse metric, for models in which each row reads few parameters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,19 +25,24 @@ from dualflat.solve.objective import Expansion, Objective
 from dualflat.staging.slots import find_slots
 from dualflat.staging.tracing import Staged
 
-_ALWAYS_DENSE = 256  # Up to here the dense solve is as quick, and more accurate.
+_ALWAYS_DENSE = 256
+"""Up to this many parameters the dense solve is as quick, and more accurate."""
 _SPARSE_SHARE = 1 / 8
+"""The largest share of the parameters that a row may read. Past it, the matrix is nearly dense."""
 
 
 def fits_on_host(table: Table | Stream) -> bool:
-    """Whether the rows are float64 and in memory on one device, as a sparse fit needs."""
+    """Return whether the rows are float64 and in memory on one device, as a sparse fit needs."""
     return not table.is_streamed and table.split is None and table.dtype == np.float64
 
 
 def sparse_rows(
     model: Staged, start: Array, rows: RowSum, *penalties: Penalty
 ) -> SparseRows | None:
-    """If each reads few of the parameters, and no prior couples those."""
+    """Return the rows in sparse form, or `None` if the dense solver should take them.
+
+    Each row must read few of the parameters, and no prior may couple those.
+    """
     is_readable = is_concrete((rows, start, penalties)) and not is_tracing()
     if start.size <= _ALWAYS_DENSE or not (is_readable and fits_on_host(rows.table)):
         return None
@@ -53,7 +58,7 @@ def sparse_rows(
 
 @dataclass(frozen=True, eq=False)
 class SparseEstimator(Objective):
-    """The loss of the `whole` estimator, with the sparse metric that its `rows` assemble."""
+    """An estimator that takes its matrices from `rows`, and all else from the plain `whole` one."""
 
     whole: Estimator
     rows: SparseRows
@@ -63,7 +68,7 @@ class SparseEstimator(Objective):
 
     @classmethod
     def of(cls, estimator: Estimator, rows: SparseRows, *more: Any) -> Self:
-        # As in sample space, the penalty is then taken as its diagonal.
+        # A `SampleSpaceEstimator` takes only the diagonal of a penalty's Hessian, as we need.
         whole = SampleSpaceEstimator((rows.whole, *estimator.terms[1:]), estimator.dtype)
         return cls(whole, rows, *more)
 
@@ -126,11 +131,11 @@ class SparseEstimator(Objective):
         return self.whole.sensitivity(point)
 
     def expand(self, point: Any, *, robust: bool) -> Expansion:
-        if self.information == "observed":
-            found = self._second_order(point)
-            solve = found.metric.factorize(found.metric.norms())(0.0)
-            if np.isfinite(solve(found.gradient)).all():
-                return found
+        if self.information == "observed":  # The Hessian serves wherever it is positive definite.
+            expansion = self._second_order(point)
+            solve = expansion.metric.factorize(expansion.metric.norms())(0.0)
+            if np.isfinite(solve(expansion.gradient)).all():
+                return expansion
         return self._penalised(point, self.rows.metric(point), abs)
 
     def sparse_hessian(self, point: Any) -> Any:
@@ -145,13 +150,14 @@ class SparseEstimator(Objective):
     def _second_order(self, point: Any) -> Expansion:
         return self._penalised(point, self.rows.hessian(point, np.ones(point.size, bool)), np.array)
 
-    def _penalised(self, point: Any, found: Any, curved: Callable[[Any], Any]) -> Expansion:
+    def _penalised(self, point: Any, expansion: Any, transform: Callable[[Any], Any]) -> Expansion:
+        """Add the prior's penalty. `transform` is applied to its diagonal Hessian."""
         if len(self.terms) == 1:
-            return found
+            return expansion
         loss, gradient, curvature = self.whole.penalty(point)
-        return found._replace(
-            loss=found.loss + loss,
-            gradient=found.gradient + gradient,
-            metric=found.metric.plus_diagonal(curved(curvature)),
-            magnitude=found.magnitude + abs(loss),
+        return expansion._replace(
+            loss=expansion.loss + loss,
+            gradient=expansion.gradient + gradient,
+            metric=expansion.metric.plus_diagonal(transform(curvature)),
+            magnitude=expansion.magnitude + abs(loss),
         )
