@@ -141,16 +141,17 @@ def retract(covariances: list[FreeCovariance], point: np.ndarray, step: np.ndarr
 def _thickened(root: np.ndarray, share: float) -> np.ndarray:
     """Return the Cholesky factor of root rootᵀ, moved away from singular if it is too near.
 
-    Each eigenvalue of the correlation matrix is raised to share² / 2. Of two effects, each then
-    keeps that share of its standard deviation given the other. A floor on the factor's diagonal
-    would not do for more effects, whose least eigenvalue can lie far below every pivot.
+    Each row gets at least that share of its length on the diagonal. With three or more effects the
+    least singular value can still lie far below every such pivot, so it gets a floor of its own.
     """
-    lengths = np.linalg.norm(root, axis=1, keepdims=True)
-    if np.isfinite(normalised := root / lengths).all():
+    lower = _triangular(root)
+    lengths = np.linalg.norm(lower, axis=1)
+    np.fill_diagonal(lower, np.maximum(lower.diagonal(), share * lengths))
+    if np.isfinite(normalised := lower / lengths[:, None]).all():
         axes, values, _ = np.linalg.svd(normalised)
-        if values[-1] < (least := share / 2**0.5):
-            root = lengths * axes * np.maximum(values, least)
-    return _triangular(root)
+        if values[-1] < share / 2:
+            return _triangular(lengths[:, None] * axes * np.maximum(values, share / 2**0.5))
+    return lower
 
 
 def _triangular(root: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ from dualflat.numerics.linalg import or_one
 from dualflat.numerics.tolerances import acceptance_tolerance
 from dualflat.solve.driver import Run, run_method
 from dualflat.solve.methods.levenberg_marquardt.method import LevenbergMarquardt
-from dualflat.solve.status import Cause, Status, status_of
+from dualflat.solve.status import Cause, Status, code, status_of
 
 _MAX_STEPS = 1000
 
@@ -41,9 +41,12 @@ def mixed_endpoint(
     estimator: Any, run: Run, inverse: Inverse | None, search: MarginalSearch
 ) -> Endpoint:
     """Return the estimate, its errors and its statistics over all the parameters."""
-    stage, has_converged = run.state, run.cause == Cause.NONE
+    stage, marginal, held = run.state, run.state.marginal, run.state.held
     outer = Endpoint.of(stage.method.objective, run._replace(state=stage.state), inverse)
-    marginal, held, root = stage.marginal, stage.held, np.asarray(outer.inverse.frame)
+    root = np.asarray(outer.inverse.frame)
+    if run.cause == Cause.NONE and not np.isfinite(root).all():  # Rounding has spoilt the Hessian.
+        outer = outer._replace(run=outer.run._replace(cause=code(Cause.ROUNDING, run.cause)))
+    has_converged = outer.run.cause == Cause.NONE
     joint, evaluation = marginal.integral.joint, marginal.integral.at(stage.point)
     random = joint.structure.random
 

@@ -58,7 +58,7 @@ class Hessian(NamedTuple):
         """
         least = max(abs(self.values).min(initial=1), _LEAST_EIGENVALUE)
         reach = 3 * _STEP * min(_MAX_RATIO * least, 1)
-        is_near = np.linalg.norm(self.dual @ (point - self.point)) <= reach
+        is_near = bool(np.linalg.norm(self.dual @ (point - self.point)) <= reach)
         return is_near and np.allclose(np.linalg.norm(root, axis=0), self.norms, 1 / _MAX_RATIO, 0)
 
 

@@ -158,7 +158,8 @@ class MixedModel(Estimator):
         def unknown(*shape: int) -> Any:
             return np.full(shape, np.nan)
 
-        random, nowhere = self.random, np.zeros(size, bool)
+        random = self.random
+        nowhere: Any = np.zeros(size, bool)
         indices = satterthwaite_indices(random)
         empty: Any = np.zeros(0), indices, np.zeros((0, 0)), np.zeros((0, 0, 0)), np.zeros(0)
         width = len(indices) + size - random.given.start.size

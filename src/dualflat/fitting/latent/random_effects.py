@@ -141,7 +141,7 @@ class RandomEffects:
         if self._users_function is not None:
             self._users_function(self.given.unflatten(point))
 
-    def precision_diagonal(self, values: np.ndarray) -> np.ndarray:
+    def precision_diagonal(self, values: Any) -> np.ndarray:
         """Return the precision's diagonal over all the flat parameters, from its `values`."""
         size = self.parameters.start.size
         return np.bincount(self.rows, values * (self.rows == self.columns), size)

@@ -134,7 +134,8 @@ class SparseRows:
         def terms(chunk: _Chunk) -> _Terms:
             results, one = [*chunk.second(point, wanted)], np.ones((1, 1))
             pairs = zip(wanted, results, strict=False)
-            return *results[0][:2], (OuterProduct(a[None], one, row) for a, (*_, row) in pairs)
+            losses, slopes, _ = results[0]
+            return losses, slopes, (OuterProduct(a[None], one, row) for a, (*_, row) in pairs)
 
         def product(chunk: _Chunk, moves: np.ndarray) -> np.ndarray:
             moves_others = np.delete(moves, wanted, 0).any()
