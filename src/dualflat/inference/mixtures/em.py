@@ -233,8 +233,8 @@ def assign(log_densities: Array, weights: Array, is_hard: Array) -> tuple[Array,
         places = jax.lax.broadcasted_iota(int, joint.shape, 0)
         return (places == log_densities.argmax(0)).astype(odds.dtype), log_densities.max(0)
 
-    soft_or_hard = jax.lax.cond(is_hard, to_nearest, lambda: (odds / sums, log_likelihoods))
-    return *soft_or_hard, log_likelihoods
+    shares, objective = jax.lax.cond(is_hard, to_nearest, lambda: (odds / sums, log_likelihoods))
+    return shares, objective, log_likelihoods
 
 
 def weighted_sum(weights: Array, terms: Array) -> Array:

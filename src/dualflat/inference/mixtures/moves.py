@@ -155,8 +155,9 @@ def _evaluate_merges(
     def of_rows(rows: Rows) -> Array:
         densities = before(rows.y)
         shares = rows.weights * assign(densities, p.weights, em.is_hard)[0]
-        pairs = (jnp.stack([a, a[partners]]) for a in (densities, p.weights))
-        losses = assign(*pairs, em.is_hard)[1] - _objective_alone(em, after(rows.y), merged.weights)
+        pair_densities, pair_weights = (jnp.stack([a, a[partners]]) for a in (densities, p.weights))
+        apart = assign(pair_densities, pair_weights, em.is_hard)[1]
+        losses = apart - _objective_alone(em, after(rows.y), merged.weights)
         return weighted_sum(shares + shares[partners], losses)
 
     costs = em.table.reduce(of_rows, chunk_size(em.table, 2 * len(partners)))

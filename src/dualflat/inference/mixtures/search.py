@@ -72,10 +72,7 @@ def _round(em: EM, state: _SearchState, restarts: int | None, key: Array) -> _Se
         best, anneals = when(is_due, lambda: _restart(em, old, restarts, key), (old, anneals))
         has_restarted |= is_due
     best = _try_moves(em, old, moves, best, anneals)
-    # Among many maxima, gains below what AIC charges for a component would go on for long.
-    is_slight = best.score < old.score + em.component_size * em.gain_unit
-    is_slight &= anneals & ~_has_sure_move(em, moves)
-    failures = (failures + 1) * (~_has_gained(em, old, best) | is_slight)
+    failures = (failures + 1) * ~_has_gained(em, old, best)
     return _SearchState(best, rounds + 1, failures, has_restarted, anneals)
 
 
