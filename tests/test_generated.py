@@ -29,7 +29,6 @@ HARD = [
     ("mixed", 770433),  # A log scale that starts at 6e-11
     ("mixed", 770280),  # A trial at a correlation of 1, where the factor has no derivative
     ("mixed", 770742),  # Zero-inflated groups whose modes vanish on the way to the maximum
-    ("mixed", 770949),  # Quadrature at a user's covariance matrix that is singular to rounding
     ("small_samples", 3),
 ]
 

@@ -23,7 +23,7 @@ from dualflat.numerics.tolerances import rounding_tolerance
 _MAX_STEPS = 10
 _TOLERANCE, _STALLED_TOLERANCE = 1e-5, 1e-4
 """The relative error to which a Cholesky factor is matched, and that once the steps stall."""
-_THINNEST = 1e-5
+_THINNEST = 1e-4
 """About the least standard deviation of a whitened effect given the others, as a share of its own.
 Any thinner, and the rounding of the inverse would cost more than the step gains."""
 _THINNEST_AS_GIVEN = 1e-6
