@@ -24,14 +24,35 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+COMPILED = []
+"""The names of the functions that JAX has compiled since its caches were last cleared."""
+
+
+def note_compilation(event, _duration, **details):
+    if event.endswith("backend_compile_duration"):
+        COMPILED.append(details.get("fun_name"))
+
+
+jax.monitoring.register_event_duration_secs_listener(note_compilation)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk through all the imported libraries again and again.
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_compiled_code():
-    """Each compiled function holds memory maps, and a process may only have so many."""
+    """Each compiled function holds memory maps, and a process may only have so many.
+
+    Clearing the caches also drops the traces that modules share, so it is done only now and then.
+    """
     yield
     if pyplot := sys.modules.get("matplotlib.pyplot"):  # It warns of more than 20 open figures.
         pyplot.close("all")
-    jax.clear_caches()
-    gc.collect()
+    if len(COMPILED) > 400:
+        COMPILED.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_addoption(parser):
