@@ -476,3 +476,22 @@ def test_a_coefficient_is_fixed_by_its_column():
     assert_allclose(
         result.params, [0, sm.Logit(births.low, births.smoke).fit(disp=0).params.item()]
     )
+
+
+@pytest.mark.parametrize("origin", [0, 1.7e9])
+def test_an_estimable_row_of_dependent_columns_has_the_textbook_prediction(origin):
+    def design(t, level):
+        return np.c_[np.ones(len(t)), origin + 1e4 * t, np.eye(2)[level], 0 * t]
+
+    def model(p, x):
+        return dfl.Normal(x @ p[:-1], jnp.exp(p[-1]))
+
+    t, level, y, key = X[:, 1], 1 * (X[:, 2] > 0), np.log1p(COUNTS), jax.random.key(0)
+    result = dfl.fit(model, np.zeros(6), design(t, level), y)
+    rows = design(np.array([0.5, 4]), [0, 1])
+    new = result.predictive(model, rows, key=key)
+    peer = sm.OLS(y, np.c_[np.ones(120), t, level]).fit().get_prediction([[1, 0.5, 0], [1, 4, 1]])
+    assert_allclose([new.quantile(0.025), new.quantile(0.975)], peer.conf_int(obs=True).T, 1e-4)
+    for column in (2, 4):  # A row with a little of both levels, and one that reads the empty column
+        with pytest.raises(dfl.DomainError, match=r"row 1 .* do not identify"):
+            result.predictive(model, rows + 1e-4 * np.outer([0, 1], np.eye(5)[column]), key=key)

@@ -507,6 +507,10 @@ class Result(Outcome):
         It allows for the errors of the estimates, and for known and new random effects. Each row
         gets its marginal distribution, so draws for two rows are independent.
 
+        If columns are dependent, a row is predicted if it is estimable: it must obey the same
+        linear relations as the fitted rows. In a sparse or mixed fit, or if the dependent
+        parameters have bounds, a row must not read them at all.
+
         Args:
             model: The model, as `fit` got it.
             x: The rows, in the form that `fit` got.

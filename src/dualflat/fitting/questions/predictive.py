@@ -24,7 +24,7 @@ from dualflat.distributions import Distribution, IntervalCensored, Mixture, Norm
 from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.effects import new_shapes, with_new_groups
 from dualflat.fitting.prediction import Predictor
-from dualflat.fitting.questions.estimability import check_estimable
+from dualflat.fitting.questions.estimability import Collinearity, check_estimable
 from dualflat.fitting.small_sample import OneScale, Reference
 from dualflat.numerics.errors import DomainError, check_count, check_size
 from dualflat.numerics.tolerances import acceptance_tolerance
@@ -79,9 +79,9 @@ def predictive(
             "an `IntervalCensored`, return the distribution inside it."
         )
 
-    normals = partial(_normals, rng, half)
+    normals, collinearity = partial(_normals, rng, half), Collinearity.of(result)
     if conditional is None:
-        draws, dispersions, noise = _plain_draws(result, normals)
+        draws, dispersions, noise = _plain_draws(result, normals, collinearity.is_dependent)
     else:
         new_count = sum(int(np.prod(shape)) for shape in shapes.values())
         draws, dispersions, noise = _mixed_draws(result, normals, new_count)
@@ -95,7 +95,9 @@ def predictive(
         return predictor.at_each(_each(extend, points.astype(source.point.dtype), spread * noise))
 
     point, deviations = draws[0].point, draws[0].deviations + dispersions
-    check_estimable(result, lambda offset: at(draws[0], 0, offset)[0], point, deviations)
+    check_estimable(
+        result, lambda offset: at(draws[0], 0, offset)[0], point, deviations, collinearity
+    )
 
     def variance(source: _Draws) -> np.ndarray:
         """Return each row's v to first order in the draws, plus a normal response's variance."""
@@ -141,11 +143,16 @@ def _normals(rng: np.random.Generator, half: int, size: int) -> np.ndarray:
 
 
 def _plain_draws(
-    result: Any, normals: Callable[[int], np.ndarray]
+    result: Any, normals: Callable[[int], np.ndarray], is_dependent: np.ndarray
 ) -> tuple[list[_Draws], Any, np.ndarray]:
-    """Return the draws for a fit without random effects, in the form that `_mixed_draws` does."""
+    """Return the draws for a fit without random effects, in the form that `_mixed_draws` does.
+
+    Parameters that are `is_dependent` are drawn from a generalised inverse of the information,
+    which gives every estimable row its right variance.
+    """
     optimum, covariance, point = result.kept.optimum, result.uncertainty, result.flat_params()
-    root = covariance.root_of(np.diag(np.asarray(covariance.is_known, point.dtype)))
+    is_drawn = np.asarray(covariance.is_known) | is_dependent
+    root = covariance.root_of(np.diag(is_drawn.astype(point.dtype)))
     root = root[:, root.any(0)]
     draws = _split_normal(optimum.objective.loss, point, root, normals(root.shape[1]))
     is_scale = isinstance(small := result.small_sample, OneScale) and (
