@@ -52,6 +52,8 @@ def test_a_single_treated_cluster_leaves_its_effect_without_an_error(is_censored
     assert np.isnan(result.derive(jnp.sum).stderr)
     assert np.isnan(result.covariance).tolist() == [[False, True], [True, True]]
     assert "no error for params[1]" in result.summary()
+    with pytest.raises(dfl.DomainError, match="One cluster or one row alone"):
+        result.predictive(model, x[:1], key=jax.random.key(0))
 
 
 def test_fixed_effects_of_the_clusters_leave_a_slope_its_error(rng):

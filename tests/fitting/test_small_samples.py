@@ -132,9 +132,9 @@ def test_a_function_of_a_parameter_on_its_bound_has_no_interval():
 
 
 def test_a_prediction_from_dependent_columns_is_refused():
-    result = dfl.fit(line, START, x := X[:, [0, 1, 1]], Y)
+    result = dfl.fit(line, START, X[:, [0, 1, 1]], Y)
     with pytest.raises(dfl.DomainError, match=r"do not identify: b\[1\], b\[2\]"):
-        result.predictive(line, x, key=KEY)
+        result.predictive(line, X, key=KEY)  # Its last two columns differ, so no row is estimable.
 
 
 def test_a_variance_is_tested_on_its_boundary(rng):

@@ -25,6 +25,7 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.effects import new_shapes, with_new_groups
 from dualflat.fitting.prediction import Predictor
 from dualflat.fitting.questions.estimability import Collinearity, check_estimable
+from dualflat.fitting.sandwich import SandwichCovariance
 from dualflat.fitting.small_sample import OneScale, Reference
 from dualflat.numerics.errors import DomainError, check_count, check_size
 from dualflat.numerics.tolerances import acceptance_tolerance
@@ -66,6 +67,12 @@ def predictive(
     """Return the distribution of a new response for each row of `x`, from `count` draws."""
     half = max(-(-check_count(count, "draws") // 2), 2)
     optimum, conditional = result.kept.optimum, result.kept.conditional
+    if isinstance(sandwich := result.uncertainty, SandwichCovariance) and sandwich.is_unseen.any():
+        raise DomainError(
+            "One cluster or one row alone determines some parameters, so the sandwich does not "
+            "know their uncertainty, and a prediction would be too narrow. Use `derive`, which "
+            "tells the functions that have a standard error, or fit without the sandwich."
+        )
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
     shapes = new_shapes(result.effects, new)
     extended = with_new_groups(result.params, result.effects, new, None)
