@@ -111,6 +111,29 @@ def test_steps_do_not_cross_a_pole(kernel):
     assert_allclose(result.params, [1.6, 1.2], atol=1e-10)
 
 
+def test_steps_do_not_cross_a_pole_that_is_weak_beside_the_others():
+    units = np.array([1e8, 1, 1, 1])
+    polytope = dfl.Potential(lambda x: jnp.sum((units * (BOUNDS - FACES @ x)) ** -2))
+    result = dfl.minimize(lambda x: jnp.sum((x - 5) ** 2), [0.5, 0.5], geometry=polytope)
+    assert_allclose(result.params, [1.6, 1.2], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("psi", "start", "target", "nearest"),
+    [
+        (lambda x: -jnp.log(x[0] ** 2 - x[1] ** 2), [2.0, 1], [-3, 1], [0, 0]),
+        (lambda x: -jnp.log(x[0] * x[1]), [1.0, 1], [-1, -1], [0, 0]),
+        (lambda x: jnp.sum(jnp.tan(x) ** 2), [0.0, 0], [3, 1], [np.pi / 2, 1]),
+    ],
+    ids=["a cone", "a determinant", "a period"],
+)
+def test_steps_do_not_jump_to_another_branch_of_a_barrier(psi, start, target, nearest):
+    result = dfl.minimize(
+        lambda x: jnp.sum((x - np.array(target)) ** 2), start, geometry=dfl.Potential(psi)
+    )
+    assert_allclose(result.params, nearest, atol=1e-8)
+
+
 def test_steps_cross_a_removable_singularity():
     langevin = dfl.Potential(lambda x: jnp.log(jnp.sinh(x) / x).sum())
     result = dfl.minimize(lambda x: jnp.sum((x + 2) ** 2), [1.0, 3.0], geometry=langevin)

@@ -183,6 +183,12 @@ def test_a_trust_region_uses_its_budget_whichever_way_the_quadratic_model_errs(s
     assert 0.99 * 0.2 <= bernoulli_kl(start, new) <= 0.2
 
 
+@pytest.mark.parametrize("rate", [1e-4, 1e-9])
+def test_a_trust_region_uses_its_budget_on_a_rare_event(rate):
+    new, _ = stepped(dfl.trust_region(dfl.Geometry.from_model(dfl.Poisson), 0.1), rate, -1.0)
+    assert 0.99 * 0.1 <= rate * np.log(rate / new) + new - rate <= 0.1
+
+
 def test_a_limit_that_cannot_be_reached_sends_no_step_far_or_to_the_edge():
     bounded = dfl.Geometry.from_divergence(lambda a, b: -jnp.expm1(-jnp.sum((a - b) ** 2) / 2))
     new, _ = stepped(dfl.trust_region(bounded, 2.0), 0.0, -1.0)

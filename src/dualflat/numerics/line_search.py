@@ -24,9 +24,10 @@ _MAX_TRIALS = 60
 _MIN_SHARE_OF_LIMIT = 0.99
 """A step must use this share of a divergence's limit. Each further digit would cost a trial."""
 _MAX_GROWTH = 16
-"""A step may be this many times as long as the quadratic model's.
-
-A bounded divergence never reaches a limit above its bound, so the search has to end somewhere.
+"""One trial may be this many times as long as the one before, or as short."""
+_MAX_TOTAL_GROWTH = 1e8
+"""A step may be this many times as long as the quadratic model's, which is far too short for a rare
+event. A bounded divergence never reaches a limit above its bound, so the search must end somewhere.
 """
 
 
@@ -180,7 +181,7 @@ def time_at_limit(
     or 0. A step therefore does not run up to the edge of the domain in search of the limit.
     """
     guess = jnp.minimum(guess, longest)
-    ceiling = jnp.minimum(_MAX_GROWTH * guess, longest)
+    longest_tried = jnp.minimum(_MAX_TOTAL_GROWTH * guess, longest)
 
     def advance(before: _Crossing) -> _Crossing:
         """Evaluate one trial, make it an end of the bracket, and choose the next."""
@@ -192,6 +193,7 @@ def time_at_limit(
         run, rise = here - before.last
         power = jnp.where(before.trials == 0, 2, rise / run)
         factor = ((1 + _MIN_SHARE_OF_LIMIT) / 2 / share) ** (1 / power)
+        ceiling = jnp.minimum(_MAX_GROWTH * time, longest_tried)
         secant = jnp.minimum(time * jnp.maximum(factor, 1 / _MAX_GROWTH), ceiling)
         middle = jnp.select(
             [long == jnp.inf, short == 0], [ceiling, long / 2], short * jnp.sqrt(long / short)
@@ -201,7 +203,7 @@ def time_at_limit(
         is_trusted &= jnp.isfinite(share)
         is_found = obeys & ((share >= _MIN_SHARE_OF_LIMIT) | (time >= longest) | (limit == jnp.inf))
         result = jnp.where(is_found | (obeys & (before.short == 0)), time, before.result)
-        is_exhausted = (short >= ceiling) | (long - short < rounding_tolerance(time) * short)
+        is_exhausted = (short >= longest_tried) | (long - short < rounding_tolerance(time) * short)
         done = is_found | is_exhausted | (before.trials + 1 == _MAX_TRIALS)
         following = jnp.where(is_trusted, secant, middle)
         return _Crossing(following, short, long, result, here, before.trials + 1, done)

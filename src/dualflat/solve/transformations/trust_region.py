@@ -41,7 +41,7 @@ class TrustRegionState(NamedTuple):
     divergence: Array
     """The step's true divergence, from the old point to the new."""
     failed: Array
-    """Whether no allowed step was natural, so that the old point was kept."""
+    """Whether no allowed step was found, so that the old point was kept."""
     failures: Array
     """The number of steps that have failed so far."""
     residual: Array
