@@ -61,7 +61,8 @@ nav:
       - Fit a model: fitting.md
       - Test and predict: inference.md
       - Censor, bound and cluster: likelihoods.md
-      - Fit groups and smooths: effects.md
+      - Fit mixed models and smooths: effects.md
+      - Frailty, item response, state space, Gaussian process: latent-variables.md
       - Change the loss: losses.md
       - Solve a differential equation: equations.md
       - Train a network: networks.md

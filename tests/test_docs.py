@@ -40,10 +40,9 @@ def test_page(page, capsys):
         pytest.importorskip("torch")
     assert "dfl" in run(page)
     printed = capsys.readouterr().out
-    if page.name == "README.md":  # Its second output is the demo's.
-        assert blocks(page, "text")[0] in printed
-    if page.name == "tutorial.md":
-        assert all(shown in printed for shown in blocks(page, "text"))
+    outputs = blocks(page, "text")
+    for shown in outputs[:1] if page.name == "README.md" else outputs:  # The rest is the demo's.
+        assert shown in printed
 
 
 @pytest.mark.parametrize("name", ["simplex", "precision_matrix", "two_geometries"])
@@ -88,8 +87,9 @@ def test_the_readme_shows_what_the_demo_prints(capsys):
     assert capsys.readouterr().out in blocks(ROOT / "README.md", "text")
 
 
-def test_the_networks_page_and_its_flax_recipes():
-    page = run(ROOT / "docs" / "networks.md")
+def test_the_networks_page_and_its_flax_recipes(capsys):
+    page, printed = run(path := ROOT / "docs" / "networks.md"), capsys.readouterr().out
+    assert all(shown in printed for shown in blocks(path, "text"))
     x, y, loss = page["x"], page["y"], page["loss"]
     start = jax.tree.map(lambda a: a / 10, page["params"])
     state = TrainState.create(apply_fn=None, params=start, tx=page["optimizer"])

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import sys
 from pathlib import Path
 
 import jax
@@ -17,6 +18,19 @@ MODULES = [
     for path in sorted(ROOT.rglob("*.py"))
     if ">>>" in path.read_text("utf-8")
 ]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+def test_every_public_name_has_an_example():
+    packages = dfl, dfl.potentials, dfl.divergences, dfl.losses, dfl.effects, dfl.plot
+    public = {name: getattr(package, name) for package in packages for name in package.__all__}
+    assert [name for name, a in public.items() if callable(a) and ">>>" not in a.__doc__] == []
 
 
 @pytest.mark.parametrize("name", MODULES)

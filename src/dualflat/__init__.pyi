@@ -52,8 +52,9 @@ from .fitting.latent.precision import Precision
 from .fitting.latent.splines import Spline
 from .fitting.least_squares import least_squares
 from .fitting.minimize import minimize
+from .fitting.minimum import Minimum
 from .fitting.questions.ratio import likelihood_ratio
-from .fitting.result import Minimum, Result
+from .fitting.result import Result
 from .geometry.centroids import bregman_centroid, centroid
 from .geometry.checks import check_divergence, check_potential
 from .geometry.curved import curved_projection, statistical_curvature

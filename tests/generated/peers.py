@@ -39,7 +39,7 @@ class Density:
         self.value = [np.sinh, np.exp, special.expit][self.ends]
         self.place = [np.arcsinh, np.log, special.logit][self.ends]
 
-    def log_stretch(self, u):
+    def log_slope_of_onto(self, u):
         return [np.logaddexp(u, -u) - np.log(2), u, -np.logaddexp(0, u) - np.logaddexp(0, -u)][
             self.ends
         ]
@@ -76,7 +76,7 @@ class Density:
             np.concatenate([p.edges() for p in (self, *others)] + [self.place(breaks)])
         )
         u, weights = panels(edges)
-        return edges, u, np.log(weights) + self.log_stretch(u)
+        return edges, u, np.log(weights) + self.log_slope_of_onto(u)
 
     def mean(self):
         return np.dot(self.weights, [part.mean() for part in self.parts])

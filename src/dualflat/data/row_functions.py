@@ -1,7 +1,8 @@
 """Tracing a user's function of the parameters and one row, and checking it against the data.
 
 `stage_rows` chooses the dtypes in which the function gets its row. `check_indices` and
-`with_index_faults` then make sure that no row makes it index out of range, which JAX would allow.
+`nan_weights_for_bad_indices` then make sure that no row makes it index out of range, which JAX
+would allow.
 """
 
 import warnings
@@ -21,7 +22,7 @@ from jaxtyping import PyTree
 from dualflat.data.reader import Data, Example
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import is_concrete, is_tracing
-from dualflat.numerics.sharding import WHOLE, is_readable, on_each
+from dualflat.numerics.sharding import WHOLE, is_readable, on_each_device
 from dualflat.staging.indices import has_lookups, index_error, out_of_range
 from dualflat.staging.normalisation import check_normalisation, without_batch_axis
 from dualflat.staging.tracing import Staged
@@ -38,7 +39,7 @@ def stage_rows(
     *,
     keep_floats: bool = False,
     precise: bool = True,
-    may_pool: bool = False,
+    allow_batch_norm: bool = False,
 ) -> tuple[Staged, PyTree]:
     """Trace `function(point, row)`, and return it with the shapes and dtypes of that row of `x`.
 
@@ -52,7 +53,7 @@ def stage_rows(
         dtype: The float dtype to work in.
         keep_floats: Whether float inputs keep their dtype, instead of becoming `dtype` too.
         precise: Whether the function's matrix products ask for full precision.
-        may_pool: Whether to accept batch normalisation, which is otherwise a `ValueError`.
+        allow_batch_norm: Whether to accept batch normalisation, which is otherwise a `ValueError`.
     """
     leaves, structure = jax.tree.flatten(data.x)
     canonical = partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
@@ -82,7 +83,7 @@ def stage_rows(
                 "A frame's row is one vector. To index with a column, pass `dict(frame)`."
             )
         raise
-    if not may_pool:
+    if not allow_batch_norm:
         check_normalisation(traced[0].program.jaxpr, function, point, traced[1])
     return traced
 
@@ -129,7 +130,7 @@ def check_indices(function: Staged, point: PyTree, example: Example, data: Data)
             raise index_error(function, "The model", data.name_row(row))
 
 
-def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
+def nan_weights_for_bad_indices(function: Staged, point: PyTree, table: Any) -> Any:
     """Give the weight NaN, which fails a fit, to each row that indexes out of range.
 
     This serves traced and sharded tables, whose rows `check_indices` cannot read.
@@ -142,7 +143,7 @@ def with_index_faults(function: Staged, point: PyTree, table: Any) -> Any:
     find: Callable[..., Array] = rows_out_of_range
     if (split := table.split) is not None:
         weights = split.place(weights)
-        find = on_each(find, split.mesh, (WHOLE, WHOLE, split.rows, split.rows), split.rows)
+        find = on_each_device(find, split.mesh, (WHOLE, WHOLE, split.rows, split.rows), split.rows)
     is_bad = find(function, point, table.x, weights) & (weights != 0)
     return replace(table, weights=jnp.where(is_bad, jnp.nan, weights))
 

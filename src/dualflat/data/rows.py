@@ -23,9 +23,16 @@ from jaxtyping import PyTree
 from dualflat.data.reader import to_device
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import PlainModule
-from dualflat.numerics.derivatives import without_slope
+from dualflat.numerics.derivatives import nan_derivative_where
 from dualflat.numerics.linalg import leading, namespace
-from dualflat.numerics.sharding import WHOLE, Merge, Split, is_readable, on_each, on_one_device
+from dualflat.numerics.sharding import (
+    WHOLE,
+    Merge,
+    Split,
+    is_readable,
+    on_each_device,
+    on_one_device,
+)
 from dualflat.staging.tracing import kernel
 
 T = TypeVar("T")
@@ -42,7 +49,7 @@ class Rows(NamedTuple):
     weights: Any
 
 
-def grain_for(rows: int, work: float) -> int:
+def padding_multiple(rows: int, work: float) -> int:
     """Return a power of two to pad the rows to a multiple of, if each takes `work` operations.
 
     Data of similar sizes then share compiled code. The padding adds at most an eighth to the work,
@@ -129,7 +136,7 @@ class Table(PlainModule):
             if self.split is None:
                 return to_device(np.asarray(array)[::stride], array.dtype)
             rows = self.split.rows
-            return on_each(lambda a: a[::stride], self.split.mesh, rows, rows)(array)
+            return on_each_device(lambda a: a[::stride], self.split.mesh, rows, rows)(array)
 
         x, y, weights = jax.tree.map(thin, (self.x, self.y, self.weights))
         length = None if self.length is None else -(-self.length // stride)
@@ -217,7 +224,7 @@ class Table(PlainModule):
             return jnp.where(leading(given > 0, taken), taken, array[heaviest])
 
         x, y = jax.tree.map(usable, (self.x, self.y))
-        checked = without_slope(jnp.where(given >= 0, given, jnp.nan), given == 0)
+        checked = nan_derivative_where(jnp.where(given >= 0, given, jnp.nan), given == 0)
         return Rows(x, y, weights * checked)
 
     def _combined(self, total: T, merge: Merge | None) -> T:
@@ -254,7 +261,7 @@ def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[.
         if (split := getattr(source_in(args), "split", None)) is None:
             return function(*args, **static)
         given = jax.tree.map(layout, args, is_leaf=is_source)
-        return on_each(partial(function, **static), split.mesh, given)(*args)
+        return on_each_device(partial(function, **static), split.mesh, given)(*args)
 
     jitted = lazy_jit(placed, is_kernel=is_kernel)
 

@@ -18,12 +18,12 @@ from jax import Array
 
 from dualflat.distributions.cumulative import ends, log_tails, quantile
 from dualflat.distributions.draws import largest_count
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import Numbers, Shape, as_floats, as_inside, to_jax
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.derivatives import refuse_derivatives
-from dualflat.numerics.domains import POSITIVE, PROBABILITY, Domain, culprit, poison
+from dualflat.numerics.domains import POSITIVE, PROBABILITY, Domain, describe_first_bad, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError, PrecisionError, check_key
 from dualflat.numerics.quadrature import Landmarks, find_modes, on_line
 from dualflat.numerics.text import Printable
@@ -110,7 +110,9 @@ class Distribution(Printable):
         if is_concrete(value) and np.isnan(value).any():
             has_no_limit = np.isnan(value) & ~np.asarray(_is_undefined(self, x))
             if has_no_limit.any():
-                place = culprit(np.broadcast_to(x, value.shape + self.event_shape), has_no_limit)
+                place = describe_first_bad(
+                    np.broadcast_to(x, value.shape + self.event_shape), has_no_limit
+                )
                 raise DomainError(
                     f"This {type(self).__name__} has no log-density at {place}: some of its terms "
                     "are ∞ there, and others −∞."
@@ -421,7 +423,7 @@ def _log_prob(p: Distribution, x: Array) -> Array:
 
 def _is_undefined(p: Distribution, x: Array) -> Array:
     """Return where the observation or the member is NaN."""
-    return jnp.isnan(x).any(range(-len(p.event_shape), 0)) | is_poisoned(p)
+    return jnp.isnan(x).any(range(-len(p.event_shape), 0)) | is_invalid_member(p)
 
 
 @lazy_jit
@@ -430,7 +432,9 @@ def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
     wide = jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, jnp.float32)), p)
     draws = wide.draw(key, shape)
     draws = draws if _are_counts(draws) else draws.astype(p.dtype)
-    return _mark_failed(draws, is_poisoned(p).reshape(p.batch_shape + (1,) * len(p.event_shape)))
+    return _mark_failed(
+        draws, is_invalid_member(p).reshape(p.batch_shape + (1,) * len(p.event_shape))
+    )
 
 
 def _are_counts(draws: Any) -> bool:
@@ -449,13 +453,13 @@ def _mark_failed(draws: Array, failed: Array) -> Array:
 
 @lazy_jit
 def _entropy(p: Distribution) -> Array:
-    return poison(p.shannon_entropy(), ~is_poisoned(p))
+    return poison(p.shannon_entropy(), ~is_invalid_member(p))
 
 
 def computed(value: Array, what: str, *inputs: Distribution) -> Array:
     """Return `value`, or raise `ConvergenceError` if it is NaN although the `inputs` are valid."""
     failed = is_concrete(value) and np.isnan(value).any()
-    if failed and not any(is_poisoned(p).any() for p in inputs):
+    if failed and not any(is_invalid_member(p).any() for p in inputs):
         raise ConvergenceError(
             f"{what} could not be computed: its integral does not converge in floating point. "
             "It may be infinite."

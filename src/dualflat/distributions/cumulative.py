@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.cuts import Cuts
-from dualflat.distributions.validity import is_poisoned, stop_gradient_where
+from dualflat.distributions.validity import is_invalid_member, stop_gradient_where
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics import tails
 from dualflat.numerics.arrays import map_batch
@@ -91,13 +91,13 @@ def log_tails(p: Any, x: Array) -> Tails:
         )
         below = jnp.where(is_under, -jnp.inf, jnp.where(is_over, 0, below))
         above = jnp.where(is_under, 0, jnp.where(is_over, -jnp.inf, above))
-    is_valid = jnp.broadcast_to(~(is_poisoned(p) | jnp.isnan(x)), shape)
+    is_valid = jnp.broadcast_to(~(is_invalid_member(p) | jnp.isnan(x)), shape)
     below, above = (poison(jnp.broadcast_to(side, shape), is_valid) for side in (below, above))
     return below, above
 
 
 @lazy_jit
-def log_chances(p: Any, cuts: Cuts) -> Array:
+def log_cell_probs(p: Any, cuts: Cuts) -> Array:
     """Return the log-probabilities of the K + 1 intervals that K `cuts` make, on a first axis."""
     if is_composite(p):
         return p.log_cells_from_parts(cuts)
@@ -183,7 +183,7 @@ def quantile(p: Any, u: Array) -> Array:
         x = stop_gradient_where(log_atom(*jax.lax.stop_gradient((p, x))) > -jnp.inf, x)
     low, high = ends(p)
     x = jnp.where(is_inner, x, jnp.where(is_low, low, high)).astype(u.dtype)
-    return poison(x, (u >= 0) & (u <= 1) & ~is_poisoned(p))
+    return poison(x, (u >= 0) & (u <= 1) & ~is_invalid_member(p))
 
 
 def _first_float(holds: Any, like: Array) -> Array:

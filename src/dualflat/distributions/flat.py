@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.numerics.arrays import Numbers, as_floats, average
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.derivatives import directional
-from dualflat.numerics.domains import culprit, poison
+from dualflat.numerics.domains import describe_first_bad, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import finite_part
 from dualflat.potentials import Potential
@@ -237,9 +237,9 @@ F = TypeVar("F", bound=ExponentialFamily)
 
 def valid(p: F, source: Any, problem: str) -> F:
     """Return `p`, or raise `DomainError` if a member is NaN, quoting the `source` that gave it."""
-    if is_concrete(p) and (bad := np.asarray(is_poisoned(p))).any():
+    if is_concrete(p) and (bad := np.asarray(is_invalid_member(p))).any():
         source = np.broadcast_to(source, bad.shape + np.shape(source)[-1:])
-        raise DomainError(f"{problem}. Got {culprit(source, bad)}.")
+        raise DomainError(f"{problem}. Got {describe_first_bad(source, bad)}.")
     return p
 
 
@@ -274,7 +274,7 @@ class LogPartition(Potential):
     fixed: dict[str, Array]
 
     def _value(self, x: Array) -> Array:
-        inside = ~is_poisoned(self._member(jax.lax.stop_gradient(x)))
+        inside = ~is_invalid_member(self._member(jax.lax.stop_gradient(x)))
         return poison(self.family.log_partition(x, **self.fixed), inside)
 
     def _inverse_gradient(self, y: Array) -> Array:
@@ -296,7 +296,7 @@ class LogPartition(Potential):
 
 
 def _kl_if_valid(p: Distribution, q: Distribution) -> Array:
-    return poison(p.kl_to(q), ~(is_poisoned(p) | is_poisoned(q)))
+    return poison(p.kl_to(q), ~(is_invalid_member(p) | is_invalid_member(q)))
 
 
 def extrapolate(thetas: Array, weights: Array) -> Array:

@@ -24,9 +24,9 @@ from dualflat.numerics.linalg import epsilon
 from dualflat.numerics.quadrature import (
     Quadrature,
     counting_rule,
+    does_not_underflow,
     frozen,
     interval_rule,
-    is_weighty,
     join,
     ladder,
     on_line,
@@ -118,7 +118,9 @@ def rule_for(
     masses = jnp.where(masses > 0, masses, 0)
     useful = masses.sum(0) > 0
     if log_integrand is not None:
-        useful |= is_weighty(jax.lax.stop_gradient(log_integrand_at(rule.nodes)) + rule.log_weights)
+        useful |= does_not_underflow(
+            jax.lax.stop_gradient(log_integrand_at(rule.nodes)) + rule.log_weights
+        )
     failed |= jnp.any(jnp.abs(masses.sum(1) - 1) > tolerance(masses))
     return rule.keep(useful).unless(failed)
 
@@ -130,7 +132,7 @@ def logs_at(p: Distribution, rule: Rule) -> Array:
 
 def log_jacobian_of(rule: Rule) -> Array | float:
     """Return `logs_at` minus `log_prob`: the log-derivative of x in the rule's variable."""
-    return rule.log_stretch() if isinstance(rule, PiecewiseRule) else 0.0
+    return rule.log_slope_of_onto() if isinstance(rule, PiecewiseRule) else 0.0
 
 
 def escapes(p: Distribution, q: Distribution, rule: Rule) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.cumulative import log_chances
+from dualflat.distributions.cumulative import log_cell_probs
 from dualflat.distributions.cuts import Cuts
 from dualflat.distributions.modified import on_limits, read_base
 from dualflat.distributions.validity import stop_gradient_where
@@ -104,7 +104,7 @@ class IntervalCensored(Distribution):
         )
         cuts = Cuts.around(lower, upper)
         return jnp.where(
-            is_exact, exact, log_chances(stop_gradient_where(is_exact, self.base), cuts)[1]
+            is_exact, exact, log_cell_probs(stop_gradient_where(is_exact, self.base), cuts)[1]
         )
 
     def rough(self) -> Distribution:

@@ -13,7 +13,7 @@ from jax import Array
 from dualflat.distributions.base import Distribution
 from dualflat.distributions.cumulative import (
     ends,
-    log_chances,
+    log_cell_probs,
     masses_between,
 )
 from dualflat.distributions.cuts import Cuts
@@ -30,7 +30,7 @@ from dualflat.distributions.pieces import Pieces, pieces_of
 from dualflat.distributions.rounded_limits import onto_limit
 from dualflat.numerics.arrays import Numbers, Shape, as_floats, to_jax
 from dualflat.numerics.control import is_concrete
-from dualflat.numerics.domains import EXTENDED_REAL, Domain, culprit, poison
+from dualflat.numerics.domains import EXTENDED_REAL, Domain, describe_first_bad, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.quadrature import Quadrature, concatenate
 from dualflat.numerics.tails import log_sum
@@ -69,7 +69,8 @@ class _Limited(Modified):
             is_ordered = self.lower <= self.upper
             if is_concrete(is_ordered) and not is_ordered.all():
                 raise DomainError(
-                    f"`lower` must not exceed `upper`, got {culprit(self.lower, ~is_ordered)}."
+                    "`lower` must not exceed `upper`, "
+                    f"got {describe_first_bad(self.lower, ~is_ordered)}."
                 )
             self.lower = poison(self.lower, is_ordered)
 
@@ -156,7 +157,7 @@ class Censored(_Limited):
         """At a limit, return the log-probability of its tail. Elsewhere, defer to the base."""
         x = self._on_limits(x)
         is_lower, is_upper = (x == limit for limit in self.limits)
-        below, above = log_chances(self.base, Cuts.at(x, is_lower, self.batch_shape))
+        below, above = log_cell_probs(self.base, Cuts.at(x, is_lower, self.batch_shape))
         on_limit = jnp.where(is_lower, jnp.where(is_upper, 0, below), above)
         return jnp.where(is_lower | is_upper, on_limit, of_base(self.base, x))
 
@@ -165,11 +166,11 @@ class Censored(_Limited):
         lower, upper = self.limits
         places = jnp.where(cuts.lie_after(upper), jnp.inf, cuts.places)
         places = jnp.where(cuts.lie_after(lower), places, -jnp.inf)
-        return log_chances(self.base, cuts._replace(places=places))
+        return log_cell_probs(self.base, cuts._replace(places=places))
 
     def masses_from_parts(self, cuts: Cuts) -> Quadrature:
         """Return the base's quadrature rule between the limits, and an atom on each limit."""
-        below, _, above = log_chances(self.base, Cuts.around(*self.limits))
+        below, _, above = log_cell_probs(self.base, Cuts.around(*self.limits))
         on_limits = atoms_between(jnp.stack(self.limits), jnp.stack([below, above]), cuts)
         return concatenate(masses_between(self.base, self._clamped(cuts)), on_limits)
 
@@ -239,5 +240,5 @@ class Truncated(_Limited):
         """Return the base's log-probabilities of the cells between the limits and `inner` cuts."""
         first = [] if self.lower is None else [Cuts.at(self.lower, False, shape)]
         last = [] if self.upper is None else [Cuts.at(self.upper, True, shape)]
-        cells = log_chances(self.base, Cuts.join(*first, *inner, *last))
+        cells = log_cell_probs(self.base, Cuts.join(*first, *inner, *last))
         return cells[len(first) : len(cells) - len(last)]

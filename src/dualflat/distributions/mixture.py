@@ -12,7 +12,7 @@ from jax import Array
 
 from dualflat.distributions import draws
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.cumulative import is_composite, log_atom, log_chances, masses_between
+from dualflat.distributions.cumulative import is_composite, log_atom, log_cell_probs, masses_between
 from dualflat.distributions.cuts import Cuts
 from dualflat.distributions.integrals import (
     integrate_entropy,
@@ -24,7 +24,7 @@ from dualflat.distributions.integrals import (
 from dualflat.distributions.pieces import Pieces, is_modified, pieces_of
 from dualflat.numerics.arrays import Numbers, Shape, map_batch
 from dualflat.numerics.control import any_in_batch, is_concrete
-from dualflat.numerics.domains import SIMPLEX, Domain, culprit
+from dualflat.numerics.domains import SIMPLEX, Domain, describe_first_bad
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import at_least_tiny, epsilon, finite_part, leading
 from dualflat.numerics.quadrature import Landmarks, Quadrature, concatenate, join
@@ -119,8 +119,8 @@ class Mixture(Distribution):
         shares = jax.nn.softmax(logs + jnp.log(self.weights))
         if is_concrete(shares) and (is_undefined := np.isnan(shares).any(-1)).any():
             raise DomainError(
-                f"No component can give the observation {culprit(x, is_undefined)}, or one has an "
-                "infinite density there."
+                f"No component can give the observation {describe_first_bad(x, is_undefined)}, "
+                "or one has an infinite density there."
             )
         return shares
 
@@ -185,7 +185,7 @@ class Mixture(Distribution):
         """Return the log-probabilities of the intervals that `cuts` make, mixed over components."""
         each = (*cuts.places.shape, self.weights.shape[-1])
         cuts = Cuts(*(jnp.broadcast_to(a[..., None], each) for a in cuts))
-        return log_sum(safe_log(self.weights) + log_chances(self.components, cuts), -1)
+        return log_sum(safe_log(self.weights) + log_cell_probs(self.components, cuts), -1)
 
     def masses_from_parts(self, cuts: Cuts) -> Quadrature:
         """Join the components' quadrature rules between two `cuts`, each scaled by its weight."""

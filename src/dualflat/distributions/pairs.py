@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions.base import Distribution
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.numerics.control import same_structure
 from dualflat.numerics.domains import poison
 from dualflat.numerics.special import as_divergence
@@ -61,4 +61,6 @@ def as_divergence_of(values: Array, p: Distribution, q: Distribution) -> Array:
     The result is never negative, exactly 0 for equal members, and NaN for invalid ones. Its
     derivatives are those of `values`.
     """
-    return poison(as_divergence(values, are_equal(p, q)), ~(is_poisoned(p) | is_poisoned(q)))
+    return poison(
+        as_divergence(values, are_equal(p, q)), ~(is_invalid_member(p) | is_invalid_member(q))
+    )

@@ -29,7 +29,7 @@ from dualflat.distributions.pieces import (
 from dualflat.distributions.validity import stop_gradient_where
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import same_structure
-from dualflat.numerics.derivatives import without_slope
+from dualflat.numerics.derivatives import nan_derivative_where
 from dualflat.numerics.linalg import epsilon, finite_part
 from dualflat.numerics.quadrature import (
     Landmarks,
@@ -39,7 +39,7 @@ from dualflat.numerics.quadrature import (
     frozen,
     join,
     ladder,
-    log_stretch,
+    log_slope_of_onto,
     onto,
     point_rule,
     refine,
@@ -98,11 +98,11 @@ class Axis(eqx.Module):
         rounds_to_end = (x < low) | (x > high)
         return jnp.where(rounds_to_end, stop_gradient(x).clip(low, high), x), is_huge, rounds_to_end
 
-    def log_stretch(self, places: Array) -> Array:
+    def log_slope_of_onto(self, places: Array) -> Array:
         """Return the log-Jacobian log(dx / d place)."""
         if self.bounds is None:
             return jnp.zeros_like(places)
-        return log_stretch(self.bounds, self.sign * places)
+        return log_slope_of_onto(self.bounds, self.sign * places)
 
     def covers(self, pieces: Pieces, places: Array) -> Array:
         """Return whether each piece's density is positive at the places. Pieces come first."""
@@ -185,9 +185,9 @@ class PiecewiseRule(NamedTuple):
         logs = jnp.append(self.axis.log_density(pieces_of(p), self.places), atoms)
         return jnp.where(is_unused, 0, logs + no_slope_on_edge(p))
 
-    def log_stretch(self) -> Array:
+    def log_slope_of_onto(self) -> Array:
         """Return `logs` minus the log-density of x, at each node that has a weight."""
-        stretch = jnp.append(self.axis.log_stretch(self.places), jnp.zeros_like(self.knots))
+        stretch = jnp.append(self.axis.log_slope_of_onto(self.places), jnp.zeros_like(self.knots))
         return jnp.where(self.log_weights == -jnp.inf, 0, stretch)
 
     def escapes(self, p: Any, q: Any) -> Array:
@@ -378,7 +378,9 @@ def no_slope_on_edge(p: Any) -> Array | int:
 
     The piece or the atom that such a weight would bring in has no nodes, so its share is unknown.
     """
-    return sum(jnp.where(a == 0, without_slope(a, a == 0), 0).sum() for a in probabilities_in(p))
+    return sum(
+        jnp.where(a == 0, nan_derivative_where(a, a == 0), 0).sum() for a in probabilities_in(p)
+    )
 
 
 def has_finite_support(p: Any) -> bool:

@@ -14,7 +14,7 @@ from dualflat.numerics.linalg import leading
 
 
 @lazy_jit
-def is_poisoned(p: Any) -> Array:
+def is_invalid_member(p: Any) -> Array:
     """Return which members of a batch have a NaN parameter, as an array of `batch_shape`."""
     rank = len(p.batch_shape)
     flags = [jnp.isnan(leaf).any(range(rank, leaf.ndim)) for leaf in jax.tree.leaves(p)]

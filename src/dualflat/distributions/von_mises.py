@@ -19,7 +19,7 @@ from dualflat.numerics.derivatives import slope
 from dualflat.numerics.domains import ANGLE, NONNEGATIVE, REAL, poison
 from dualflat.numerics.linalg import epsilon, or_one
 from dualflat.numerics.newton import InverseTable, invert_power_law
-from dualflat.numerics.quadrature import Landmarks, log_stretch, to_line
+from dualflat.numerics.quadrature import Landmarks, log_slope_of_onto, to_line
 from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_of_square, scalar_bregman
 
 _GUESS_CONCENTRATION = InverseTable(
@@ -91,7 +91,9 @@ class VonMises(ExponentialFamily):
         width, bounds = (self.concentration + 4) ** -0.5, (-math.pi, math.pi)
         mode = jnp.clip(wrapped(self.loc), width - math.pi, math.pi - width)
         centres = to_line(bounds, jnp.stack([mode, jnp.copysign(math.pi - width, -mode)]))
-        return Landmarks(centres, jnp.minimum(width / jnp.exp(log_stretch(bounds, centres)), 0.5))
+        return Landmarks(
+            centres, jnp.minimum(width / jnp.exp(log_slope_of_onto(bounds, centres)), 0.5)
+        )
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw by Best and Fisher's (1979) rejection method, in a form that does not cancel."""

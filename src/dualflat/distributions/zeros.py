@@ -18,7 +18,7 @@ from dualflat.distributions.cumulative import (
     ends,
     is_composite,
     log_atom,
-    log_chances,
+    log_cell_probs,
     masses_between,
 )
 from dualflat.distributions.cuts import Cuts
@@ -141,7 +141,7 @@ class _WithZeros(Modified):
 
     def _kept_cells(self, cuts: Cuts) -> Array:
         """Return the log-probabilities that a kept draw lies in each cell that `cuts` make."""
-        return log_chances(self.base, cuts)
+        return log_cell_probs(self.base, cuts)
 
     def _kept_masses(self, cuts: Cuts) -> Quadrature:
         """Return the base's quadrature rule between two `cuts`, for the draws that are kept."""
@@ -200,7 +200,7 @@ class Hurdle(_WithZeros):
         if not is_composite(self.base):
             return log_complement(log_atom(self.base, zero))
         # An atom that is a sum of several holds few digits of its complement if it is nearly 1.
-        return log_sum(log_chances(self.base, Cuts.around(zero, zero))[::2])
+        return log_sum(log_cell_probs(self.base, Cuts.around(zero, zero))[::2])
 
     def _log_kept(self) -> Array:
         return as_condition(self._log_nonzero())
@@ -213,7 +213,7 @@ class Hurdle(_WithZeros):
         negative, positive = _on_each_side_of_zero(cuts)
         zero = jnp.zeros((), self.dtype)
         around = Cuts.join(negative, Cuts.around(zero, zero, cuts.shape), positive)
-        cells, count = log_chances(self.base, around), len(cuts.places) + 1
+        cells, count = log_cell_probs(self.base, around), len(cuts.places) + 1
         cells = log_sum(jnp.stack([cells[:count], cells[-count:]]))
         return cells - as_condition(log_sum(cells))
 

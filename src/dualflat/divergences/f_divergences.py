@@ -25,12 +25,12 @@ from dualflat.distributions.pairs import (
     in_common_family,
 )
 from dualflat.distributions.paths import on_geodesic
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.marks import Mark, marked
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import Numbers, as_scalar_inside, map_batch
 from dualflat.numerics.control import is_concrete
-from dualflat.numerics.derivatives import slope, with_value, without_curvature
+from dualflat.numerics.derivatives import nan_second_derivative_where, slope, with_value
 from dualflat.numerics.domains import POSITIVE, REAL, Domain, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon
@@ -232,7 +232,7 @@ def _scaled_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool) ->
 
 
 @lazy_jit
-@marked(Mark.OWN_INDICES)
+@marked(Mark.SAFE_INDICES)
 def _over_pairs(
     function: Callable[..., Array], p: Distribution, q: Distribution, *args: Any
 ) -> Array:
@@ -268,7 +268,7 @@ def _closed_renyi(p: Any, q: Any, a: Array, is_fixed: bool) -> Array:
     def half(start: Any, end: Any, t: Array) -> Array:
         return _kl_over_t(lambda t: on_geodesic(start, end, t).kl_to(start), t, is_fixed)
 
-    is_outside = is_poisoned(on_geodesic(q, p, a))
+    is_outside = is_invalid_member(on_geodesic(q, p, a))
     return jnp.where(is_outside, jnp.inf, half(p, q, 1 - a) + half(q, p, a))
 
 
@@ -335,7 +335,7 @@ def _f_divergence(p: Distribution, q: Distribution, f: Staged) -> Array:
 
     rule, log_p, log_q = _tabulate(p, q, log_integrand)
     terms, uncertain_terms = _f_terms(f, log_p + rule.log_weights, log_q + rule.log_weights)
-    total = without_curvature(rule.total(terms), ~_is_smooth_at_one(f, terms.dtype))
+    total = nan_second_derivative_where(rule.total(terms), ~_is_smooth_at_one(f, terms.dtype))
     return poison(total, uncertain_terms.sum() <= tolerance(total) * total)
 
 

@@ -15,7 +15,7 @@ from dualflat.distributions import Distribution, ExponentialFamily, kl
 from dualflat.distributions.flat import check_same_family
 from dualflat.distributions.pairs import are_equal, broadcast_pair
 from dualflat.distributions.paths import on_geodesic
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.marks import Mark, marked
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import Numbers, as_inside
@@ -104,13 +104,13 @@ def bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, exponent: Numbers 
 
 
 @lazy_jit
-@marked(Mark.OWN_INDICES)
+@marked(Mark.SAFE_INDICES)
 def _bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, a: Array) -> Array:
     """Return a KL(m ‖ p) + (1 − a) KL(m ‖ q) for m ∝ pᵃ q¹⁻ᵃ, which equals −log ∫ pᵃ q¹⁻ᵃ."""
     middle = on_geodesic(q, p, a)
-    value = jnp.where(is_poisoned(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
+    value = jnp.where(is_invalid_member(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
     value = as_divergence(value, are_equal(*broadcast_pair(p, q)))
-    is_bad = is_poisoned(p) | is_poisoned(q) | jnp.isnan(a)
+    is_bad = is_invalid_member(p) | is_invalid_member(q) | jnp.isnan(a)
     return poison(value, jnp.broadcast_to(~is_bad, value.shape))
 
 
@@ -159,7 +159,7 @@ def chernoff(p: ExponentialFamily, q: ExponentialFamily) -> Chernoff:
 
 
 @lazy_jit
-@marked(Mark.OWN_INDICES)
+@marked(Mark.SAFE_INDICES)
 def _chernoff_exponent(p: ExponentialFamily, q: ExponentialFamily) -> Array:
     """Bisect for the a at which m ∝ pᵃ q¹⁻ᵃ has equal KL to `p` and to `q`."""
     p, q = broadcast_pair(p, q)

@@ -19,7 +19,7 @@ from dualflat.divergences.quantiles import Cumulative, least_tail, tabulate
 from dualflat.execution.marks import Mark, marked
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import map_batch
-from dualflat.numerics.derivatives import without_slope
+from dualflat.numerics.derivatives import nan_derivative_where
 from dualflat.numerics.domains import poison
 from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.numerics.quadrature import Quadrature, refine, tolerance
@@ -53,7 +53,7 @@ def wasserstein_squared(p: Distribution, q: Distribution) -> Array:
 
 
 @lazy_jit
-@marked(Mark.OWN_INDICES)
+@marked(Mark.SAFE_INDICES)
 def _wasserstein(p: Distribution, q: Distribution) -> Array:
     """Choose the method that suits the two families, and apply it to each pair of members."""
     p, q = broadcast_pair(p, q)
@@ -124,7 +124,7 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
     cost, outer = terms.sum(), jnp.sum(jnp.where(moves.tail < least_tail(p) ** 0.8, terms, 0))
     is_accurate = (error < tolerance(cost)) & (outer <= tolerance(cost) * cost)
     if may_have_gaps:
-        cost = without_slope(cost, ~_covers(*jax.lax.stop_gradient((target, moves, rule))))
+        cost = nan_derivative_where(cost, ~_covers(*jax.lax.stop_gradient((target, moves, rule))))
     return poison(cost, source.is_complete & target.is_complete & is_accurate)
 
 

@@ -15,7 +15,7 @@ from dualflat.equations.points import PointSource, Sample, count_of, rows_at
 from dualflat.execution.costs import QUICK_COMPILATION
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon
-from dualflat.numerics.sharding import WHOLE, Split, on_each, split_of
+from dualflat.numerics.sharding import WHOLE, Split, on_each_device, split_of
 from dualflat.numerics.text import show
 from dualflat.staging.tracing import Staged, full_precision
 
@@ -43,7 +43,7 @@ def _at_each_point(
     """Map `_residual` or `_jacobian` over the rows. With a `split`, each device takes its share."""
     mapped = jax.vmap(kernel, (None, None, 0))
     if split is not None:
-        mapped = on_each(mapped, split.mesh, (WHOLE, WHOLE, split.rows), split.rows)
+        mapped = on_each_device(mapped, split.mesh, (WHOLE, WHOLE, split.rows), split.rows)
     return mapped(function, theta, rows)
 
 

@@ -28,11 +28,11 @@ class Mark(StrEnum):
 
     LIBRARY = ".dualflat"
     """The function belongs to the library, and handles its dtypes and singular points itself."""
-    OWN_INDICES = ".own_indices"
+    SAFE_INDICES = ".own_indices"
     """The function reads only at indices that it has computed to be in range."""
     SELF_CONTAINED = ".self_contained"
     """The function's derivative rule closes over no data, so its name identifies that rule."""
-    BY_LINES = ".by_lines"
+    BY_ROWS = ".by_lines"
     """The function maps (w, matrix) to w @ matrixᵀ, so a row of its result needs one row of w."""
 
 

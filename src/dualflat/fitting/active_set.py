@@ -15,7 +15,7 @@ from jax import Array
 from dualflat.fitting.bounds import Bounded, Chart
 from dualflat.fitting.conclusion import Endpoint
 from dualflat.metrics import Inverse
-from dualflat.numerics.batches import seldom
+from dualflat.numerics.batches import run_on_host_if
 from dualflat.numerics.control import select, when
 from dualflat.numerics.linalg import namespace
 from dualflat.numerics.tolerances import rounding_tolerance
@@ -42,7 +42,7 @@ def bounded_ending(objective: Bounded, run: Run, inverse: Inverse) -> Endpoint:
     z = run.state.point
     outcome = _ChartedRun(run, inverse, objective.chart, namespace(z).zeros(z.size, "int32"))
     is_suspect = _is_unresolved(objective, run) | _has_no_optimum(run)
-    run, inverse, chart, sides = seldom(is_suspect, _refit, (objective, outcome), outcome)
+    run, inverse, chart, sides = run_on_host_if(is_suspect, _refit, (objective, outcome), outcome)
     ending = Endpoint.of(replace(objective, chart=chart), run, inverse)
     rank = ending.inverse.rank + abs(sides).sum(dtype="int32")
     return ending._replace(sides=ending.sides + sides, inverse=ending.inverse._replace(rank=rank))

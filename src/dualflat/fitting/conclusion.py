@@ -25,7 +25,7 @@ from dualflat.fitting.result import Result
 from dualflat.fitting.sandwich import sandwich_covariance
 from dualflat.metrics import DenseMetric, Inverse
 from dualflat.numerics.arrays import on_host
-from dualflat.numerics.batches import seldom
+from dualflat.numerics.batches import run_on_host_if
 from dualflat.numerics.control import device_put, is_concrete, select, when
 from dualflat.numerics.linalg import matmul, namespace
 from dualflat.solve.driver import Run
@@ -168,7 +168,7 @@ class Endpoint(NamedTuple):
         rank = ending.inverse.rank + (count := abs(sides).sum(dtype=np.int32))
         if self.estimator.information == "expected":  # A Hessian may be flat across a bound.
             may_depend = (count > 1) | ((count > 0) & ending.inverse.unidentified.any())
-            rank = seldom(may_depend, _rank_with_sides, (held, z, sides), rank)
+            rank = run_on_host_if(may_depend, _rank_with_sides, (held, z, sides), rank)
         inverse = ending.inverse._replace(rank=rank)
         return ending._replace(point=point, direction=self.direction, inverse=inverse, sides=sides)
 

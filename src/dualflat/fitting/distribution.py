@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from dualflat.data.parameters import ravel
 from dualflat.data.reader import Data, check_data, read_data, to_device
-from dualflat.data.rows import grain_for
+from dualflat.data.rows import padding_multiple
 from dualflat.data.weights import check_some_weight
 from dualflat.distributions import (
     Binomial,
@@ -27,7 +27,7 @@ from dualflat.distributions import (
 )
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.location_scale import LocationScale
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.divergences.quantiles import check_on_line
 from dualflat.execution.policy import is_plain, lazy_jit
 from dualflat.fitting.covariance import MatrixCovariance
@@ -40,8 +40,8 @@ from dualflat.fitting.transport import fit_quantiles, nearest
 from dualflat.numerics.arrays import (
     Numbers,
     as_floats,
+    fill_zero_weight_rows,
     on_host,
-    stand_in,
     weighted_median,
     with_exact_integers,
 )
@@ -112,13 +112,13 @@ def fit_distribution(
     beside = {f"`{name}`": a for name, a in fixed.items() if np.shape(a) == np.shape(data)}
     table = check_data(read_data(None, data, weights, ("", "data"), dtype, beside=beside))
     rows, can_pad = len(table), is_plain(jax.tree.leaves(table.arrays))
-    padding = -rows % grain_for(rows, _WORK * max(table.y.size // rows, 1)) if can_pad else 0
+    padding = -rows % padding_multiple(rows, _WORK * max(table.y.size // rows, 1)) if can_pad else 0
     x = to_device(with_exact_integers(table.y, dtype, "`data`"), dtype, padding)
     w = to_device(np.ones(rows) if table.weights is None else table.weights, dtype, padding, 0)
     check_some_weight((on_host(w) != 0).sum())
     if throw and not is_concrete((x, w)):
         raise TypeError("Under `jit` or `vmap`, pass `throw=False` and check `result.status`.")
-    x = stand_in(x, w)
+    x = fill_zero_weight_rows(x, w)
     fixed = read_fixed(family, fixed, x)
     support = support_of(family, fixed)
     if loss == "wasserstein":
@@ -239,7 +239,7 @@ def _explain_no_maximum(family: Any, x: np.ndarray, held: set[str]) -> str:
 def _match_moments(family: Any, x: Array, w: Array, fixed: dict[str, Any]) -> Result:
     """Return the closed-form fit of an exponential family."""
     p = family.estimate(x, w / w.sum(), **fixed)
-    log_likelihood, failed = jnp.sum(w * p.log_prob(x)), is_poisoned(p)
+    log_likelihood, failed = jnp.sum(w * p.log_prob(x)), is_invalid_member(p)
     covariance, rank, is_identified = family_covariance(p, w.sum(), failed)
     optional = {"responses": checksum(x, w)}
     if family is Normal:  # Its parameters are the mean and then the scale.
@@ -344,7 +344,7 @@ def _guess_by_transport(
     towards their median, and the nearest one is taken.
     """
     can_narrow = not fixed or (family.support is REAL and "scale" not in fixed)
-    is_point = can_narrow & (x == x[0]).all() & is_poisoned(family.estimate(x, w / w.sum()))
+    is_point = can_narrow & (x == x[0]).all() & is_invalid_member(family.estimate(x, w / w.sum()))
     median = weighted_median(x, w / w.sum())
     shares = np.array([1, 0.5, 0.1, 1e-3], x.dtype)
     guesses = jax.lax.map(lambda share: _guess(family, share * x + (1 - share) * median, w), shares)

@@ -14,7 +14,7 @@ from jax import Array
 
 from dualflat.fitting.bounds import Bounded
 from dualflat.metrics import Inverse
-from dualflat.numerics.batches import seldom
+from dualflat.numerics.batches import run_on_host_if
 from dualflat.numerics.control import when, while_loop
 from dualflat.numerics.linalg import matmul, namespace, norm, or_one
 from dualflat.solve.certificate.rays import MARGIN
@@ -44,7 +44,7 @@ def active_face(objective: Bounded, point: Array, sides: Array, has_converged: A
     is_blocked = when(
         has_inactive_bound, lambda: _next_bound(objective, face)[1].any(), has_inactive_bound
     )
-    return seldom(is_blocked, _with_blocking_bounds, (objective, face), face)
+    return run_on_host_if(is_blocked, _with_blocking_bounds, (objective, face), face)
 
 
 def _next_bound(objective: Bounded, face: Face) -> tuple[Array, Array]:

@@ -15,15 +15,15 @@ from dualflat.fitting.bounds import Limits
 from dualflat.fitting.conclusion import shaped
 from dualflat.fitting.estimator import Estimator, SampleSpaceEstimator, estimate
 from dualflat.fitting.explain import explain_fit, explain_scored
-from dualflat.fitting.latent.laws import Laws
 from dualflat.fitting.latent.model import MixedModel
+from dualflat.fitting.latent.random_effects import RandomEffects
 from dualflat.fitting.model import (
     Foreign,
     ForeignResponse,
     as_foreign,
-    mended,
     stage_model,
     stage_scalar,
+    with_solver_derivatives,
 )
 from dualflat.fitting.observations import Likelihood
 from dualflat.fitting.questions.ratio import checksum
@@ -177,7 +177,7 @@ def fit(
     weights = weights if survey_weights is None else survey_weights
     rule = loss if loss is None or isinstance(loss, ScoringRule) else ScoringRule(loss)
 
-    effects = None if random is None else Laws(random, parameters)
+    effects = None if random is None else RandomEffects(random, parameters)
 
     def flat_model(point: Array, row: PyTree) -> Any:
         return model((effects or parameters).unflatten(point), row)
@@ -201,7 +201,7 @@ def fit(
         parameters = label_by_columns(
             parameters, lambda *given: _array_output(model(*given)), row, first_batch.tables
         )
-    differentiable = mended(staged)
+    differentiable = with_solver_derivatives(staged)
     observation = (
         Scored.of(differentiable, rule, example[1])
         if rule
@@ -225,7 +225,7 @@ def fit(
         estimator = MixedModel.of(
             estimator, staged, effects.labelled(parameters), reml, integration
         )
-        parameters, limits = estimator.laws.parameters, estimator.limits(limits)
+        parameters, limits = estimator.random.parameters, estimator.limits(limits)
     elif rule is None and not reduce_bias:
         estimator = _cheapest_estimator(estimator, staged, start, limits)
     else:

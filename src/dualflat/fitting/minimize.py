@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 
 from dualflat.data.parameters import Parameters, read_parameters
 from dualflat.fitting.explain import explain_minimum
+from dualflat.fitting.minimum import Minimum
 from dualflat.fitting.model import stage_scalar
-from dualflat.fitting.result import Minimum
 from dualflat.geometry.faults import raise_for_point
 from dualflat.geometry.geometry import Geometry
 from dualflat.geometry.sources import DivergenceSource

@@ -87,7 +87,7 @@ def stage_model(
             )
         return jax.tree.map(lambda leaf: with_precision(leaf, start.dtype, "The model"), p)
 
-    with explained(start, data):
+    with with_clear_errors(start, data):
         staged, x = stage_rows(for_response, start, data, start.dtype)
     p = staged.output_shapes
     y_shape = p.batch_shape + p.event_shape if isinstance(p, Distribution) else shape
@@ -111,7 +111,7 @@ def as_foreign(p: Any, y: Array) -> Foreign:
 
 
 @contextmanager
-def explained(start: Array, data: Data | None = None) -> Iterator[None]:
+def with_clear_errors(start: Array, data: Data | None = None) -> Iterator[None]:
     """Re-raise JAX's errors for the commonest mistakes in a model, with the remedy."""
     try:
         yield
@@ -181,11 +181,11 @@ def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, na
 
 def stage_flat(function: Callable[[Array], PyTree], start: Array, name: str) -> Staged:
     """Trace a function of the flat parameters, check its indices, and mend its derivatives."""
-    with explained(start):
-        return mended(stage_checked(function, start, name=name, holds_data=True))
+    with with_clear_errors(start):
+        return with_solver_derivatives(stage_checked(function, start, name=name, holds_data=True))
 
 
-def mended(function: Staged, leaves: int = 1) -> Staged:
+def with_solver_derivatives(function: Staged, leaves: int = 1) -> Staged:
     """Return the function with the derivatives that a solver needs, in its first `leaves` inputs.
 
     It then has both forward and reverse mode, even if a custom rule inside it has only one. And at

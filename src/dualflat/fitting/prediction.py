@@ -14,7 +14,7 @@ from dualflat.data.parameters import Labels, Parameters
 from dualflat.data.reader import Data, check_columns, check_data, read_data
 from dualflat.data.row_functions import check_indices, stage_rows
 from dualflat.distributions import Distribution
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.errors import DomainError
@@ -78,7 +78,7 @@ def _of_rows(model: Staged, point: Array, rows: PyTree) -> tuple[Distribution, A
     def of_row(row: PyTree) -> tuple[Distribution, Array]:
         is_clipped = out_of_range(model, point, row)
         p = jax.tree.map(lambda a: jnp.where(is_clipped, jnp.nan, a), model(point, row))
-        return p, (is_poisoned(p) if isinstance(p, Distribution) else jnp.isnan(p)).any()
+        return p, (is_invalid_member(p) if isinstance(p, Distribution) else jnp.isnan(p)).any()
 
     return jax.vmap(of_row)(rows)
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.bounds import Bounded, Limits, switched_off
 from dualflat.numerics.arrays import on_host
-from dualflat.numerics.batches import seldom
+from dualflat.numerics.batches import run_on_host_if
 from dualflat.numerics.control import map_rows, select, when, while_loop
 from dualflat.numerics.linalg import epsilon, finite_part, namespace, or_one
 from dualflat.numerics.tolerances import acceptance_tolerance
@@ -161,7 +161,7 @@ def _switched_off_within(
         is_off &= ~is_profiled & ~limits.is_fixed
         held = replace(limits, is_fixed=limits.is_fixed | is_profiled | is_off)
         arguments = objective, held, moved, point, highest
-        return is_off & seldom(is_off.any(), _switched_off_after_refit, arguments, none)
+        return is_off & run_on_host_if(is_off.any(), _switched_off_after_refit, arguments, none)
 
     jobs = xp.tile(xp.arange(size), 3), values.ravel(), is_within.ravel()
     return map_rows(switched_off_by, jobs).any(0)

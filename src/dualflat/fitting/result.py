@@ -18,7 +18,6 @@ from dualflat.fitting import profile
 from dualflat.fitting.bias import bias
 from dualflat.fitting.covariance import Covariance
 from dualflat.fitting.effects import Accuracy, Effects, is_effect, new_shapes, with_new_groups
-from dualflat.fitting.minimum import Minimum as Minimum
 from dualflat.fitting.prediction import Predictor
 from dualflat.fitting.questions import wald
 from dualflat.fitting.questions.bootstrap import Refitting, bootstrap

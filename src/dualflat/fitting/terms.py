@@ -13,8 +13,8 @@ from jax import Array
 
 from dualflat.data.dataset import Dataset
 from dualflat.data.reader import Example
-from dualflat.data.row_functions import check_indices, with_index_faults
-from dualflat.data.rows import Rows, grain_for
+from dualflat.data.row_functions import check_indices, nan_weights_for_bad_indices
+from dualflat.data.rows import Rows, padding_multiple
 from dualflat.execution import costs
 from dualflat.execution.policy import lazy_jit
 from dualflat.fitting.covariance import Source
@@ -120,12 +120,15 @@ class RowSum(DataTerm):
         chunk_size = None if chunk_size is None else check_count(chunk_size, "chunk_size")
         rows = len(dataset.first)
         work = costs.entries(_trace_of_row(observation, start, example).jaxpr)
-        grain = 1 if rows < start.size else grain_for(rows, work)
+        grain = 1 if rows < start.size else padding_multiple(rows, work)
         table = dataset.load(
             example, start.dtype, check=check, block_size=chunk_size, progress=progress, grain=grain
         )
         return cls.of(
-            observation, with_index_faults(observation.model, start, table), start.size, chunk_size
+            observation,
+            nan_weights_for_bad_indices(observation.model, start, table),
+            start.size,
+            chunk_size,
         )
 
     def with_observation(self, observation: Observation) -> "RowSum":

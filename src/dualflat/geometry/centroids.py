@@ -17,7 +17,7 @@ from dualflat.data.weights import read_shares
 from dualflat.distributions import ExponentialFamily, VonMises
 from dualflat.distributions.base import moved
 from dualflat.distributions.flat import F
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.pullback import natural_frame
 from dualflat.numerics.arrays import Numbers, average, map_batch
@@ -66,7 +66,7 @@ def centroid(members: F, *, weights: Numbers | None = None, side: Side = "right"
             raise DomainError(f"`{name}` must be the same for all members, got {value}.")
     weights = read_shares(weights, members.batch_shape[0], members.dtype)
     centre = _centroid_of_members(members, weights, _check_side(side))
-    _raise_if_failed(is_poisoned(centre), side)
+    _raise_if_failed(is_invalid_member(centre), side)
     return centre
 
 
@@ -157,7 +157,7 @@ def _jeffreys_member(right: F, left: F) -> F:
     def cost(z: Array) -> Array:
         c = left.with_natural(start + matmul(frame, z))
         # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
-        return poison(1 + right.kl_to(c) + c.kl_to(left), ~is_poisoned(c))
+        return poison(1 + right.kl_to(c) + c.kl_to(left), ~is_invalid_member(c))
 
     zero = jnp.zeros_like(start)
     z, _ = solve_gradient(cost, zero, zero, convex=False)

@@ -21,7 +21,7 @@ from dualflat.geometry.geometry import Geometry
 from dualflat.numerics.arrays import Numbers, as_point
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.errors import ConvergenceError, DomainError
-from dualflat.numerics.newton import Ending, solve_gradient
+from dualflat.numerics.newton import NewtonStatus, solve_gradient
 from dualflat.staging.tracing import Staged
 
 
@@ -105,9 +105,9 @@ def curved_projection(
         return 1 + values.sum().astype(t.dtype)
 
     t, ending = _minimise(stage(cost, start), start)
-    if not is_concrete(ending) or int(ending) == Ending.SOLVED:
+    if not is_concrete(ending) or int(ending) == NewtonStatus.SOLVED:
         return t
-    if int(ending) == Ending.BAD_START:
+    if int(ending) == NewtonStatus.BAD_START:
         model(start)  # A parameter outside its domain has an error of its own.
         raise DomainError(f"The divergence or its derivatives are not finite at `start` = {start}.")
     raise ConvergenceError(
@@ -118,5 +118,5 @@ def curved_projection(
 
 @lazy_jit
 def _minimise(cost: Staged, start: Array) -> tuple[Array, Array]:
-    """Return a local minimum of the cost by Newton's method, and the code of its `Ending`."""
+    """Return a local minimum of the cost by Newton's method, and the code of its `NewtonStatus`."""
     return solve_gradient(cost, jnp.zeros_like(start), jax.lax.stop_gradient(start), convex=False)

@@ -19,7 +19,7 @@ from dualflat.geometry.local import EmbeddedLocal, LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.numerics.derivatives import directional
 from dualflat.numerics.linalg import epsilon, generic, matmul
-from dualflat.numerics.quadrature import Quadrature, adaptive_rule, is_weighty, point_rule
+from dualflat.numerics.quadrature import Quadrature, adaptive_rule, does_not_underflow, point_rule
 from dualflat.staging.tracing import Staged
 
 _WINDOW = 8192
@@ -91,7 +91,7 @@ class DensitySource(Source):
         rule = self._rule(point, row, index, replica)
         log_masses = self._log_densities(point, row, rule.nodes) + rule.log_weights
         has_failed = jnp.isnan(rule.log_weights).any()
-        has_failed |= ~self._is_complete(point, row, rule.keep(is_weighty(log_masses)))
+        has_failed |= ~self._is_complete(point, row, rule.keep(does_not_underflow(log_masses)))
         # Nodes without mass are dropped, since higher derivatives overflow far out in a heavy tail.
         rule = rule.keep(log_masses > jnp.nanmax(log_masses) + 3 * math.log(epsilon(point)))
         roughness = self._roughness(point, row, rule)

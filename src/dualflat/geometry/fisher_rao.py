@@ -21,7 +21,7 @@ from dualflat.distributions.pairs import (
     broadcast_pair,
     check_same_class,
 )
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.family_distances import squared_distance
 from dualflat.numerics.arrays import map_batch
@@ -81,7 +81,7 @@ def fisher_rao_distance(
     p, q = in_solver_precision((p, q), dtype)
     squares = _squared_distances(p, q)
     if throw and is_concrete(squares) and np.isnan(squares).any():
-        failed = np.isnan(squares) & ~np.asarray(is_poisoned(p) | is_poisoned(q))
+        failed = np.isnan(squares) & ~np.asarray(is_invalid_member(p) | is_invalid_member(q))
         if failed.any():
             place = f" at index {first_index(failed)}" if failed.ndim else ""
             raise ConvergenceError(

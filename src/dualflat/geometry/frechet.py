@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from dualflat.data.weights import read_shares
 from dualflat.distributions import Distribution, ExponentialFamily
 from dualflat.distributions.flat import check_same_family
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.centroids import centred
 from dualflat.geometry.family_distances import squared_distance
@@ -69,7 +69,7 @@ def frechet_mean(
     if isinstance(members, ExponentialFamily):
         members = check_same_family(first, members)
     mean = _solve_mean(members, weights)
-    if throw and is_concrete(mean) and is_poisoned(mean):
+    if throw and is_concrete(mean) and is_invalid_member(mean):
         raise ConvergenceError(
             "The Fréchet mean was not found. It may lie on the edge of the family."
         )
@@ -116,7 +116,7 @@ def _solve_mean(members: Any, weights: Array) -> Any:
     def cost(t: Array) -> Array:
         c = chart(t)
         squares = jax.vmap(squared_distance, (None, 0))(c, members)
-        return poison(matmul(weights, squares) / 2, ~is_poisoned(c))
+        return poison(matmul(weights, squares) / 2, ~is_invalid_member(c))
 
     def norm(now: _Descent) -> Array:
         return jnp.sqrt(jnp.sum(now.gradient * now.direction))

@@ -21,7 +21,7 @@ from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.sinkhorn import margin_tolerance, scale_logs, sum_like, tangent_of_logs
 from dualflat.numerics.arrays import Numbers, as_array, as_floats, on_host, to_jax
 from dualflat.numerics.control import is_concrete, when
-from dualflat.numerics.derivatives import without_slope
+from dualflat.numerics.derivatives import nan_derivative_where
 from dualflat.numerics.domains import NONNEGATIVE, Domain, poison
 from dualflat.numerics.errors import ConvergenceError, DomainError
 from dualflat.numerics.frames import axis_labels
@@ -78,7 +78,7 @@ def fit_margins(
     if is_concrete(targets):
         _check_agreement(dict(zip(margins, map(np.asarray, targets), strict=True)))
     else:  # A margin of 0 erases the odds by which its slice would refill, so it has no slope.
-        targets = [without_slope(a, a == 0) if not is_concrete(a) else a for a in targets]
+        targets = [nan_derivative_where(a, a == 0) if not is_concrete(a) else a for a in targets]
 
     fitted, is_feasible, is_met = _scale_table(table, targets, log)
     if not is_concrete(is_met) or is_met:

@@ -15,7 +15,7 @@ from jax import Array
 from dualflat.distributions import Categorical, Distribution, ExponentialFamily, Mixture
 from dualflat.distributions.flat import F, check_same_family
 from dualflat.distributions.integrals import check_integrable, node_masses, rule_for
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.pullback import natural_frame
 from dualflat.numerics.arrays import Numbers, as_floats, as_inside, map_batch, to_jax
@@ -23,16 +23,16 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.linalg import epsilon, matmul
-from dualflat.numerics.newton import Ending, solve_gradient
+from dualflat.numerics.newton import NewtonStatus, solve_gradient
 from dualflat.numerics.tolerances import rounding_tolerance
 from dualflat.potentials import Potential, SimplexEntropy
 from dualflat.potentials.base import as_potential
 
 _FAILURES = {
-    Ending.BAD_START: "The point to project lies on the edge of the domain.",
-    Ending.NOT_CONVEX: "The potential is not convex between the point and its projection.",
-    Ending.UNREACHABLE: "The constraints are infeasible: they contradict each other, or hold only "
-    "outside the domain or on its edge.",
+    NewtonStatus.BAD_START: "The point to project lies on the edge of the domain.",
+    NewtonStatus.NOT_CONVEX: "The potential is not convex between the point and its projection.",
+    NewtonStatus.UNREACHABLE: "The constraints are infeasible: they contradict each other, or "
+    "hold only outside the domain or on its edge.",
 }
 
 
@@ -101,7 +101,7 @@ def m_projection(p: F, base: F, directions: Numbers) -> F:
 
 @lazy_jit
 def _solve_member(p: F, base: F, directions: Array, values: Array | None) -> tuple[F, Array]:
-    """Return the q with θ = base.natural + z @ `directions` that meets `values`, and an `Ending`.
+    """Return the q with θ = base.natural + z @ `directions` that meets `values`, and a status.
 
     `values` are those of `directions @ η`. If they are `None`, they are taken from p. The objective
     is the log-partition function less a linear term, which is written as KL(p ‖ q) to keep digits.
@@ -114,7 +114,7 @@ def _solve_member(p: F, base: F, directions: Array, values: Array | None) -> tup
     def cost(z: Array) -> Array:
         q = member(z)
         # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
-        return poison(1 + p.kl_to(q), ~is_poisoned(q))
+        return poison(1 + p.kl_to(q), ~is_invalid_member(q))
 
     zero = jnp.zeros(frame.shape[1], p.dtype)
     target = zero if values is None else matmul(values - matmul(directions, p.expectation), frame)
@@ -126,13 +126,13 @@ def _solve_member(p: F, base: F, directions: Array, values: Array | None) -> tup
     sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
     errors = jnp.abs(matmul(directions, q.expectation) - values)
     missed = (errors > rounding_tolerance(z) * (sizes + epsilon(z))).any()
-    ending = jnp.where(missed, Ending.UNREACHABLE, ending)
+    ending = jnp.where(missed, NewtonStatus.UNREACHABLE, ending)
     return jax.tree.map(lambda a: poison(a, ~missed), q), ending
 
 
 def _raise_unless_solved(ending: Array) -> None:
-    if is_concrete(ending) and int(ending) != Ending.SOLVED:
-        raise DomainError(_FAILURES[Ending(int(ending))])
+    if is_concrete(ending) and int(ending) != NewtonStatus.SOLVED:
+        raise DomainError(_FAILURES[NewtonStatus(int(ending))])
 
 
 def bregman_projection(
@@ -239,7 +239,7 @@ def match_moments(p: Distribution, family: type[F], **fixed: Numbers) -> F:
     if fixed or not (isinstance(p, Mixture) and type(p.components) is family):
         check_integrable(p)
     q = _match_moments(p, family, fixed)
-    if is_concrete(q) and is_poisoned(q).any():
+    if is_concrete(q) and is_invalid_member(q).any():
         raise DomainError(
             f"No {family.__name__} has the moments of this {type(p).__name__}: they are "
             "infinite, or the supports do not match."
@@ -307,7 +307,7 @@ def _move_until(
 def _solve_point(
     potential: Potential, origin: Array, directions: Array, values: Array
 ) -> tuple[Array, Array]:
-    """Return the point of `_move_until` for checked input, and the solver's `Ending`."""
+    """Return the point of `_move_until` for checked input, and the solver's `NewtonStatus`."""
 
     def solve_from(origin: Array, _: None) -> tuple[Array, Array]:
         def point(z: Array) -> Array:
@@ -319,4 +319,4 @@ def _solve_point(
 
     # A point far smaller than the origin has lost digits, which a second solve from it restores.
     x, (first, second) = jax.lax.scan(solve_from, origin, length=2)
-    return x, jnp.where(first == Ending.SOLVED, second, first)
+    return x, jnp.where(first == NewtonStatus.SOLVED, second, first)

@@ -21,7 +21,7 @@ from dualflat.distributions.base import levi_civita
 from dualflat.distributions.derived import DerivedFamily
 from dualflat.distributions.integrals import logs_at, rule_for
 from dualflat.distributions.modified import Modified
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.geometry.local import Alpha, DivergenceLocal, EmbeddedLocal, LocalGeometry, Tensors
 from dualflat.geometry.pullback import (
@@ -114,7 +114,7 @@ class FamilySource(Source):
         return kl(self.chart(a), self.chart(b)).sum()
 
     def contains(self, point: Array) -> Array:
-        return ~is_poisoned(self.chart(point)).any()
+        return ~is_invalid_member(self.chart(point)).any()
 
 
 class FamilyLocal(LocalGeometry):

@@ -19,7 +19,7 @@ from dualflat.distributions.integrals import (
 from dualflat.distributions.pairs import broadcast_pair, check_pair
 from dualflat.distributions.pieces import is_modified
 from dualflat.distributions.piecewise import has_finite_support
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.numerics.arrays import Numbers, as_floats, map_batch
 from dualflat.numerics.control import is_concrete
@@ -158,7 +158,7 @@ class ScoringRule:
         """Raise an error for a concrete NaN, unless an input was already NaN."""
         if not (is_concrete(value) and np.isnan(value).any()):
             return value
-        if any(isinstance(p, Distribution) and is_poisoned(p).any() for p in inputs):
+        if any(isinstance(p, Distribution) and is_invalid_member(p).any() for p in inputs):
             return value
         place = f" at index {list(first_index(np.isnan(value)))}" * bool(np.ndim(value))
         raise self._failure(what + place)

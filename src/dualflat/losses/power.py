@@ -21,7 +21,7 @@ from dualflat.losses.base import IntegralRule, ScoringRule, check_native, over_m
 from dualflat.numerics.arrays import as_scalar_inside
 from dualflat.numerics.domains import POSITIVE
 from dualflat.numerics.matrices import log_det
-from dualflat.numerics.quadrature import log_stretch
+from dualflat.numerics.quadrature import log_slope_of_onto
 from dualflat.numerics.special import LOG_2PI, exp_gap
 
 
@@ -109,7 +109,7 @@ class _DensityPower(IntegralRule):
         else:
             rule, logs = line_rule(*members)
             rule, logs = jax.tree.map(jnp.ravel, rule), logs.reshape(len(members), -1)
-            log_jacobian = log_stretch(bounds, rule.nodes)
+            log_jacobian = log_slope_of_onto(bounds, rule.nodes)
         return rule._replace(log_weights=rule.log_weights + log_jacobian), logs - log_jacobian
 
     def _normal_overlap(self, p: Normal, q: Normal) -> Array:

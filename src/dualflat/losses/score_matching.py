@@ -26,7 +26,7 @@ from dualflat.numerics.domains import VECTOR, poison
 from dualflat.numerics.errors import DomainError
 from dualflat.numerics.kinks import find_kink
 from dualflat.numerics.linalg import finite_part, generic
-from dualflat.numerics.quadrature import log_stretch, onto, to_line
+from dualflat.numerics.quadrature import log_slope_of_onto, onto, to_line
 
 _SEARCH_CHUNK = 64
 """The observations that are searched for kinks at once. More take more memory, and less time."""
@@ -192,7 +192,9 @@ def _on_interval(p: Distribution, y: Array) -> Array:
         return jnp.where(p.support.contains(y), _plain_score(p.log_density, y), jnp.inf)
     is_inner = (y > bounds[0]) & (y < bounds[1])
     u = to_line(bounds, jnp.where(is_inner, y, onto(bounds, jnp.zeros_like(y))[0]))
-    value = _plain_score(p.log_density_on_line, u) - _plain_score(partial(log_stretch, bounds), u)
+    value = _plain_score(p.log_density_on_line, u) - _plain_score(
+        partial(log_slope_of_onto, bounds), u
+    )
     on_end = jnp.where(p.support.contains(y) & jnp.isfinite(p.log_density(y)), 0, jnp.inf)
     return jnp.where(is_inner, value * _squared_width(p), on_end)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.networks.network import Network
 from dualflat.networks.scores import Batch
 from dualflat.networks.structures import Layout
@@ -87,7 +87,7 @@ def _first_invalid(network: Network, targets: Array | None) -> Array:
     def of_example(example: PyTree, target: Any, weight: Any, position: Array) -> Array:
         p = function(leaves, example)
         weight = 1 if weight is None else weight
-        is_invalid = is_poisoned(p).any() | out_of_range(function, leaves, example)
+        is_invalid = is_invalid_member(p).any() | out_of_range(function, leaves, example)
         is_impossible = ~jnp.isfinite(0.0 if target is None else p.log_prob(target).sum())
         flags = jnp.stack([is_invalid | ~jnp.isfinite(weight), is_impossible])
         return jnp.where(flags & (weight != 0), position, count)

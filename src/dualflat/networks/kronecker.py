@@ -24,7 +24,7 @@ from dualflat.networks.scores import Scores
 from dualflat.networks.views import View
 from dualflat.numerics.linalg import matmul, or_one
 from dualflat.numerics.matrices import blocked_inverse, identity_like
-from dualflat.numerics.sharding import shared_out
+from dualflat.numerics.sharding import map_over_devices
 
 
 class Factors(NamedTuple):
@@ -161,7 +161,7 @@ def invert_factored(
         for piece in jax.tree.leaves(pair)
     ]
     if mesh and jobs:
-        inverses = shared_out(invert_piece, jobs, mesh)
+        inverses = map_over_devices(invert_piece, jobs, mesh)
     else:
         inverses = [invert_stack(*job) for job in jobs]
     return jax.tree.unflatten(jax.tree.structure(factors), inverses)

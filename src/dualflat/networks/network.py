@@ -19,8 +19,8 @@ from dualflat.networks.batch_statistics import BatchStatistics, with_constant_st
 from dualflat.numerics.arrays import (
     Numbers,
     as_array,
+    fill_zero_weight_rows,
     is_list_of_numbers,
-    stand_in,
     with_exact_integers,
 )
 from dualflat.numerics.sharding import is_readable
@@ -41,7 +41,7 @@ class Network(eqx.Module):
         weights: How many times each example counts.
         targets: They are not kept. If they have labels, as a pandas series does, those are checked
             against the labels of the inputs.
-        may_pool: Whether the model may use batch normalisation. `function` is then right only
+        allow_batch_norm: Whether the model may normalise batches. `function` is then right only
             after `with_batch_statistics`.
     """
 
@@ -66,7 +66,7 @@ class Network(eqx.Module):
         weights: Numbers | None = None,
         targets: Numbers | None = None,
         *,
-        may_pool: bool = False,
+        allow_batch_norm: bool = False,
     ):
         free, fixed = split_parameters(params, mask)
         leaves, structure = jax.tree.flatten(free)
@@ -90,7 +90,7 @@ class Network(eqx.Module):
                 self.dtype,
                 keep_floats=True,
                 precise=False,
-                may_pool=may_pool,
+                allow_batch_norm=allow_batch_norm,
             )
         except Exception as error:
             shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(data.x)]
@@ -100,7 +100,7 @@ class Network(eqx.Module):
             )
             raise
         self.statistics = None
-        if may_pool:
+        if allow_batch_norm:
             self.function, self.statistics = with_constant_statistics(
                 self.function, predict, leaves, row
             )
@@ -110,7 +110,7 @@ class Network(eqx.Module):
             if is_readable(counts):
                 check_some_weight(counts.sum())
             self.weights = jnp.asarray(counts, self.dtype)
-            self.inputs = stand_in(self.inputs, self.weights)
+            self.inputs = fill_zero_weight_rows(self.inputs, self.weights)
         if not self.function.depends_on_first(len(leaves)):
             raise ValueError(
                 "The model's output depends on none of the trained parameters. It must use its "
@@ -176,7 +176,7 @@ class Network(eqx.Module):
         if len(targets) != self.examples or targets.size != math.prod(shape):
             raise ValueError(f"`targets` must have shape {shape}, got {targets.shape}.")
         targets = with_exact_integers(targets, p.dtype, "`targets`").reshape(shape)
-        return targets if self.weights is None else stand_in(targets, self.weights)
+        return targets if self.weights is None else fill_zero_weight_rows(targets, self.weights)
 
 
 def check_prediction(p: object, source: str) -> None:

@@ -258,7 +258,7 @@ def _transformation(
     blank_fisher = jax.jit(preconditioner.init).eval_shape  # Only for its shapes, which are cached.
 
     def example_network(params: PyTree) -> Network:
-        return Network(model, params, example, mask_for(params), may_pool=True)
+        return Network(model, params, example, mask_for(params), allow_batch_norm=True)
 
     def init(params: PyTree) -> Any:
         if is_empty(params):
@@ -274,7 +274,7 @@ def _transformation(
         grads: PyTree, state: Any, params: PyTree, inputs: PyTree, targets: Any, weights: Any
     ) -> tuple[PyTree, Any]:
         trained = mask_for(params)
-        network = Network(model, params, inputs, trained, weights, may_pool=True)
+        network = Network(model, params, inputs, trained, weights, allow_batch_norm=True)
         free, frozen = split_parameters(grads, trained)
         leaves, structure = jax.tree.flatten(free)
         if not same_structure(free, split_parameters(params, trained)[0]):

@@ -196,7 +196,7 @@ def map_batch(
 
 
 @lazy_jit
-def stand_in(rows: Any, weights: jax.Array) -> Any:
+def fill_zero_weight_rows(rows: Any, weights: jax.Array) -> Any:
     """Replace each row of weight 0 by the heaviest row, since it may hold anything, even NaN."""
     is_heaviest = jnp.arange(len(weights)) == jnp.argmax(weights)
 

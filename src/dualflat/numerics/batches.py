@@ -1,8 +1,8 @@
 """Ways to keep work in Python under `vmap` and `jit`, where compiling it would cost more.
 
 `lazy_vmap` lets a batch of small problems start on the NumPy interpreter, as a single one does.
-`seldom` and `each_on_host` run a rarely needed solver from Python, for just the members of a batch
-that need it. All three hook into `vmap` through `jax.custom_batching.custom_vmap`.
+`run_on_host_if` and `each_on_host` run a rarely needed solver from Python, for just the members of
+a batch that need it. All three hook into `vmap` through `jax.custom_batching.custom_vmap`.
 """
 
 from collections.abc import Callable, Sequence
@@ -74,7 +74,7 @@ def _mapped(function: Callable[..., T], positions: tuple[int, ...], *args: PyTre
     )(*leaves)
 
 
-def seldom(
+def run_on_host_if(
     is_needed: ArrayLike, function: Callable[..., T], args: tuple[object, ...], otherwise: T
 ) -> T:
     """Return `function(*args) if is_needed else otherwise`, for a solve that few calls need.

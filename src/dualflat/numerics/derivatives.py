@@ -78,24 +78,26 @@ def _(reason: str, *_: object) -> NoReturn:
 
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
-def without_slope(x: Array, where: Array) -> Array:
+def nan_derivative_where(x: Array, where: Array) -> Array:
     """Return x, with a NaN derivative in the entries where `where` is true."""
     return x
 
 
-without_slope.defjvps(lambda tangent, _, x, where: tangent * jnp.where(where, jnp.nan, 1), None)
+nan_derivative_where.defjvps(
+    lambda tangent, _, x, where: tangent * jnp.where(where, jnp.nan, 1), None
+)
 
 
 @jax.custom_jvp
 @marked(Mark.SELF_CONTAINED)
-def without_curvature(x: Array, where: Array) -> Array:
+def nan_second_derivative_where(x: Array, where: Array) -> Array:
     """Return x, with its first derivative intact, but NaN for higher ones where `where` is true."""
     return x
 
 
 # The factor is 1, but depends on x, so that a second derivative meets the NaN.
-without_curvature.defjvps(
-    lambda tangent, _, x, where: tangent * without_slope(1 + 0 * jnp.tanh(x), where), None
+nan_second_derivative_where.defjvps(
+    lambda tangent, _, x, where: tangent * nan_derivative_where(1 + 0 * jnp.tanh(x), where), None
 )
 
 
@@ -110,7 +112,7 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def _sqrt_jvp(tangent: Array, root: Array, x: Array) -> Array:
-    return tangent * without_slope((x != 0) / jnp.where(x == 0, 1, 2 * root), x == 0)
+    return tangent * nan_derivative_where((x != 0) / jnp.where(x == 0, 1, 2 * root), x == 0)
 
 
 safe_sqrt.defjvps(_sqrt_jvp)

@@ -71,7 +71,9 @@ class Domain:
         with np.errstate(all="ignore"), jax.core.eval_context():
             inside = np.asarray(self.contains(value))
         if not inside.all():
-            raise DomainError(f"{name} must be {self.description}, got {culprit(value, ~inside)}.")
+            raise DomainError(
+                f"{name} must be {self.description}, got {describe_first_bad(value, ~inside)}."
+            )
 
 
 def first_index(flags: ArrayLike) -> tuple[int, ...]:
@@ -79,7 +81,7 @@ def first_index(flags: ArrayLike) -> tuple[int, ...]:
     return tuple(int(i) for i in np.argwhere(np.asarray(flags))[0])
 
 
-def culprit(value: ArrayLike, is_bad: ArrayLike) -> str:
+def describe_first_bad(value: ArrayLike, is_bad: ArrayLike) -> str:
     """Describe the first bad member of a batch for a message, as in "-1.0 at index 3"."""
     index = first_index(is_bad)
     place = f" at index {index[0] if len(index) == 1 else index}" if index else ""

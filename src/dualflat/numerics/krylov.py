@@ -173,7 +173,7 @@ class Response(NamedTuple):
         return self.size <= 16 * self.rounding
 
 
-def respond(linear: Linear, like: Array) -> Response:
+def probe_outputs(linear: Linear, like: Array) -> Response:
     """Estimate the size and the rounding error of a linear map's outputs, from 8 products.
 
     Rounding shows as a failure to be linear, whatever the outputs' units.

@@ -30,7 +30,7 @@ from dualflat.numerics.tolerances import acceptance_tolerance
 _MAX_STEPS = 300
 
 
-class Ending(IntEnum):
+class NewtonStatus(IntEnum):
     """The outcome of `solve_gradient`."""
 
     SOLVED = 0
@@ -43,7 +43,7 @@ class Ending(IntEnum):
 def solve_gradient(
     f: Map, target: Array, start: Array, *, convex: bool = True
 ) -> tuple[Array, Array]:
-    """Solve ∇f(x) = target by minimising f(x) − target·x, and return x and the `Ending`.
+    """Solve ∇f(x) = target by minimising f(x) − target·x, and return x and the `NewtonStatus`.
 
     The method is damped Newton with a line search. x is NaN unless it is solved. f may be NaN or
     infinite outside its domain, and constant along some directions. If `convex`, clearly negative
@@ -67,7 +67,7 @@ def solve_gradient(
         solve_linear,
         has_aux=True,
     )
-    return poison(x, outcome == Ending.SOLVED), outcome
+    return poison(x, outcome == NewtonStatus.SOLVED), outcome
 
 
 class _Curvature(NamedTuple):
@@ -104,7 +104,7 @@ class _Iterate(NamedTuple):
         decrement: The Newton decrement of the last step: the gradient's length in the inverse
             Hessian.
         flat_at_start: How many directions had no curvature at the start.
-        outcome: An `Ending`, or −1 while running. It is a float, which has an ordinary tangent.
+        outcome: A `NewtonStatus`, or −1 while running. As a float, it has an ordinary tangent.
         probe: Zero until x seems to be the solution, and then a small step that tests it.
         is_probing: Whether the next iteration is that test.
     """
@@ -177,12 +177,12 @@ def _iterate(f: Map, target: Array, start: Array, convex: bool) -> tuple[Array, 
         flat_count = curvature.is_flat.sum(dtype=x.dtype)
         flat_at_start = jnp.where(state.steps == 0, flat_count, state.flat_at_start)
         is_regular = is_finite & (flat_count <= flat_at_start) & ~curvature.is_concave
-        verdict = jnp.where(is_regular & is_stable, Ending.SOLVED, Ending.UNREACHABLE)
+        verdict = jnp.where(is_regular & is_stable, NewtonStatus.SOLVED, NewtonStatus.UNREACHABLE)
         goes_on, is_bad_start = ~stop | (is_regular & is_close), ~is_finite & (state.steps == 0)
         outcome = jnp.select(
             [state.is_probing, goes_on, is_concave, is_bad_start],
-            [verdict, -1, Ending.NOT_CONVEX, Ending.BAD_START],
-            Ending.UNREACHABLE,
+            [verdict, -1, NewtonStatus.NOT_CONVEX, NewtonStatus.BAD_START],
+            NewtonStatus.UNREACHABLE,
         )
         return _Iterate(
             x=jnp.where(stop, x, x + time * direction),

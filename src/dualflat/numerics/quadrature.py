@@ -350,10 +350,10 @@ def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
     between = jnp.where(u < 0, lower + rising, upper - falling)
     beyond = jnp.where(has_lower, lower + reach, upper - reach)
     x = jnp.where(is_half, beyond, jnp.where(is_bounded, between, u))
-    return x, jnp.where((x > lower) & (x < upper), log_stretch(bounds, u), -jnp.inf)
+    return x, jnp.where((x > lower) & (x < upper), log_slope_of_onto(bounds, u), -jnp.inf)
 
 
-def log_stretch(bounds: Bounds, u: Array) -> Array:
+def log_slope_of_onto(bounds: Bounds, u: Array) -> Array:
     """Return log |slope| of `onto`, which stays finite where the image rounds to an end."""
     lower, upper = (jnp.asarray(end, u.dtype) for end in bounds)
     has_lower, has_upper = lower > -jnp.inf, upper < jnp.inf
@@ -414,10 +414,10 @@ def adaptive_rule(
     panels, accurate = adaptive_panels(log_kernel, bounds, dtype)
     rule = interval_rule(panels.split(parts), bounds)
     log_masses = jax.lax.stop_gradient(log_kernel(rule.nodes)) + rule.log_weights
-    return rule.keep(is_weighty(log_masses)).unless(~accurate)
+    return rule.keep(does_not_underflow(log_masses)).unless(~accurate)
 
 
-def is_weighty(log_masses: Array) -> Array:
+def does_not_underflow(log_masses: Array) -> Array:
     """Return which masses would not underflow if they were divided by the largest."""
     return log_masses > jnp.nanmax(log_masses) + np.log(jnp.finfo(log_masses.dtype).tiny)
 

@@ -49,7 +49,7 @@ class Split(NamedTuple):
         return jax.device_put(array, NamedSharding(self.mesh, self.rows))
 
     def combine(self, part: T, merge: Merge | None) -> T:
-        """Sum all devices' parts, or fold them with `merge`. Call this within `on_each`."""
+        """Sum all devices' parts, or fold them with `merge`. Call this within `on_each_device`."""
         if merge is None:
             return jax.lax.psum(part, self.axes)
         parts = jax.lax.all_gather(part, self.axes)
@@ -63,10 +63,10 @@ class Split(NamedTuple):
             totals = jax.lax.all_gather(flags.sum(), self.axes)
             return jnp.cumsum(flags) + (jnp.cumsum(totals) - totals)[jax.lax.axis_index(self.axes)]
 
-        return on_each(count, self.mesh, self.rows, self.rows)(flags)
+        return on_each_device(count, self.mesh, self.rows, self.rows)(flags)
 
 
-def on_each(
+def on_each_device(
     function: Callable[..., T],
     mesh: jax.sharding.Mesh,
     given: object = WHOLE,
@@ -171,7 +171,9 @@ def _sharding(array: jax.Array) -> Any:
     return array.sharding if is_placed else jax.typeof(array).sharding
 
 
-def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -> list[jax.Array]:
+def map_over_devices(
+    function: Callable[..., jax.Array], jobs: list[Any], mesh: Any
+) -> list[jax.Array]:
     """Apply a matrix function to stacks of matrices, with the work shared among the devices.
 
     Each job is a tuple of stacks, and `function(matrix, *more)` gets one layer of each. It must
@@ -195,4 +197,4 @@ def shared_out(function: Callable[..., jax.Array], jobs: list[Any], mesh: Any) -
         ]
         return jax.lax.psum(parts, mesh.axis_names)
 
-    return on_each(on_device, mesh)(jobs)
+    return on_each_device(on_device, mesh)(jobs)

@@ -24,14 +24,14 @@ from dualflat.numerics.domains import (
     SYMMETRIC,
     VECTOR,
     Domain,
-    culprit,
+    describe_first_bad,
     first_index,
     poison,
 )
 from dualflat.numerics.errors import DomainError, check_size
 from dualflat.numerics.linalg import diagonal_scale, generic
 from dualflat.numerics.matrices import pack, symmetric, unpack
-from dualflat.numerics.newton import Ending, solve_gradient
+from dualflat.numerics.newton import NewtonStatus, solve_gradient
 from dualflat.numerics.special import as_divergence
 from dualflat.numerics.text import Printable, call, name_of
 from dualflat.numerics.tolerances import rounding_tolerance
@@ -41,11 +41,11 @@ from dualflat.staging.indices import guarded, has_lookups, out_of_range
 from dualflat.staging.tracing import Staged, compiled
 
 FAILURES = {
-    Ending.BAD_START: "no point was found where the potential and its derivatives are finite. "
-    "Give one as `start`",
-    Ending.NOT_CONVEX: "the potential is not convex along the way",
-    Ending.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's gradient, "
-    "within rounding of the edge of that range, or where the potential has no curvature",
+    NewtonStatus.BAD_START: "no point was found where the potential and its derivatives are "
+    "finite. Give one as `start`",
+    NewtonStatus.NOT_CONVEX: "the potential is not convex along the way",
+    NewtonStatus.UNREACHABLE: "it is infeasible: it lies outside the range of the potential's "
+    "gradient, within rounding of the edge of that range, or where the potential has no curvature",
 }
 """The reason that an error message gives for each way in which solving ∇ψ(x) = y can fail."""
 
@@ -253,7 +253,7 @@ class Potential(Printable):
         return jax.lax.stop_gradient(points[jnp.argmax(finite * (1 + (curvature > 0)))])
 
     def _solve(self, y: Array) -> tuple[Array, Array]:
-        """Solve ∇ψ(x) = y by Newton's method, and return x with the `Ending` of each solve."""
+        """Solve ∇ψ(x) = y by Newton's method, and return x with the status of each solve."""
         shape = self._point_shape(y)
         check_size(math.prod(shape), math.prod(shape), "The Hessian", "Use a closed form.")
         start = to_vector(self._start(shape, y.dtype))
@@ -316,8 +316,8 @@ class Potential(Printable):
             bad = np.isnan(result).any(axis=tuple(range(rank, result.ndim)))
             for name, array in zip(points, arrays, strict=True):
                 if reason := ready._fault(array[first_index(bad)]):
-                    raise DomainError(f"For `{name}` = {culprit(array, bad)}, {reason}.")
-            place = " and ".join(culprit(array, bad) for array in arrays)
+                    raise DomainError(f"For `{name}` = {describe_first_bad(array, bad)}, {reason}.")
+            place = " and ".join(describe_first_bad(array, bad) for array in arrays)
             raise DomainError(f"The potential is not convex, or not smooth, at or between {place}.")
         return result
 
@@ -329,7 +329,7 @@ class Potential(Printable):
     def _dual_fault(self, y: Array) -> str | None:
         """Return the reason why no point has the gradient y, or `None` if one has."""
         solved = not jnp.isnan(compiled(self, "_inverse_gradient", y)).any()
-        return None if solved else FAILURES[Ending.UNREACHABLE]
+        return None if solved else FAILURES[NewtonStatus.UNREACHABLE]
 
 
 def as_potential(given: Potential | Callable[[Array], Array]) -> Potential:
@@ -472,4 +472,4 @@ class FunctionPotential(Potential):
         return FunctionPotential(psi, ndim=ndim, start=self.start)
 
     def _dual_fault(self, y: Array) -> str | None:
-        return FAILURES.get(Ending(int(compiled(self, "_solve", y)[1])))
+        return FAILURES.get(NewtonStatus(int(compiled(self, "_solve", y)[1])))

@@ -17,7 +17,7 @@ from jaxtyping import PyTree
 from tqdm import tqdm
 
 from dualflat.execution.policy import lazy_jit
-from dualflat.numerics.batches import seldom
+from dualflat.numerics.batches import run_on_host_if
 from dualflat.numerics.control import PlainModule, is_concrete, repeat, select, when, with_entry
 from dualflat.numerics.derivatives import refuse_derivatives
 from dualflat.numerics.errors import check_count, check_size
@@ -210,7 +210,7 @@ def _drive(method: Method, run: Run, report: Callable[[Run], None]) -> tuple[Run
     needs_fallback, unfinished = _is_running(reopened), (reopened, findings)
     if is_concrete(run) or not method.seldom_falls_back:
         return when(needs_fallback, lambda: _drive(fallback, reopened, report), unfinished)
-    return seldom(needs_fallback, _drive, (fallback, reopened, _ignore), unfinished)
+    return run_on_host_if(needs_fallback, _drive, (fallback, reopened, _ignore), unfinished)
 
 
 def _is_running(run: Run) -> Array:

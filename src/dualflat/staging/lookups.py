@@ -47,7 +47,7 @@ def can_be_out_of_range(jaxpr: Jaxpr, has_integers: bool, checks_writes: bool = 
             is_computed = any(map(is_variable, index_operands(operation, equation.invars)))
             if checks_writes and is_computed and not has_explicit_mode(operation):
                 return True
-        elif equation.params and not has_mark(operation, Mark.OWN_INDICES):
+        elif equation.params and not has_mark(operation, Mark.SAFE_INDICES):
             in_bodies = checks_writes and not has_mark(operation, Mark.LIBRARY)
             if any(can_be_out_of_range(a, has_integers, in_bodies) for a in _bodies(operation)):
                 return True

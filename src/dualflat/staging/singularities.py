@@ -5,9 +5,9 @@ Both evaluate a user's jaxpr to the same values as JAX does, and change only its
 - `with_fixed_limits` serves `fit`. For a dose of 0, `(dose / scale) ** power` is 0 whatever the
   parameters are, but autodiff computes 0 × ∞ = NaN for its derivative. This interpreter tracks the
   entries that a 0 or an ∞ in the data has fixed, and gives them the derivative 0.
-- `unsaturated` serves the test of convergence. The slope of `exp(w)` underflows to 0 at w = −800,
-  so w seems to have no effect. This interpreter gives it a slope of 1, which tells a parameter on a
-  plateau from one that the model does not use.
+- `with_restored_slopes` serves the test of convergence. The slope of `exp(w)` underflows to 0 at
+  w = −800, so w seems to have no effect. This interpreter gives it a slope of 1, which tells a
+  parameter on a plateau from one that the model does not use.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ def with_fixed_limits(function: Staged, leaves: int = 1) -> Staged:
     return _with_interpreter(function, _fixing_limits(leaves)) if is_singular else function
 
 
-def unsaturated(tree: PyTree) -> PyTree:
+def with_restored_slopes(tree: PyTree) -> PyTree:
     """Return the tree with a slope of 1 for each `exp`, `tanh` or the like whose slope is 0.
 
     This changes every `Staged` function in the tree. A parameter that has a derivative only after

@@ -254,7 +254,7 @@ def _run(model: Staged, size: int, row: PyTree, tape: _Tape) -> PyTree:
         return deferred or [*map(_Deferred.known, _evaluate(equation, operands))]
 
     inputs = [_Deferred((size,), tape.read), *jax.tree.leaves(row)]
-    enters = lambda call: not has_mark(call, Mark.BY_LINES)  # noqa: E731
+    enters = lambda call: not has_mark(call, Mark.BY_ROWS)  # noqa: E731
     outputs = interpret(model.program.jaxpr, model.constants, inputs, rule, enters)
     return jax.tree.unflatten(model.program.output_structure, map(_value, outputs))
 
@@ -262,7 +262,7 @@ def _run(model: Staged, size: int, row: PyTree, tape: _Tape) -> PyTree:
 def _defer(equation: Equation, operands: list[Any], tape: _Tape) -> list[_Deferred] | None:
     """Return an equation's results as deferred arrays, or `None` if it needs its operands whole."""
     operation, shape = Operation(equation), equation.outvars[0].aval.shape
-    if has_mark(operation, Mark.BY_LINES):
+    if has_mark(operation, Mark.BY_ROWS):
         return [_Transformed(operands[0], _value(operands[1]))]
     rule = RULES.get(operation.name) if operation.is_a(Kind.MOVING) else None
     if rule and (move := rule(equation)):

@@ -50,11 +50,6 @@ class Conditional:
     outer_root: np.ndarray
     """A root of the covariance of the outer parameters. Those that are held have rows of zeros."""
 
-    @property
-    def found(self) -> Evaluation:
-        """The former name of `evaluation`."""
-        return self.evaluation
-
     @cached_property
     def is_coefficient(self) -> np.ndarray:
         """Which parameters are free coefficients of the mean. A foreign response shows none."""

@@ -94,7 +94,7 @@ class EffectFrames(eqx.Module):
 
 
 @lazy_jit
-@marked(Mark.BY_LINES)
+@marked(Mark.BY_ROWS)
 def apply_frame(w: Array, matrix: Array) -> Array:
     """Return u = matrix w for each group. The mark tells the sparsity analysis that none mix."""
     return matmul(w, matrix.T)

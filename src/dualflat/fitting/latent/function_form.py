@@ -25,7 +25,7 @@ from dualflat.fitting.latent.specification import (
     diagonal_pattern,
 )
 from dualflat.fitting.latent.splines import Spline
-from dualflat.fitting.model import explained, mended
+from dualflat.fitting.model import with_clear_errors, with_solver_derivatives
 from dualflat.numerics.arrays import on_host
 from dualflat.staging.indices import stage_checked
 from dualflat.staging.tracing import Staged
@@ -88,11 +88,13 @@ def parse_function(
             patterns[name], gaussians[name] = _read_gaussian(p, spans[name].shape, name)
         return gaussians
 
-    with explained(parameters.start):
+    with with_clear_errors(parameters.start):
         function = stage_checked(gaussians_of, leaves, name="`random`", holds_data=True)
     outputs, shapes = function.output_shapes, tuple((name, spans[name].shape) for name in patterns)
     correlated = tuple(name for name, p in outputs.items() if isinstance(p, MultivariateNormal))
-    source = _FunctionSpecification(mended(function, len(spans)), tuple(spans.values()), shapes)
+    source = _FunctionSpecification(
+        with_solver_derivatives(function, len(spans)), tuple(spans.values()), shapes
+    )
     return ParsedRandom(source, patterns, correlated, {})
 
 

@@ -80,11 +80,6 @@ class MixedModel(Estimator):
         )
 
     @property
-    def laws(self) -> RandomEffects:
-        """The former name of `random`."""
-        return self.random
-
-    @property
     def route(self) -> str:
         return "random effects"
 

@@ -25,7 +25,7 @@ from dualflat.fitting.latent.function_form import parse_function
 from dualflat.fitting.latent.named_form import parse_names
 from dualflat.fitting.latent.specification import EffectSpecification, Shape, Span
 from dualflat.fitting.latent.splines import Spline
-from dualflat.fitting.model import mended
+from dualflat.fitting.model import with_solver_derivatives
 from dualflat.numerics.arrays import on_host
 from dualflat.numerics.control import device_put, is_concrete
 from dualflat.numerics.linalg import matmul, namespace
@@ -106,7 +106,9 @@ class RandomEffects:
         if not spans:
             return self
         other, start = copy(self), self.parameters.start
-        other.frames = EffectFrames.of(mended(model), start, data.inputs(row), len(data), spans)
+        other.frames = EffectFrames.of(
+            with_solver_derivatives(model), start, data.inputs(row), len(data), spans
+        )
         if not other.frames.spans:
             return self
         other.parameters = self.parameters._replace(start=other.frames.from_user(start))

@@ -78,11 +78,6 @@ class MixedStructure:
         has_other_role = acts_directly | self.in_means | self.is_effect
         self.is_variance = (self.in_precision | self.in_rows) & ~has_other_role
 
-    @property
-    def laws(self) -> RandomEffects:
-        """The former name of `random`."""
-        return self.random
-
     @cached_property
     def effect_counts(self) -> np.ndarray:
         """For each parameter, the number of effects whose precision it changes, but at least 1."""

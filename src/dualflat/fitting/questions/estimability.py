@@ -77,7 +77,7 @@ def check_estimable(
     conditional, padding = result.kept.conditional, (0, result.owned)
     is_read = np.ones(point.shape, bool)
     if conditional is not None:
-        is_read = ~conditional.found.joint.structure.is_variance
+        is_read = ~conditional.evaluation.joint.structure.is_variance
     is_identified = np.asarray(result.is_identified)
     sides = np.pad(result.optional.get("sides", 0 * is_identified), padding) * is_read
     is_unidentified = np.pad(~is_identified, padding) & is_read

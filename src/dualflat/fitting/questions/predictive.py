@@ -182,13 +182,13 @@ def _mixed_draws(
         `new_count` new effects.
     """
     conditional = result.kept.conditional
-    joint, point = conditional.found.joint, conditional.found.mode.point
+    joint, point = conditional.evaluation.joint, conditional.evaluation.mode.point
     root = conditional.root_among(~conditional.is_coefficient & ~joint.structure.is_variance)
     ends = np.cumsum([conditional.dimension, root.shape[1]])
     known, of_dispersions, noise = np.split(normals(ends[-1] + new_count), ends, 1)
 
     draws = [
-        _Draws(neighbour.found.mode.point, neighbour.deviations(known.T).T, step)
+        _Draws(neighbour.evaluation.mode.point, neighbour.deviations(known.T).T, step)
         for step, neighbour in chain([(0.0, conditional)], conditional.neighbours(_STEP))
     ]
     dispersions = np.zeros((len(known), point.size))
@@ -229,7 +229,7 @@ def _extension(result: Any, new: dict[str, int], point: np.ndarray, noise: np.nd
     def extended(point: Array, noise: Array) -> Array:
         if conditional is None:
             return point
-        laws = conditional.found.joint.structure.laws
+        laws = conditional.evaluation.joint.structure.random
         point = laws.frames.to_user(point)
         described = laws.source.descriptions(point, laws.frames.matrices)
         effects = {k: a._replace(law=described[k].law) for k, a in result.effects.items()}

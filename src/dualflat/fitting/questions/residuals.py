@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualflat.distributions import Distribution, IntervalCensored
-from dualflat.distributions.cumulative import log_chances, log_tails
+from dualflat.distributions.cumulative import log_cell_probs, log_tails
 from dualflat.distributions.cuts import Cuts
 from dualflat.distributions.modified import as_read, on_limits
 from dualflat.distributions.normal import Normal
@@ -25,7 +25,7 @@ def quantile_residuals(p: Distribution, y: Array, key: Array) -> Array:
     share = jax.random.uniform(key, ends[0].shape, y.dtype, jnp.finfo(y.dtype).eps)
     is_exact = ends[0] == ends[1]
     lower, upper = (jnp.where(is_exact, as_read(p, end), on_limits(p, end)) for end in ends)
-    below, atom, above = log_chances(p, Cuts.around(lower, upper, p.batch_shape))
+    below, atom, above = log_cell_probs(p, Cuts.around(lower, upper, p.batch_shape))
     below = jnp.logaddexp(below, atom + jnp.log1p(-share))
     above = jnp.logaddexp(above, atom + jnp.log(share))
     smaller = jnp.minimum(below, above)

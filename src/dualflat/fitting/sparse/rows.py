@@ -16,7 +16,7 @@ import scipy
 from jax import Array
 
 from dualflat.data.rows import Rows, Table
-from dualflat.fitting.model import mended
+from dualflat.fitting.model import with_solver_derivatives
 from dualflat.fitting.observations import Observation
 from dualflat.fitting.sparse.design import Design, DesignPattern, OuterProduct, Sums, square_root
 from dualflat.fitting.sparse.response import RowLosses, as_blocks, linear_parts
@@ -252,7 +252,7 @@ def _chunks(rows: RowSum, slots: Slots, places: np.ndarray) -> list[_Chunk]:
     shared, looked_up = (jax.ShapeDtypeStruct((n,), float) for n in (len(slots.shared), width))
     example = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), x)
     linear, response, shapes = find_predictors(slots.model, (shared, looked_up), example)
-    observation = replace(rows.observation, model=mended(response, len(shapes)))
+    observation = replace(rows.observation, model=with_solver_derivatives(response, len(shapes)))
 
     # Each chunk's sums are as long as the parameters, so it needs enough rows to pay for that.
     most = rows.chunk_size or max(_CHUNK_ENTRIES // reads, 2 * rows.dimension)

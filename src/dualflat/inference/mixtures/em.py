@@ -20,7 +20,7 @@ from dualflat.data.rows import Rows, Table, over_rows, row_kernel
 from dualflat.data.stream import Stream
 from dualflat.distributions import Distribution, Mixture
 from dualflat.distributions.categorical import Outcomes
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.inference.mixtures.components import CACHED_ENTRIES, Components, Moments
 from dualflat.numerics.arrays import average
@@ -248,7 +248,7 @@ def _maximise(em: EM, old: Mixture, moments: Moments) -> tuple[Mixture, Array, A
     mass, centre, spread = moments
     members, collapsed = em.members(centre, spread)
     # A component without a valid maximum stays as it is, which cannot lower the likelihood.
-    is_invalid = is_poisoned(members)
+    is_invalid = is_invalid_member(members)
     members = replace_members(is_invalid | (mass == 0), old.components, members)
     new = with_parts(old, mass / mass.sum(), members)
     divergence = jnp.sum(whiten(new, jax.tree.map(jnp.subtract, new, old)) ** 2) / 2

@@ -15,7 +15,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dualflat.distributions import Mixture
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.inference.mixtures.em import (
     EM,
     SMOOTHING,
@@ -236,6 +236,6 @@ def _lbfgs_step(
     weights = jnp.clip(proposal.weights, plain / _MAX_REWEIGHTING, plain * _MAX_REWEIGHTING)
     proposal = with_parts(proposal, weights / weights.sum(), proposal.components.checked())
     proposal = standardise(em, proposal)
-    is_invalid = is_poisoned(proposal.components)
+    is_invalid = is_invalid_member(proposal.components)
     members = replace_members(is_invalid, successor.components, proposal.components)
     return with_parts(proposal, proposal.weights, members), jnp.fmin(length, radius)

@@ -14,18 +14,18 @@ from jaxtyping import PyTree
 from dualflat.data.dataset import as_table
 from dualflat.data.parameters import Parameters, check_trainable, read_parameters, split_parameters
 from dualflat.data.reader import check_data, read_data, to_device
-from dualflat.data.row_functions import check_indices, with_index_faults
+from dualflat.data.row_functions import check_indices, nan_weights_for_bad_indices
 from dualflat.data.weights import read_shares
 from dualflat.distributions import Distribution, kl
 from dualflat.fitting.model import stage_model
 from dualflat.geometry.local import LocalGeometry
 from dualflat.geometry.sources import FamilySource, Source
 from dualflat.networks.network import Model, check_prediction
-from dualflat.numerics.arrays import Numbers, as_array, stand_in
+from dualflat.numerics.arrays import Numbers, as_array, fill_zero_weight_rows
 from dualflat.numerics.control import is_concrete
 from dualflat.numerics.domains import REAL, poison
 from dualflat.numerics.errors import DomainError
-from dualflat.numerics.krylov import respond
+from dualflat.numerics.krylov import probe_outputs
 from dualflat.numerics.linalg import epsilon, matmul
 from dualflat.staging.tracing import Staged
 
@@ -45,7 +45,9 @@ class Surrogate(Source):
 
     def filled(self) -> "Surrogate":
         """Return a copy whose rows of weight 0, which may hold NaN, are replaced by a used row."""
-        x, y, z = stand_in((self.observations, self.actions, self.advantages), self.weights)
+        x, y, z = fill_zero_weight_rows(
+            (self.observations, self.actions, self.advantages), self.weights
+        )
         return replace(self, observations=x, actions=y, advantages=z)
 
     def predict(self, point: Array) -> Distribution:
@@ -82,7 +84,7 @@ class Surrogate(Source):
         logs, pullback = jax.vjp(self.log_probs, self.start)
         terms = self.weights * self.advantages
         gradient = pullback(terms)[0]
-        response = respond(lambda v: pullback(terms * v)[0], terms)
+        response = probe_outputs(lambda v: pullback(terms * v)[0], terms)
         # If the terms cancel, what is left is rounding, which a step would blow up to the limit.
         rounding = jnp.maximum(epsilon(terms) * response.size, response.rounding)
         has_cancelled = (response.is_lost | (jnp.abs(gradient) <= 32 * rounding)).all()
@@ -166,7 +168,7 @@ def read_surrogate(
     data = check_data(read_data(observations, actions, weights, names, dtype, beside=beside))
     staged, example = stage_model(flat_policy, parameters.start, data)
     check_indices(staged, parameters.start, example, data)
-    table = with_index_faults(staged, parameters.start, as_table(data, example, dtype))
+    table = nan_weights_for_bad_indices(staged, parameters.start, as_table(data, example, dtype))
     x, y = table.x, table.y
     advantages = as_array(advantages, "`advantages`")
     if advantages.shape != (len(y),):

@@ -17,7 +17,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dualflat.distributions import Distribution, Mixture
-from dualflat.distributions.validity import is_poisoned
+from dualflat.distributions.validity import is_invalid_member
 from dualflat.execution.policy import lazy_jit
 from dualflat.inference.posteriors.rules import FactorRule, GaussianRule, Regression, rule_for
 from dualflat.numerics.linalg import epsilon, matmul
@@ -191,5 +191,5 @@ def widened(p: Distribution, factor: Array) -> Distribution:
 def _move_inside(move: Callable[..., Any], p: Distribution, v: Array) -> tuple[Distribution, Array]:
     """Move one member. A step that leaves the family is halved until valid, then cut by 10%."""
     moved = jax.jit(lambda size: move(p, size * v))  # So that it is traced only once.
-    size = backtrack(lambda size: ~is_poisoned(moved(size)), jnp.ones((), v.dtype), least=0)
+    size = backtrack(lambda size: ~is_invalid_member(moved(size)), jnp.ones((), v.dtype), least=0)
     return moved(jnp.where(size < 1, 0.9 * size, size)), size < 1

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from dualflat.data.dataset import Dataset
-from dualflat.data.row_functions import check_indices, stage_rows, with_index_faults
+from dualflat.data.row_functions import check_indices, nan_weights_for_bad_indices, stage_rows
 from dualflat.distributions import Distribution, ExponentialFamily, Mixture
 from dualflat.fitting.model import as_scalar
 from dualflat.inference.posteriors.discrepancy import discrepancy
@@ -388,7 +388,7 @@ def _read_target(
     of_row, row = stage_rows(flat(log_likelihood, "`log_likelihood`"), point, dataset.first, dtype)
     check = partial(check_indices, of_row, point, (row, None))
     table = dataset.load((row, None), dtype, check=check, block_size=len(dataset.first))
-    table = with_index_faults(of_row, point, table)
+    table = nan_weights_for_bad_indices(of_row, point, table)
     if batch_size is None or check_count(batch_size, "batch_size") >= len(table):
         return Target(staged, of_row, table, smooth, None)
     return Target(staged, of_row, table.ranked(), smooth, int(batch_size))

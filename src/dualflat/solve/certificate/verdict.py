@@ -17,7 +17,7 @@ from dualflat.solve.certificate.probe import SMOOTH_ORDER, Attains, Landscape, L
 from dualflat.solve.certificate.rays import MARGIN, Bracket, follow_descent
 from dualflat.solve.certificate.survey import Survey
 from dualflat.solve.status import RUNNING, STOPPED, Cause, code
-from dualflat.staging.singularities import unsaturated
+from dualflat.staging.singularities import with_restored_slopes
 
 
 class Verdict(NamedTuple):
@@ -140,7 +140,7 @@ def _has_underflowed(probe: LossProbe) -> Array:
     inert = (probe.survey.norms == 0) * generic(point.shape, point.dtype)
 
     def slopes_differ() -> Array:
-        without_underflow: Landscape = unsaturated(probe.landscape)
+        without_underflow: Landscape = with_restored_slopes(probe.landscape)
         return abs(without_underflow.slope(point, inert) - probe.landscape.slope(point, inert)) > 0
 
     return when(inert.any(), slopes_differ, inert.any())

@@ -9,7 +9,7 @@ from jax import Array
 from dualflat.geometry.local import LocalGeometry
 from dualflat.geometry.sources import Source
 from dualflat.metrics import MatrixFreeMetric, Metric
-from dualflat.numerics.krylov import respond
+from dualflat.numerics.krylov import probe_outputs
 from dualflat.numerics.linalg import epsilon, or_one
 
 _MAX_ROUNDS = 10
@@ -51,7 +51,7 @@ def equilibrate(source: Source, point: Array, damping: Array) -> Rescaled:
 
     def refine(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         units, _, rounds_left = carry
-        rows = respond(lambda v: units * (product(units * v) + damping * units * v), point)
+        rows = probe_outputs(lambda v: units * (product(units * v) + damping * units * v), point)
         sizes = rows.size + rows.rounding / epsilon(point)
         is_uneven = ((sizes > 0) & (_BALANCED * sizes < sizes.max())).any()
         units = jnp.ldexp(units, -(jnp.frexp(or_one(sizes))[1] // 2))

@@ -60,7 +60,7 @@ class Move(NamedTuple):
     """Whether the point that the step left was already near the subproblem's minimum."""
 
 
-class Quadratic(NamedTuple):
+class SubproblemModel(NamedTuple):
     """The value, the gradient and the Hessian of both terms of a subproblem, at its point."""
 
     loss: Array
@@ -128,7 +128,7 @@ def meets_edge(problem: Problem, inside: Array, far: Array) -> Array:
     return jax.lax.cond(problem.contains(far), lambda: jnp.array(False), is_true_edge)
 
 
-def expand(problem: Problem, sub: Subproblem) -> Quadratic:
+def expand(problem: Problem, sub: Subproblem) -> SubproblemModel:
     """Return the second-order Taylor expansion of a subproblem at its point."""
     point, potential = sub.point, potential_of(problem)
     (barrier, barrier_gradient), linearized = jax.linearize(
@@ -146,10 +146,12 @@ def expand(problem: Problem, sub: Subproblem) -> Quadratic:
 
     hessian = hessian if problem.has_hessian else by_differences
     residual = gradient + sub.weight * barrier_gradient
-    return Quadratic(loss, gradient, barrier, residual, hessian, barrier_hessian)
+    return SubproblemModel(loss, gradient, barrier, residual, hessian, barrier_hessian)
 
 
-def direction(model: Quadratic, sub: Subproblem, stiffness: Array) -> tuple[Array, Array, Array]:
+def direction(
+    model: SubproblemModel, sub: Subproblem, stiffness: Array
+) -> tuple[Array, Array, Array]:
     """Return Newton's step, the new frame, and a direction of negative curvature or 0.
 
     `stiffness` is the barrier's weight in the Hessian. Negative curvature counts as positive, so
@@ -163,7 +165,9 @@ def direction(model: Quadratic, sub: Subproblem, stiffness: Array) -> tuple[Arra
     return heading + 0 * diagonal.sum(), sub.frame, jnp.zeros_like(diagonal)
 
 
-def _newton_matrix(model: Quadratic, sub: Subproblem, stiffness: Array) -> tuple[Linear, Array]:
+def _newton_matrix(
+    model: SubproblemModel, sub: Subproblem, stiffness: Array
+) -> tuple[Linear, Array]:
     """Return the product with the subproblem's Hessian, and if matrix-free about its diagonal."""
 
     def operator(v: Array) -> Array:
@@ -247,7 +251,7 @@ def move(
     )
 
 
-def _rounding_error(model: Quadratic, point: Array) -> Array:
+def _rounding_error(model: SubproblemModel, point: Array) -> Array:
     """Return how much the loss can change by its own rounding, and by that of the point.
 
     Where the loss and its gradient are both 0, only the second-order term is left. Without it the

@@ -19,8 +19,8 @@ from dualflat.solve.certificate.verdict import certify
 from dualflat.solve.driver import Method, Run, Step
 from dualflat.solve.methods.newton_cg.problem import (
     DEFAULT_GAP,
-    Evaluation,
     LastPoint,
+    LocalModel,
     Problem,
     StepSettings,
 )
@@ -44,7 +44,7 @@ class Descent(NamedTuple):
 
     trial: Array
     """The point at which the next step evaluates the loss."""
-    last: Evaluation
+    last: LocalModel
     """The loss and its derivatives at the last point."""
     target_gap: Array
     """The duality gap to stop at."""
@@ -82,7 +82,7 @@ class NewtonCG(Method):
         infinity = zero + xp.inf
         return Descent(
             trial=start,
-            last=Evaluation(start, start, infinity, zeros, infinity, infinity, zero),
+            last=LocalModel(start, start, infinity, zeros, infinity, infinity, zero),
             target_gap=zero,
             momentum=zeros,
             damping=zero,
@@ -175,7 +175,7 @@ def _should_stop(state: Descent) -> Array:
     return (here.gap <= state.target_gap) | has_stalled | is_level | has_no_gradient | overflows
 
 
-def _record(problem: Problem, state: Descent, here: Evaluation) -> Descent:
+def _record(problem: Problem, state: Descent, here: LocalModel) -> Descent:
     """Return the state with a new evaluation, and with its counts of progress updated."""
     has_fallen = state.loss - here.loss > here.noise
     has_progressed = has_fallen | (here.gradient_norm < state.reference_norm / 2)
@@ -199,7 +199,7 @@ def _record(problem: Problem, state: Descent, here: Evaluation) -> Descent:
 def _move(
     problem: Problem,
     state: Descent,
-    previous: Evaluation,
+    previous: LocalModel,
     near: Neighbourhood,
     hessian: Linear,
     is_wanted: Array,

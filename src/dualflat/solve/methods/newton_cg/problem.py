@@ -26,7 +26,7 @@ DEFAULT_GAP = 1e-8
 """The default duality gap to stop at. Convergence is superlinear, so a looser one saves little."""
 
 
-class Evaluation(NamedTuple):
+class LocalModel(NamedTuple):
     """The loss and its first derivatives at a point."""
 
     point: Array
@@ -52,7 +52,7 @@ class StepSettings(NamedTuple):
     """The inverse of the step size."""
     tolerance: Array
     """The relative tolerance of the linear solve."""
-    previous: Evaluation
+    previous: LocalModel
     momentum: Array
     """The last heading, times its damping."""
 
@@ -115,7 +115,7 @@ class Problem(PlainModule):
         return abs(matmul(gradient, after - x)) < abs(matmul(gradient, x - before))
 
     @kernel
-    def recomputed(self, here: Evaluation) -> Array:
+    def recomputed(self, here: LocalModel) -> Array:
         """Return the dual point computed anew from the position, if that has the same position.
 
         Near the edge of the domain the position saturates, and its dual point can grow to any size.
@@ -142,7 +142,7 @@ class Problem(PlainModule):
         gradient, pull_back, loss = jax.vjp(lambda x: differentiate(x)[::-1], x, has_aux=True)
         return loss, gradient, lambda v: pull_back(v)[0]
 
-    def evaluate(self, point: Array) -> tuple[Neighbourhood, Evaluation, Linear]:
+    def evaluate(self, point: Array) -> tuple[Neighbourhood, LocalModel, Linear]:
         """Return the geometry at a point, the loss there, and the product with its Hessian."""
         near = self.space.near(point)
         x = near.position
@@ -150,11 +150,11 @@ class Problem(PlainModule):
         noise = 8 * epsilon(x) * (jnp.abs(loss) + jnp.abs(gradient * x).sum())
         gradient = near.tangential(gradient)
         gradient_norm = jnp.sqrt(jnp.abs(near.pair(gradient, near.precondition(gradient))))
-        here = Evaluation(point, x, loss, gradient, gradient_norm, near.gap(gradient), noise)
+        here = LocalModel(point, x, loss, gradient, gradient_norm, near.gap(gradient), noise)
         return near, here, hessian
 
     def move(
-        self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
+        self, near: Neighbourhood, here: LocalModel, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Probe]:
         """Choose a heading, and return it with the result of a line search along its path."""
         heading, correction = self._direction(near, here, hessian, settings)
@@ -184,7 +184,7 @@ class Problem(PlainModule):
         )
 
     def _direction(
-        self, near: Neighbourhood, here: Evaluation, hessian: Linear, settings: StepSettings
+        self, near: Neighbourhood, here: LocalModel, hessian: Linear, settings: StepSettings
     ) -> tuple[Array, Array]:
         """Return the heading, and a second-order correction of its path.
 
