@@ -416,3 +416,8 @@ def test_a_local_minimum_above_the_origin_is_a_minimum():
     result = dfl.minimize(lambda x: jnp.sum(x**2 / 20 - jnp.sin(x)), [7.0])
     assert_allclose(result.params / 10, np.cos(result.params), atol=1e-8)
     assert result.loss > 0
+
+
+def test_a_complex_start_must_be_hermitian():
+    with pytest.raises(dfl.DomainError, match="`start` must be Hermitian"):
+        dfl.minimize(jnp.trace, [[0.5, 0.1j], [0.1j, 0.5]], geometry=dfl.potentials.VonNeumann())

@@ -149,8 +149,8 @@ def explain_failure(source: Source, *points: Array) -> DomainError:
                 "which the metric is smooth and invertible"
             )
     return DomainError(
-        "The geometry is not dually flat: the paths between these points and the base are flat, "
-        "but they enclose curvature or a singular point"
+        "The geometry is not dually flat in these coordinates: the paths between the points and "
+        "the base are flat, but they enclose curvature, or a point where the chart is singular"
     )
 
 

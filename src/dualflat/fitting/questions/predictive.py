@@ -229,14 +229,14 @@ def _extension(result: Any, new: dict[str, int], point: np.ndarray, noise: np.nd
     def extended(point: Array, noise: Array) -> Array:
         if conditional is None:
             return point
-        laws = conditional.evaluation.joint.structure.random
-        point = laws.frames.to_user(point)
-        described = laws.source.descriptions(point, laws.frames.matrices)
+        random = conditional.evaluation.joint.structure.random
+        point = random.frames.to_user(point)
+        described = random.source.descriptions(point, random.frames.matrices)
         effects = {k: a._replace(law=described[k].law) for k, a in result.effects.items()}
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()], dtype=int)
         parts = zip(shapes.items(), jnp.split(noise, ends), strict=False)
         normals = {name: part.reshape(shape) for (name, shape), part in parts}
-        params = laws.given.unravel(point[: laws.given.start.size])
+        params = random.given.unravel(point[: random.given.start.size])
         return ravel(with_new_groups(params, effects, new, normals))[0]
 
     return Staged(extended, point, noise)

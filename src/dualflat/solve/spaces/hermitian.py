@@ -13,6 +13,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from dualflat.numerics.arrays import is_list_of_numbers
+from dualflat.numerics.control import is_concrete
+from dualflat.numerics.domains import SYMMETRIC
+from dualflat.numerics.errors import DomainError
 from dualflat.potentials import LogDet, Potential, VonNeumann
 from dualflat.potentials.hermitian import complex_form, is_complex, real_form
 
@@ -41,7 +44,14 @@ class RealForms:
 
     def embed(self, params: PyTree, name: str) -> PyTree:
         """Return the parameters with real forms in place of their Hermitian matrices."""
-        return self._map(lambda leaf, divisor: real_form(leaf, f"`{name}`") / divisor, params)
+
+        def embedded(leaf: Array, divisor: int) -> Array:
+            form = real_form(leaf, f"`{name}`")
+            if is_concrete(form) and not SYMMETRIC.contains(form).all():
+                raise DomainError(f"`{name}` must be Hermitian and finite, got {leaf}.")
+            return form / divisor
+
+        return self._map(embedded, params)
 
     def embed_gradient(self, grads: PyTree) -> PyTree:
         """Return the real forms of what `jax.grad` gives, which is the gradient's conjugate."""
