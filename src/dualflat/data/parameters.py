@@ -22,7 +22,7 @@ from dualflat.numerics.frames import axis_labels, check_same_order
 from dualflat.staging.tracing import paired_inputs
 
 Labels = tuple[tuple[str, ...] | None, ...]
-"""This holds, for each leaf, the pandas labels of its entries, or `None` if it has none."""
+"""For each leaf, the pandas labels of its entries, or `None` if it has none."""
 
 
 class Parameters(NamedTuple):

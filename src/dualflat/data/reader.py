@@ -26,7 +26,7 @@ from dualflat.numerics.frames import columns_of, common_index, is_missing
 from dualflat.numerics.sharding import gathered
 
 Example = tuple[PyTree, Any]
-"""This is a pair of the shapes and dtypes in which the model takes a row of `x` and of `y`."""
+"""A pair of the shapes and dtypes in which the model takes a row of `x` and of `y`."""
 
 
 @dataclass(frozen=True, eq=False)

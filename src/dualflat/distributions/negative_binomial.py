@@ -72,7 +72,8 @@ class NegativeBinomial(Distribution):
         Here q = μ / (μ + r), and B is the beta function. The series can converge slowly, so it is
         summed under B's integral. That gives ∫ exp(−r t) f(x) dt with x = 1 − exp(−t), which does
         not cancel near the Poisson limit. For a small r the integrand has two scales, 1 and 1 / r.
-        The long one is all in the term f(1) x, which is integrated exactly.
+        The long one is all in the term f(1) x, which is integrated exactly. The integrand is
+        f(x) = (−q x − log(1 − q x)) / x.
         """
         mean, r = self.mean[..., None], self.concentration[..., None]
 
@@ -127,7 +128,10 @@ class NegativeBinomial(Distribution):
 
 
 class _RoughNegativeBinomial(NegativeBinomial):
-    """A negative binomial with a closed-form approximation to the information on r."""
+    """A negative binomial with a closed-form approximation to the information on r.
+
+    In the exact series, it replaces B(k, r) by (1 + r)¹⁻ᵏ / r, which is exact for the first term.
+    """
 
     def _information_on_concentration(self) -> Array:
         r = self.concentration

@@ -170,6 +170,7 @@ def alpha_divergence(p: Distribution, q: Distribution, alpha: Numbers) -> Array:
     """
     a = (1 - _read_number(alpha, "`alpha`", p, REAL)) / 2
     scaled = _scaled_renyi(p, q, a, is_concrete(alpha))
+    # The result is expm1(factor × scaled) / factor, by a series where that would be 0 / 0.
     factor = a * (a - 1)
     exponent = factor * jnp.where((factor == 0) & jnp.isinf(scaled), 0, scaled)
     is_small = jnp.abs(exponent) < 0.25
@@ -275,7 +276,7 @@ def _closed_renyi(p: Any, q: Any, a: Array, is_fixed: bool) -> Array:
 def _tabulate(
     p: Distribution, q: Distribution, log_of: Callable[[Array, Array], Array]
 ) -> tuple[Rule, Array, Array]:
-    """Return a rule adapted to exp(log_of(log p, log q)), and log p and log q at its nodes."""
+    """Return a quadrature for exp(log_of(log p, log q)), and log p and log q at its nodes."""
     rule = rule_for(p, q, log_integrand=lambda _, *logs: log_of(*logs), reads_values=False)
     return rule, logs_at(p, rule), logs_at(q, rule)
 
@@ -304,6 +305,7 @@ def _integrated_renyi(p: Distribution, q: Distribution, a: Array, is_fixed: bool
 
     log_total = jax.nn.logsumexp(_log_between(log_q, log_p, a) + rule.log_weights)
     both = half(log_p, log_q, 1 - a) + half(log_q, log_p, a)
+    # `escapes(p, q, ...)` says whether p has mass where q has none.
     is_infinite = ((a >= 1) & escapes(p, q, rule)) | ((a <= 0) & escapes(q, p, rule))
     return jnp.where(jnp.isinf(log_total) | is_infinite, jnp.inf, both)
 
@@ -360,7 +362,7 @@ def _f_terms(f: Staged, log_p: Array, log_q: Array) -> tuple[Array, Array]:
     as a straight line in log(q/p), which is exact for growth like r log r or −log r. The second
     result holds the terms for which that line is not straight.
     """
-    limit = 0.2 * math.log(jnp.finfo(log_p.dtype).max)
+    limit = 0.2 * math.log(jnp.finfo(log_p.dtype).max)  # The ratio's fourth power stays finite.
     larger = jnp.exp(jnp.where(log_q - log_p > 0, log_q, log_p))
     change = jnp.where(larger > 0, log_q - log_p, 0)
 

@@ -106,7 +106,7 @@ def bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, exponent: Numbers 
 @lazy_jit
 @marked(Mark.SAFE_INDICES)
 def _bhattacharyya(p: ExponentialFamily, q: ExponentialFamily, a: Array) -> Array:
-    """Return a KL(m ‖ p) + (1 − a) KL(m ‖ q) for m ∝ pᵃ q¹⁻ᵃ, which equals −log ∫ pᵃ q¹⁻ᵃ."""
+    """Return −log ∫ pᵃ q¹⁻ᵃ, as a × KL(m ‖ p) + (1 − a) × KL(m ‖ q) for m ∝ pᵃ q¹⁻ᵃ."""
     middle = on_geodesic(q, p, a)
     value = jnp.where(is_invalid_member(middle), jnp.inf, _blend(a, kl(middle, p), kl(middle, q)))
     value = as_divergence(value, are_equal(*broadcast_pair(p, q)))

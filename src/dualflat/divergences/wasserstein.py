@@ -86,6 +86,7 @@ def _bures(p: MultivariateNormal, q: MultivariateNormal) -> Array:
         scale = jax.lax.stop_gradient(jnp.sqrt(jnp.linalg.norm(inverse) / jnp.linalg.norm(x)))
         return (scale * x + inverse / scale) / 2, None
 
+    # The scaled iteration needs about 10 steps even for a nearly singular matrix, so 14 suffice.
     rotation = jax.lax.scan(towards_rotation, matmul(b.T, a), length=14)[0]
     return jnp.sum((p.loc - q.loc) ** 2) + jnp.sum((a - matmul(b, rotation)) ** 2)
 
@@ -117,10 +118,12 @@ def _on_line(p: Distribution, q: Distribution) -> Array:
         return moves.log_density + jnp.log((moves.start - moves.end) ** 2 + floor)
 
     may_have_gaps = isinstance(q, Mixture | DerivedFamily)
+    # The quadrature may halve more panels where T can jump.
     panels, error = refine(fixed[0].panels, log_integrand, 128 if may_have_gaps else 32)
     rule = panels.flat_rule()
     moves = _couple(source, target, rule.nodes)
     terms = jnp.exp(moves.log_density + rule.log_weights) * (moves.start - moves.end) ** 2
+    # Mass just inside the cut-off of the tails must add nothing, or the variance may be infinite.
     cost, outer = terms.sum(), jnp.sum(jnp.where(moves.tail < least_tail(p) ** 0.8, terms, 0))
     is_accurate = (error < tolerance(cost)) & (outer <= tolerance(cost) * cost)
     if may_have_gaps:
@@ -132,7 +135,8 @@ class _Moves(NamedTuple):
     """The transport map at the nodes of a quadrature: mass moves from `start` to `end`."""
 
     log_density: Array
-    """The source's log-density of its unconstrained variable, or −∞ in the tails left out."""
+    """The source's log-density of its unconstrained variable (x, log x or logit x, by its support).
+    It is −∞ in the tails that are left out."""
     tail: Array
     """The probability of the nearer tail, which the start and the end share."""
     start: Array
@@ -158,7 +162,8 @@ def _couple(source: Cumulative, target: Cumulative, s: Array) -> _Moves:
 def _covers(target: Cumulative, moves: _Moves, rule: Quadrature) -> Array:
     """Return whether the ends of the moves sample all of the target's range, gaps included.
 
-    The derivative of the cost needs that. It is tested on ∫ F (1 − F), computed in two ways.
+    The derivative of the cost needs that. It is tested on ∫ F (1 − F), for the target's cumulative
+    distribution F, which is computed both on the target's own nodes and on those ends.
     """
     target_rule = target.panels.flat_rule()
     tail = target.tail(target_rule.nodes, *target.locate(target_rule.nodes))

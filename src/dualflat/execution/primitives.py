@@ -295,7 +295,7 @@ _PLAIN_SETTINGS = {
     "jax_remove_size_one_mesh_axis_from_type=False", "jax_threefry_partitionable=True",
     "jax_to_pallas=False", "layout_tracing_mode=LayoutMode.AUTO", "xla_metadata=None",
 }
-"""These are JAX's default settings, as the `repr` of an equation's context prints them."""
+"""JAX's default settings, as the `repr` of an equation's context prints them."""
 _RANDOM_SETTINGS = {"jax_threefry_partitionable=False"}
 """These settings change only how random bits are drawn."""
 # fmt: on

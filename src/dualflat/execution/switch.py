@@ -18,9 +18,9 @@ def _from_environment() -> bool:
 
 
 must_compile = ContextVar("must_compile", default=_from_environment())  # noqa: B039 (A bool.)
-"""This is true while `always_compile` has turned the NumPy interpreter off."""
+"""True while `always_compile` has turned the NumPy interpreter off."""
 in_callback = ContextVar("in_callback", default=False)
-"""This is true while compiled code is calling back to Python.
+"""True while compiled code is calling back to Python.
 
 The callback holds one of XLA's threads, and more compiled code could wait for that thread for ever.
 So whatever can run on NumPy does.

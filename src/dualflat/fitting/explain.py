@@ -1,4 +1,8 @@
-"""The messages that say why a fit failed. They are made after the failure, from concrete values."""
+"""The messages that say why a fit failed. They are made after the failure, from concrete values.
+
+A failed result's `direction` is a change of the parameters along which the loss falls or stays
+level. The first term of a fit's `objective` sums over the rows, and any others are penalties.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -103,7 +107,7 @@ def explain_least_squares(result: Result, objective: Sum) -> str:
             f"Residual {index} is {values[index]} at the start. Look for NaN in that row of the "
             "data, or start where the model is defined."
         )
-    if np.abs(values).max() > np.finfo(values.dtype).max ** 0.49:
+    if np.abs(values).max() > np.finfo(values.dtype).max ** 0.49:  # Near the square root.
         return "The sum of squared residuals overflows at the start. Start closer to the data."
     return f"The sum of squared residuals is finite at the start, {_NO_DERIVATIVE}"
 
@@ -135,6 +139,7 @@ def explain_fit(
     if result.cause == Cause.NO_DERIVATIVE:
         culprit = _first_message(objective, dataset, _name_row_without_slope, point + direction)
         return message + culprit
+    # A `Foreign` distribution is another library's, of which only the log-probability is known.
     is_foreign = isinstance(objective.terms[0].observation.model.output_shapes, Foreign)
     if result.status != Status.NO_OPTIMUM or is_foreign:
         return message
@@ -160,7 +165,7 @@ def _explain_bad_start(
 def _explain_no_maximum(result: Result, objective: Sum, dataset: Dataset, message: str) -> str:
     """Add to the general `message` what it means for this response, such as separation."""
     point, direction = _flat(result)
-    certain = count = 0
+    certain = count = 0  # `certain` counts the rows whose response has a fitted probability of 1.
     for data, table in _batches(objective, dataset):
         fitted, log_probs = _predict(objective.terms[0].observation.model, table, point)
         certain += np.sum(data.used_rows() & (np.asarray(log_probs) > -1e-9))

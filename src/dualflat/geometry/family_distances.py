@@ -56,6 +56,7 @@ def _half_plane(shift: Array, s: Array, t: Array, g_shift: Any, g_scale: Any) ->
     The two points are `shift` apart in x, and have the heights s and t.
     """
     unit = 2 * jnp.sqrt(s) * jnp.sqrt(t)
+    # The distance is 2 √g_scale arcsinh(size × √square). `size` exceeds 1 only for far points.
     size, square = scaled_squares((g_shift / g_scale) ** 0.5 * shift / unit, (s - t) / unit)
     root = jnp.sqrt(jnp.where(size > 1, square, 1))
     # For far points, arcsinh(size × root) is written so that nothing overflows.
@@ -119,6 +120,7 @@ def _poisson(p: d.Poisson, q: d.Poisson) -> Array:
 
 @squared_distance.register
 def _geometric(p: d.Geometric, q: d.Geometric) -> Array:
+    # `compare` gives both members' probabilities of (success, failure), and their log-ratios.
     return 4 * _arcsinh_squared(_squared_root_gaps(*p.compare(q))[1] / p.probs / q.probs)
 
 
@@ -188,11 +190,12 @@ class _MetricOnly(Source):
 
 
 def _warped_product(size: int, span: Array, a: Array, b: Array) -> Array:
-    """Return the squared distance between two Wisharts of a size. For the size 1 they are gammas.
+    """Return the squared distance between two Wisharts on `size` × `size` matrices, or two gammas.
 
-    The metric is x ds² + (Σⱼ ψ′(x − j/2) − size/x) dx², where x is df/2, or a gamma's shape, and s
-    is the length along the geodesic between the two means. The means are `span` apart. a and b are
-    the amounts by which x exceeds its lower bound, and the geodesic is solved in their logarithm.
+    The metric is x ds² + (Σⱼ ψ′(x − j/2) − size/x) dx², over j < size, with the trigamma function
+    ψ′. Here x is df/2, or a gamma's shape at the size 1, and s is the length along the geodesic
+    between the two means, which are `span` apart. a and b are the amounts by which x exceeds its
+    lower bound (size − 1)/2, and the geodesic is solved in their logarithm.
     """
 
     def inner(t: Array, v: Array, w: Array) -> Array:

@@ -3,6 +3,9 @@
 A `Source` is the user's function after tracing. It is a pytree, so it can be passed to `jit`, and
 the arrays that the function closes over can be differentiated. `densities.py` has the sources for
 any other log-density, and `statistical_manifold.py` that for a metric which is given directly.
+
+An *embedding* is a pair of vectors at each point, from whose derivatives all tensors follow: the
+expectation and natural parameters (η, θ), or some outcomes' probabilities and their logarithms.
 """
 
 import math
@@ -140,6 +143,7 @@ class FamilyLocal(LocalGeometry):
         return self.embedded.secant(other, alpha)
 
     def descent_towards(self, other: Array) -> tuple[Array, Array]:
+        """Return minus the gradient of a divergence to `other`, and a squared separation."""
         if isinstance(self.member, Independent):
             return self.unpacked.descent_towards(other)
         if isinstance(self.member, ExponentialFamily):
@@ -152,6 +156,7 @@ class FamilyLocal(LocalGeometry):
         return pull_back(lowered_gap)[0], separation
 
     def connection(self, v: Array, alpha: Alpha) -> Array:
+        """Return the lowered Christoffel symbols Γ(v, v; ·). An `alpha` of `None` means 0."""
         if alpha is not None and not isinstance(self.member, ExponentialFamily):
             return self.embedded.connection(v, alpha)
 
@@ -183,7 +188,7 @@ class FamilyLocal(LocalGeometry):
 
     @cached_property
     def embedded(self) -> EmbeddedLocal:
-        """The same geometry from (η, θ), or else from the masses and log-densities at nodes."""
+        """The same geometry from (η, θ), or else from masses and log-densities on a quadrature."""
         if isinstance(self.member, Independent):
             return self.unpacked.embedded
         member, batch = self.member, self.member.batch_shape

@@ -51,12 +51,15 @@ class _Bregman(ScoringRule):
         super().__init__(self._score)
 
     def has_divergence(self, p: object) -> bool:
+        """Whether `p` is a mean itself, or one of dualflat's distributions, which have `whiten`."""
         return eqx.is_array(p) or hasattr(p, "whiten")
 
     def steers_fit(self, p: object) -> bool:
+        """Whether a fit steps by the divergence's metric, and not by the loss's Hessian."""
         return self.has_divergence(p)
 
     def excess(self, p: Distribution | Array, q: Distribution | Array, is_close: bool) -> Array:
+        """Return the expected loss of `q` beyond that of `p`, for responses drawn from `p`."""
         return self._score(q, _mean(p))
 
     def _failure(self, what: str) -> Exception:

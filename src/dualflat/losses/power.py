@@ -86,7 +86,7 @@ class _DensityPower(IntegralRule):
 
     def _score(self, p: Any, y: Array) -> Array:
         """Return the loss of each observation, which is ∞ outside the support."""
-        check_native(p, "density_power")
+        check_native(p, "density_power")  # Another library's distribution cannot be integrated.
         mass = self._normal_overlap(p, p) if _are_normal(p, p) else over_members(self._mass, p)
         value = mass - (1 + 1 / self.power) * jnp.exp(self.power * p.log_prob(y))
         return jnp.where(p.closed_support.contains(y), value, jnp.inf)
@@ -98,7 +98,7 @@ class _DensityPower(IntegralRule):
 
     @staticmethod
     def _tabulate(*members: Distribution) -> tuple[Rule, Array]:
-        """Return a rule for integrals over x, and each member's log-density at its nodes."""
+        """Return a quadrature over x, and each member's log-density at its nodes."""
         bounds = members[0].support.bounds
         if bounds is None or is_discrete(members[0]) or is_modified(members):
             rule = rule_for(*members, reads_values=False)
@@ -106,7 +106,7 @@ class _DensityPower(IntegralRule):
                 jnp.stack([logs_at(p, rule) for p in members]),
                 log_jacobian_of(rule),
             )
-        else:
+        else:  # Integrate in u = x, log x or logit x, which resolves a pole at an end.
             rule, logs = line_rule(*members)
             rule, logs = jax.tree.map(jnp.ravel, rule), logs.reshape(len(members), -1)
             log_jacobian = log_slope_of_onto(bounds, rule.nodes)

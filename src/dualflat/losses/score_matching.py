@@ -2,6 +2,9 @@
 
 The loss Δ log p(y) + ½ |∇ log p(y)|² is proper only if ∇ log p is continuous. Autodiff cannot see a
 kink, so a density that is not known to be smooth is searched for one.
+
+Here *score* means that loss, as in "scoring rule", and not the gradient ∇ log p. On an interval it
+has a weight w, the product of the distances to the finite ends.
 """
 
 from collections.abc import Callable
@@ -44,6 +47,7 @@ class _Hyvarinen(IntegralRule):
 
     def divergence(self, p: Any, q: Any) -> Array:
         """Return Fisher's divergence, after checking that truncated densities share their ends."""
+        # A modified distribution is truncated, censored or inflated. Only the first is smooth.
         if is_modified((p, q)):
             _check_smooth(p)
             _check_smooth(q)
@@ -100,7 +104,7 @@ def _over_observations(
 
 
 def _kink_near(log_density: Callable[[Array], Array], y: Array) -> Array:
-    """Search a line through `y`, in a generic direction, which crosses every plane of kinks."""
+    """Return a kink on a line through `y`, or NaN. A generic line crosses every plane of kinks."""
     direction = generic((y.size,), y.dtype).reshape(y.shape)
     direction = direction / abs(direction).max() * (1 + abs(y))
     place = find_kink(lambda s: jnp.sum(log_density(y + s * direction)), y.dtype)

@@ -1,4 +1,9 @@
-"""The options, masks and checks that `whitened_gradient` and `natural_gradient` share."""
+"""The options, masks and checks that `whitened_gradient` and `natural_gradient` share.
+
+Both optimizers choose a direction, and the *step rule* of `preconditioning.step_rule` chooses its
+length in place of a learning rate. `pace` is that rule's state. The rule works on *stacks*, each of
+which holds the parameters' leaves of one shape.
+"""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -54,7 +59,11 @@ class StepOptions(NamedTuple):
         adam_rate: Array,
         pace: StepRuleState,
     ) -> list[Array]:
-        """Return what to add to each leaf: minus its step, and its weight decay if it has one."""
+        """Return what to add to each leaf: minus its step, and minus its weight decay.
+
+        `decays` flags the leaves that decay. `adam_rate` is the learning rate at which Adam would
+        step as far, which gives `weight_decay` the meaning that it has in AdamW.
+        """
         shrinkage = self.multiplier(pace) * adam_rate * at_step(self.weight_decay, pace.steps)
         if isinstance(self.weight_decay, int | float) and not self.weight_decay:
             return [-step for step in steps]
@@ -62,6 +71,7 @@ class StepOptions(NamedTuple):
 
 
 def _warn_if_adam_rate(learning_rate: optax.ScalarOrSchedule) -> None:
+    """Warn if `learning_rate`, a multiplier of about 1, is so small as to seem meant for Adam."""
     if callable(learning_rate):
         counts = np.geomspace(1, 1e7, 200).astype(np.int32) - 1
         peak = lazy_jit(lambda counts: jax.vmap(learning_rate)(counts).max())(counts)
@@ -81,7 +91,7 @@ def warn_if_overrun(state: Any, total_steps: Any) -> None:
 
 
 def placeholder() -> Any:
-    """Return the one leaf that stands for the state by parameter, if there are no parameters.
+    """Return a dummy leaf that replaces the per-parameter state, if there are no parameters.
 
     `optax.tree_utils.tree_map_params` needs that state to be a tree prefix of every other.
     """
@@ -93,10 +103,10 @@ def stacks_of(leaves: Sequence[Array]) -> Stacks:
 
 
 def pool_of(stacks: Stacks, blocks: Sequence[Sequence[int]]) -> Pool:
-    """Return the `Pool` in which the leaves that share a block of the metric are one group.
+    """Return a function that replaces each leaf's norm by the joint norm of its group of leaves.
 
-    A layer's kernel and bias share one. If each had a multiplier of its own, their step could go
-    uphill.
+    Leaves that share a block of the metric, as a layer's kernel and bias do, are one group. If the
+    step rule scaled each by a multiplier of its own, their step could go uphill.
     """
     groups = np.arange(len(stacks.shapes))
     for leaves in map(list, blocks):

@@ -29,7 +29,7 @@ from dualflat.numerics.sharding import is_readable
 
 Shape = tuple[int, ...]
 Numbers = Any
-"""This is a number, a nested list, a NumPy or JAX array, or a frame or series of any library."""
+"""A number, a nested list, a NumPy or JAX array, or a frame or series of any library."""
 
 
 def as_array(value: Numbers, name: str, floats: DTypeLike = np.float64) -> Any:

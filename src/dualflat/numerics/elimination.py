@@ -226,7 +226,7 @@ class DirectFactor(ABC):
 
     pivots: np.ndarray
     remainders = np.zeros(1)
-    """This is log det minus the logarithms of the pivots, which for an exact factor is 0."""
+    """The log-determinant minus the pivots' logarithms, which for an exact factor is 0."""
 
     @abstractmethod
     def whiten(self, v: np.ndarray) -> np.ndarray:

@@ -54,7 +54,7 @@ class _Carry(NamedTuple):
     residual: Array
     square: Array
     earlier: tuple[Array, Array]
-    """These are the first residuals, and rows that give a vector's components along them."""
+    """The first residuals, and rows that give a vector's components along them."""
 
 
 def conjugate_gradient(

@@ -24,6 +24,7 @@ def symmetric(x: Array) -> Array:
 
 
 def diagonal(x: Array) -> Array:
+    """Return the diagonal of each matrix of a batch."""
     return jnp.diagonal(x, axis1=-2, axis2=-1)
 
 
@@ -95,7 +96,7 @@ def blocked_inverse(x: Array) -> Array:
     Nearly all the work is in products. A large call to LAPACK would wake its threads, which then
     spin and slow down the training steps that follow.
     """
-    count = -(-len(x) // 31)
+    count = -(-len(x) // 31)  # The fewest equal blocks that have at most 31 rows.
     size = -(-len(x) // count)
     if count == 1:
         return inverse(x)
@@ -153,6 +154,7 @@ def _log_by_resolvents(x: Array) -> Array:
     It is slower than an eigendecomposition, but has derivatives where eigenvalues repeat.
     """
     spectrum = jnp.log(at_least_tiny(jnp.linalg.eigvalsh(jax.lax.stop_gradient(x))))
+    # The nodes reach a factor of 1/ε past the eigenvalues, where what is left out is constant.
     margin, count = -math.log(epsilon(x)), 192
     first, last = spectrum[..., :1, None] - margin, spectrum[..., -1:, None] + margin
     spacing = (last - first) / count

@@ -27,6 +27,7 @@ _GROWTH = 1.2
 _BATCH_ENTRIES = 2**17
 """A batch holds about this many entries, which trades overhead against the size of the cache."""
 _MAX_ENTRIES = 4 * MAX_DENSE_ENTRIES
+"""The most numbers that a factor may hold, which bounds its memory."""
 
 
 class _Batch(NamedTuple):
@@ -60,8 +61,9 @@ class _Batch(NamedTuple):
 class _Depth:
     """The memory layout of the `count` fronts at one depth of the tree.
 
-    `inner` and `border` are sorted keys, each of which is node × `span` + unknown. Arrays with two
-    rows hold a number for the inner part and one for the border of each front.
+    `inner` and `border` are sorted keys, each of which is node × `span` + unknown, where `span` is
+    the number of unknowns plus 1. Arrays with two rows hold a number for the inner part and one for
+    the border of each front.
     """
 
     def __init__(self, count: int, span: int, inner: np.ndarray, border: np.ndarray):
@@ -174,9 +176,9 @@ class _FactoredBatch(NamedTuple):
 
     batch: _Batch
     whitening: np.ndarray
-    """This is the inverse of L's diagonal block for the inner unknowns."""
+    """The inverse of L's diagonal block for the inner unknowns."""
     coupling: np.ndarray
-    """This is the block of Lᵀ between the inner unknowns and the border."""
+    """The block of Lᵀ between the inner unknowns and the border."""
 
 
 class FrontalFactor(DirectFactor):
@@ -184,6 +186,7 @@ class FrontalFactor(DirectFactor):
 
     def __init__(self, plan: Dissection, matrix: np.ndarray):
         self.plan, self._levels = plan, list[list[_FactoredBatch]]()
+        # An unknown with a zero diagonal is held at 0, and so is the extra one that pads fronts.
         is_held, pivots = np.append(matrix[: plan.size] == 0, True), np.zeros(plan.size + 1)
         # The pivot of a flat direction gathers the rounding of all the unknowns that it moves.
         tolerance = max(rank_tolerance(matrix), plan.size * epsilon(matrix))
@@ -209,6 +212,7 @@ class FrontalFactor(DirectFactor):
         self.pivots = pivots[:-1]
 
     def whiten(self, v: np.ndarray) -> np.ndarray:
+        """Return L⁻¹ v for a matrix of columns, by forward substitution from the leaves up."""
         lines = np.pad(v.T, [(0, 0), (0, 1)]).copy()
         for batch, whitening, coupling in (a for level in self._levels for a in level):
             whitened = lines[:, batch.inner].transpose(1, 0, 2) @ whitening.mT
@@ -218,12 +222,14 @@ class FrontalFactor(DirectFactor):
         return lines[:, :-1].T
 
     def colour(self, z: np.ndarray) -> np.ndarray:
+        """Return L⁻ᵀ z for a matrix of columns, by back substitution from the roots down."""
         z = np.pad(z, [(0, 1), (0, 0)])
         for batch, whitening, coupling in (a for level in self._levels[::-1] for a in level):
             z[batch.inner] = whitening.mT @ (z[batch.inner] - coupling @ z[batch.border])
         return z[:-1]
 
     def inverse(self) -> np.ndarray:
+        """Return the inverse's entries wherever the matrix has one, in the same flat order."""
         return self._inverse
 
     @cached_property

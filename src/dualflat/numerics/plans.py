@@ -17,7 +17,7 @@ from dualflat.numerics.separators import dissect
 DirectPlan = Elimination | Dissection
 Plan = DirectPlan | Probing
 Pattern = tuple[int, np.ndarray, np.ndarray]
-"""This is a matrix's size, and the rows and the columns of its entries below the diagonal."""
+"""A matrix's size, and the rows and the columns of its entries below the diagonal."""
 
 _CHEAP = 8e6
 """Up to this cost, about a tenth of a second, a factorisation is always direct."""

@@ -154,7 +154,7 @@ class ProbedFactor:
         )
         eliminated = np.bincount(plan.across.rows, self._across.data**2, len(plan.rest))
         self.pivots = matrix[: plan.size].copy()
-        """These are the diagonals of the first block and of S. An indefinite S solves to NaN."""
+        """The diagonals of the first block and of S. An indefinite S solves to NaN."""
         self.pivots[plan.rest] = zero_tiny_pivots(self._diagonal - eliminated)
         self._is_first_kept = self.pivots[plan.first, None] > 0
         self._scale = np.sqrt(abs(self.pivots[plan.rest]))

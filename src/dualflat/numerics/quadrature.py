@@ -30,7 +30,7 @@ from dualflat.numerics.tolerances import rounding_tolerance
 _GRID, _SPACING = np.linspace(-3.6, 3.6, 96, retstep=True)
 _NODES = np.exp(_GRID - np.exp(-_GRID))
 EXPONENTIAL_RULE = _NODES, _SPACING * _NODES * (1 + np.exp(-_GRID)) * np.exp(-_NODES)
-"""These nodes and weights give ∫ exp(−s) f(s) ds over s > 0, by a double-exponential rule."""
+"""The nodes and weights of a double-exponential rule for ∫ exp(−s) f(s) ds over s > 0."""
 
 # The edges of a ladder's panels, as the arcsinh of their distance from the landmark in widths.
 _RUNGS = np.r_[
@@ -89,7 +89,7 @@ class Quadrature(NamedTuple):
     nodes: Array
     log_weights: Array
     is_outer: Array
-    """These nodes lie so far out that a convergent integral gets nothing from them."""
+    """Which nodes lie so far out that a convergent integral gets nothing from them."""
 
     def keep(self, useful: Array) -> "Quadrature":
         """Give weight 0 to nodes that are not `useful`, and move them to a useful one.
@@ -107,9 +107,9 @@ class Quadrature(NamedTuple):
         On a half-line, nodes whose squares would overflow are drawn in, and count as outer ones.
         """
         is_half = jnp.isfinite(bounds[0]) ^ jnp.isfinite(bounds[1])
-        reach = np.log(jnp.finfo(self.nodes.dtype).max)
-        nodes = jnp.where(is_half & (self.nodes > 0.48 * reach), 0.48 * reach, self.nodes)
-        is_outer = self.is_outer | (is_half & (nodes > 0.42 * reach))
+        log_max = np.log(jnp.finfo(self.nodes.dtype).max)  # exp(u)² overflows at u = log_max / 2.
+        nodes = jnp.where(is_half & (self.nodes > 0.48 * log_max), 0.48 * log_max, self.nodes)
+        is_outer = self.is_outer | (is_half & (nodes > 0.42 * log_max))
         return Quadrature(onto(bounds, nodes)[0], self.log_weights, is_outer)
 
     def unless(self, failed: Array) -> "Quadrature":
@@ -141,6 +141,7 @@ class Panels(NamedTuple):
     low: Array
     high: Array
     is_outer: Array
+    """Which panels lie so far out that a convergent integral gets nothing from them."""
 
     def position(self, fraction: Array) -> Array:
         """Return the point at this fraction of each panel's range of v."""
@@ -255,9 +256,9 @@ def refine(
 def _hidden_mass(panels: Panels, modes: Modes) -> Array:
     """Return the log-mass of the heaviest much narrower mode that reaches into each panel."""
     start, end = (panels.position(jnp.full_like(panels.low, t))[:, None] for t in (0, 1))
-    reach = 8 * modes.widths
-    overlaps = (start < modes.centres + reach) & (end > modes.centres - reach)
-    hides = overlaps & (end - start > 2 * reach)
+    radius = 8 * modes.widths
+    overlaps = (start < modes.centres + radius) & (end > modes.centres - radius)
+    hides = overlaps & (end - start > 2 * radius)
     return jnp.where(hides, modes.log_masses, -jnp.inf).max(-1)
 
 
@@ -268,6 +269,7 @@ def find_modes(log_density: Integrand, dtype: jnp.dtype) -> tuple[Modes, Array]:
     origin. It cannot separate distant modes, so every mode that is found becomes the origin of a
     scan.
     """
+    # The points lie about 13% apart, at distances from 1e-12 to 1e15 on both sides.
     grid = 1e-12 * jnp.sinh(jnp.linspace(-63, 63, 1024, dtype=dtype))
     eps = epsilon(grid)
 
@@ -345,10 +347,10 @@ def onto(bounds: Bounds, u: Array) -> tuple[Array, Array]:
     has_lower, has_upper = lower > -jnp.inf, upper < jnp.inf
     is_bounded, is_half = has_lower & has_upper, has_lower ^ has_upper
     width = jnp.where(is_bounded, upper - lower, 1)
-    reach = jnp.exp(jnp.where(is_half, u, 0))
+    from_end = jnp.exp(jnp.where(is_half, u, 0))
     rising, falling = width * jax.nn.sigmoid(u), width * jax.nn.sigmoid(-u)
     between = jnp.where(u < 0, lower + rising, upper - falling)
-    beyond = jnp.where(has_lower, lower + reach, upper - reach)
+    beyond = jnp.where(has_lower, lower + from_end, upper - from_end)
     x = jnp.where(is_half, beyond, jnp.where(is_bounded, between, u))
     return x, jnp.where((x > lower) & (x < upper), log_slope_of_onto(bounds, u), -jnp.inf)
 
@@ -391,8 +393,8 @@ def interval_rule(panels: Panels, bounds: Bounds) -> Quadrature:
     rule = panels.flat_rule()
     nodes, log_slopes = onto(bounds, rule.nodes)
     # An exponential map runs out of floating-point range long before the panels do.
-    reach = np.log(jnp.finfo(nodes.dtype).max)
-    is_outer = rule.is_outer | (log_slopes > 0.42 * reach) | (log_slopes < -0.7 * reach)
+    log_max = np.log(jnp.finfo(nodes.dtype).max)
+    is_outer = rule.is_outer | (log_slopes > 0.42 * log_max) | (log_slopes < -0.7 * log_max)
     return Quadrature(nodes, rule.log_weights + log_slopes, is_outer)
 
 
@@ -439,7 +441,7 @@ def counting_rule(landmarks: Landmarks, limit: ArrayLike, parts: int = 1) -> Qua
     limit = jax.lax.stop_gradient(jnp.asarray(limit, dtype))
     k = jnp.arange(_SUMMED, dtype=dtype)
     middle = _SUMMED / 2
-    softness = 10.0
+    softness = 10.0  # The ramp's width. It is smooth between integers, and flat at both its ends.
     is_long = limit >= 2 * _SUMMED
     ramps = jnp.stack([middle, jnp.where(limit < jnp.inf, limit - middle, middle)])
     landmarks = join(landmarks, Landmarks(ramps, jnp.full_like(ramps, softness)))

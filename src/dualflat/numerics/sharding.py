@@ -25,7 +25,7 @@ P = ParamSpec("P")
 Merge = Callable[[Any, Any], Any]
 
 WHOLE = PartitionSpec()
-"""This is the sharding of an array that is replicated, so that each device holds all of it."""
+"""The sharding of an array that is replicated, so that each device holds all of it."""
 
 
 class Split(NamedTuple):

@@ -20,7 +20,7 @@ from dualflat.numerics.quadrature import Landmarks, Quadrature, concatenate
 from dualflat.numerics.special import log_gamma_gap, log_gap, log_sigmoid
 
 Tails = tuple[Array, Array]
-"""This is the pair log P(X ≤ x) and log P(X > x)."""
+"""The pair log P(X ≤ x) and log P(X > x)."""
 LogDensity = Callable[[Array], Array]
 
 

@@ -1,4 +1,9 @@
-"""The common potentials on vectors, with closed forms that keep their digits for close points."""
+"""The common potentials on vectors, with closed forms that keep their digits for close points.
+
+Each overrides private methods of `Potential`, which take checked arrays. `_conjugate` is the value
+of the Legendre transform, and `_conjugate_divergence` its Bregman divergence. `_gap` is the
+Frank-Wolfe gap, and `_tangential` removes a gradient's part across an equality constraint.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -111,8 +116,8 @@ class Mahalanobis(Potential):
 class OrthantEntropy(Potential):
     """The unnormalised negative entropy ψ(x) = Σ x log x − x, on nonnegative vectors.
 
-    Its divergence is the generalised KL divergence Σ x log(x/y) − x + y, and its conjugate is Σ exp
-    y.
+    Its divergence is the generalised KL divergence Σ x log(x/y) − x + y, and its conjugate is
+    Σ exp y.
 
     Examples:
         >>> print(dfl.potentials.OrthantEntropy().gradient([1.0, 2.0]).round(4))

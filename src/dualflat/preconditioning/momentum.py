@@ -1,9 +1,11 @@
 """Nesterov's momentum, with an adaptive restart that is soft enough for noisy gradients.
 
 O'Donoghue and Candès (2015) drop the whole momentum when the gradient turns against it. Noise would
-do that in every other step, so here the share that is dropped grows with the disagreement. Without
-it, the momentum lags behind an objective that moves, and the two players of a GAN chase each other
-in circles.
+do that in every other step, so here the share that is dropped grows with the disagreement. With no
+restart, the momentum lags behind an objective that moves, and the two players of a GAN chase each
+other in circles.
+
+The arrays are stacks of matrices, with the axes (leaf, row, column). `xp` is their namespace.
 """
 
 from typing import Any
@@ -13,7 +15,8 @@ from dualflat.preconditioning.stacks import Array, blend, inner, quotient
 DEFAULT_DECAY = 0.9
 """The share of the momentum that one step keeps, as Adam's β₁."""
 NOISE_RATIO = 0.3
-"""The momentum's norm as a share of the gradient's, if successive gradients are independent."""
+"""The momentum's norm as a share of the gradient's, if successive gradients are independent noise.
+It is rounded from 0.27, which Nesterov's look-ahead has at the default decay."""
 
 
 def restarted(xp: Any, momentum: Array, gradient: Array, active: Array | float = 1.0) -> Array:

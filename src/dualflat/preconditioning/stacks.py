@@ -1,6 +1,7 @@
 """A network's leaves as matrices, stacked by shape, and the arithmetic of such stacks.
 
-One call then serves all layers of one shape, so a deep network takes as few as a shallow one.
+One call then serves all layers of one shape, so a deep network takes as few as a shallow one. A
+*leaf* is one array of parameters. `xp` is the array namespace of JAX or of PyTorch.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 def as_matrix(shape: Shape) -> tuple[int, int]:
-    """Return the squarest matrix shape that merges a leaf's first axes, and its last ones.
+    """Return the squarest (rows, columns) into which a reshape can split a leaf's axes.
 
     For a convolution's kernel this sets the output channels apart, at whichever end they are.
     """

@@ -5,6 +5,10 @@ direction for a momentum M is A^(−½) M B^(−½). This is KL-Shampoo (arXiv:2
 
 The factors and the momentum are held in the factors' own eigenbases, which follow them by a step
 of QR iteration now and then. In between, the eigenvalues are simply the diagonals.
+
+A *stack* holds all parameter matrices (leaves) of one shape, with the axes (leaf, row, column). A
+*sparse table* is a tall one, such as an embedding, most of whose rows have no gradient in a step.
+`xp` is the array namespace of JAX or of PyTorch.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +28,7 @@ FACTOR_DECAY = 0.95
 DAMPING = 1e-4
 """The least damping, as a share of a factor's mean eigenvalue."""
 BASIS_INTERVAL = 20
-"""The steps between updates of the eigenbases. At 40, autoencoders end 4% higher."""
+"""The steps between updates of the eigenbases. At 40, an autoencoder's final loss is 4% higher."""
 _MAX_WIDTH = 256
 """The widest block of a factor. A step's time is in proportion to the width."""
 _MAX_BLOCKS = 16
@@ -51,7 +55,7 @@ class Whitening(NamedTuple):
 
 
 def block_width(side: int, other: int) -> int:
-    """Return the width of the equal blocks of the factor for one side of a matrix."""
+    """Return the width of the equal blocks of the factor for one side, or 1 for a diagonal."""
     widest = min(_MAX_ASPECT * other, _MAX_WIDTH)
     widths = (side // count for count in range(1, _MAX_BLOCKS + 1) if side % count == 0)
     return next((width for width in widths if width <= widest), 1)
@@ -83,7 +87,9 @@ def whiten(
 ) -> tuple[Array, Whitening, Array]:
     """Return A^(−½) M B^(−½), the new state, and the norm of the momentum M before whitening.
 
-    If `is_taken` is 0, the gradient must be zero, and the state stays as it is.
+    `is_taken` is 1, or 0 for a skipped step, whose gradient must be zero and whose state stays as
+    it is. `damping` is added to the factors' eigenvalues, whose mean is about 1. `table` says which
+    matrices are sparse tables, and which rows have a gradient. Their columns are not whitened.
     """
     left, right, weight = state.left, state.right, (1 - FACTOR_DECAY) * is_taken
     active = None if table is None else table.active
@@ -104,9 +110,9 @@ def whiten(
     rows = row_scales(_diagonal(xp, left))
     right = _averaged_in(xp, right, (gradient * rows).mT, weight)
 
-    is_fed = is_taken if active is None else is_taken * active
-    momentum = restarted(xp, state.momentum, gradient, is_fed)
-    momentum, look_ahead = nesterov(momentum, gradient, is_fed, momentum_decay)
+    enters_momentum = is_taken if active is None else is_taken * active
+    momentum = restarted(xp, state.momentum, gradient, enters_momentum)
+    momentum, look_ahead = nesterov(momentum, gradient, enters_momentum, momentum_decay)
     if active is not None:
         look_ahead *= active
     momentum_norm = norm(xp, look_ahead)
@@ -129,18 +135,20 @@ def step(
     """Take one step of the whitened gradient for all stacks.
 
     Args:
-        multipliers: For each stack, the multiplier of its steps.
+        rule: The state of `step_rule`, which chooses the length of each leaf's step.
+        multipliers: For each stack, the user's learning rate times its decay over the run.
         decays: For each stack, the coefficient of its momentum.
         heights: For each stack, the number of rows of its matrices. It is needed if the arrays
             of a sparse table are cut down to the rows that have a gradient.
 
     Returns:
-        The steps, Adam's equivalent rate and the step rule's state, as `scale_directions` returns
-        them, and then each stack's new `Whitening`.
+        The steps to subtract, the learning rate at which Adam would step as far, the step rule's
+        new state, and each stack's new `Whitening`.
     """
     gradients, is_taken, rule = step_rule.normalize_gradients(xp, rule, gradients)
     rule = step_rule.adapt_rate(xp, rule, gradients, is_taken, total_steps)
-    # Near an optimum a gradient's weak directions are all noise, and must not be raised.
+    # Near an optimum a gradient's weak directions are all noise, and must not be amplified. So the
+    # damping rises towards 1 if `rule.reach`, the estimated distance to the optimum, is small.
     damping = DAMPING + 1 / (1 + (rule.reach / step_rule.BASE_RATE) ** 2)
     heights = heights or [gradient.shape[1] for gradient in gradients]
     whitened, active_rows, factors = [], [], []
@@ -165,7 +173,7 @@ def may_be_table(state: Whitening) -> bool:
 
 
 def are_bases_due(calls: Any) -> Any:
-    """Whether to update the bases after this many steps. The first updates come sooner."""
+    """Whether to update the bases now: after 1, 2 and 4 steps, and every `BASIS_INTERVAL`."""
     return (calls > 0) & ((calls % BASIS_INTERVAL == 0) | ((calls <= 4) & (calls != 3)))
 
 
@@ -235,6 +243,7 @@ def _diagonal(xp: Any, factor: Factor) -> Array:
 
 
 def _over_mean(xp: Any, values: Array) -> Array:
+    """Divide each leaf's values by their mean."""
     return quotient(xp, values, xp.mean(values, axis=1, keepdims=True))
 
 

@@ -1,9 +1,9 @@
 """Could any index in a jaxpr be out of range? A static analysis, which does not run it.
 
 A *lookup* is a read or a write at computed indices: a gather, a scatter or a dynamic slice.
-`indices.py` asks here first, so that most models never pay for the taint analysis. For example,
-`x @ w` has no lookup, and `w.take(g, mode="clip")` says what a bad `g` means. Neither needs
-checking, but `w[g]` does. In doubt, the answer is yes.
+`indices.py` asks here first, so that most models never pay for a run that checks each index. For
+example, `x @ w` has no lookup, and `w.take(g, mode="clip")` says what a bad `g` means. Neither
+needs checking, but `w[g]` does. In doubt, the answer is yes.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def can_be_out_of_range(jaxpr: Jaxpr, has_integers: bool, checks_writes: bool = 
     Args:
         jaxpr: The function.
         has_integers: Whether any input or constant is a signed integer, and so may be a category
-            code.
+            code such as the −1 with which pandas marks a missing one.
         checks_writes: Whether writes count too. Within the library's own functions they do not.
     """
     non_constant = {*jaxpr.constvars, *jaxpr.invars}
@@ -69,7 +69,7 @@ def _takes_integers(operation: Operation) -> bool:
 
 
 def unknown_primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    """Yield the names of the primitives that the table does not describe, for a message."""
+    """Yield the names of the primitives that this library does not know, for a message."""
     for equation in jaxpr.eqns:
         if (operation := Operation(equation)).is_a(Kind.UNKNOWN):
             yield operation.name
@@ -108,6 +108,7 @@ def has_explicit_mode(lookup: Operation) -> bool:
     if lookup.is_a(Kind.WRITE):
         return False
     fill, result = lookup.fill, lookup.equation.outvars[0].aval
+    # `fill == fill` is false for NaN.
     return fill == fill and not (is_signed(result) and fill == np.iinfo(result.dtype).min)
 
 

@@ -41,7 +41,7 @@ _MIN_SPARSE_LENGTH = 64
 """A shorter vector is taken to be dense, since a search for its nonzeros would not pay."""
 
 Widths = list[int | None]
-"""This has, for each long vector of a row, its most nonzeros in any row, or `None` if dense."""
+"""For each long vector of a row, its most nonzeros in any row, or `None` if it is dense."""
 
 
 class Slots(NamedTuple):
@@ -209,9 +209,9 @@ class _Deferred:
     @classmethod
     def known(cls, value: Any) -> "_Deferred":
         """Wrap an array that has already been computed."""
-        varying = cls(np.shape(value), lambda positions: _take(value, positions))
-        varying.value = value
-        return varying
+        deferred = cls(np.shape(value), lambda positions: _take(value, positions))
+        deferred.value = value
+        return deferred
 
     @property
     def is_known(self) -> bool:
@@ -262,7 +262,7 @@ def _run(model: Staged, size: int, row: PyTree, tape: _Tape) -> PyTree:
 def _defer(equation: Equation, operands: list[Any], tape: _Tape) -> list[_Deferred] | None:
     """Return an equation's results as deferred arrays, or `None` if it needs its operands whole."""
     operation, shape = Operation(equation), equation.outvars[0].aval.shape
-    if has_mark(operation, Mark.BY_ROWS):
+    if has_mark(operation, Mark.BY_ROWS):  # A call that the library has marked as w @ matrixᵀ.
         return [_Transformed(operands[0], _value(operands[1]))]
     rule = RULES.get(operation.name) if operation.is_a(Kind.MOVING) else None
     if rule and (move := rule(equation)):
@@ -282,7 +282,7 @@ def _defer(equation: Equation, operands: list[Any], tape: _Tape) -> list[_Deferr
     if operation.is_a(Kind.SCATTER) and not (operation.combiner or _is_varying(operands[1])):
         array, updates = _numbered(operands[::2])
         return [_moved(operands[::2], apply_equation(equation, [array, operands[1], updates])[0])]
-    if operation.is_a(Kind.DOT) and not any(operation.axes[1]):
+    if operation.is_a(Kind.DOT) and not any(operation.axes[1]):  # It has no batch axes.
         return [_product(operation, operands, tape)]
     return None
 

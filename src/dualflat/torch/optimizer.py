@@ -1,4 +1,9 @@
-"""The whitened gradient as a PyTorch optimizer. Its mathematics is in `preconditioning`."""
+"""The whitened gradient as a PyTorch optimizer. Its mathematics is in `preconditioning`.
+
+Parameters of one shape are processed together as a *stack*, and the entries of `optimizer.state`
+are views of the stacks. `pace` is the state of the rule that chooses the step size, and a stack's
+`course` is its own part of that state.
+"""
 
 import gc
 import warnings
@@ -168,7 +173,10 @@ class WhitenedGradient(torch.optim.Optimizer):
         return self._stacked
 
     def _signature(self, groups: list[list[Tensor]]) -> list[Any]:
-        """Return all that the stacks depend on. `_stacked` keeps the objects, so no id recurs."""
+        """Return a key that changes whenever the stacks must be built again.
+
+        `_stacked` keeps the objects alive, so none of their ids can be reused.
+        """
         return [
             (index, id(p), p.shape, p.dtype, p.device, *map(id, self.state.get(p, {}).values()))
             for index, group in enumerate(groups)
@@ -191,7 +199,7 @@ class WhitenedGradient(torch.optim.Optimizer):
             self._stacked = None
 
     def _check_schedule(self, state: StackedState) -> None:
-        """Look for a scheduler once, and warn of a rate for Adam or a run past `total_steps`."""
+        """Look for a scheduler once. Warn of a rate meant for Adam, or a run past `total_steps`."""
         total = self.total_steps
         if self._has_plateau_scheduler is None:
             would_decay = total and any("initial_lr" not in group for group in self.param_groups)
@@ -224,6 +232,7 @@ class WhitenedGradient(torch.optim.Optimizer):
         """Compute the steps, write the new state in place, and move the parameters."""
         total, pace = self.total_steps, pace._replace(courses=[stack.course for stack in stacks])
         decay = step_rule.linear_decay(xp, pace, None if self._has_plateau_scheduler else total)
+        # A scheduler writes `initial_lr` into a group, and then replaces the built-in decay.
         rates = [
             group["lr"] * (1 if "initial_lr" in group else decay) for group in self.param_groups
         ]

@@ -1,4 +1,9 @@
-"""Sparse gradients of tables, whose step reads and writes only the rows that they touch."""
+"""Optimizer steps for embedding tables, which touch only the rows that a sparse gradient has.
+
+A `ParameterStack` holds parameters of one shape and their optimizer state, with the axes
+(parameter, row, column). `touched_part` copies out the state of the rows that have a gradient, the
+ordinary step runs on that copy, and `TouchedRows.move` writes it back.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,13 +16,14 @@ from dualflat.torch.state import ParameterStack
 
 @dataclass
 class TouchedRows(ParameterStack):
-    """A copy of some rows of a stack of tables. The state that is not by row is shared with it."""
+    """A copy of some rows of a stack of tables. It shares all other state with `source`."""
 
     source: ParameterStack
     rows: Tensor
     """The sorted indices of the rows."""
 
     def gradients(self) -> Tensor:
+        """Return these rows' gradients as a dense stack, with zeros where a parameter has none."""
         stack = torch.zeros_like(self.course.travel)
         for matrix, parameter in zip(stack, self.parameters, strict=True):
             if parameter.grad is not None:
@@ -26,7 +32,10 @@ class TouchedRows(ParameterStack):
         return stack
 
     def move(self, steps: Tensor, shrinkage: Tensor | None) -> None:
-        """Move the parameters, and write the rows' state back into the source."""
+        """Subtract the rows' steps, and write their state back into `source`.
+
+        `shrinkage` is the share that weight decay takes from every row, touched or not.
+        """
         for parameter, step in zip(self.parameters, steps, strict=True):
             if parameter.grad is not None:
                 if shrinkage is not None:
@@ -57,5 +66,8 @@ def touched_part(stack: ParameterStack) -> ParameterStack:
 
 
 def _by_row(stack: ParameterStack) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the parts of a table's state that have an entry for each row."""
+    """Return the state that has an entry for each row of a table.
+
+    That is the initial minus the present value, the momentum, and the gradients' second moment.
+    """
     return stack.course.travel, stack.whitening.momentum, stack.whitening.left.moments

@@ -1,4 +1,7 @@
-"""Reads `random` when it names leaves, as in `["u", "v"]` or `{"u": dfl.effects.AR1()}`."""
+"""Parsing `fit`'s option `random`, when it names the parameters' leaves that are random effects.
+
+It is then a list such as `["u", "v"]`, or a dictionary such as `{"u": dfl.effects.AR1()}`.
+"""
 
 import equinox as eqx
 import jax
@@ -40,19 +43,27 @@ class _Term(eqx.Module):
 
     @property
     def is_correlated(self) -> bool:
+        """Whether each level has a vector of effects, such as an intercept and a slope."""
         return isinstance(self.structure, Unstructured) and len(self.shape) > 1
 
     def precision(self, point: Array) -> Array:
+        """Return the precision's nonzeros, or if `is_correlated` the covariance's Cholesky root."""
         return self.structure.precision(self.theta.of(point), self.shape)
 
     def describe(self, point: Array, frame: Array | None) -> Description:
-        """Describe the user's effects u. With a frame, the structure is that of w = frame⁻¹ u."""
+        """Describe the distribution of the user's effects u, at the flat parameters `point`.
+
+        A `frame` is a change of basis u = frame w that orthogonalises their covariates. The
+        covariance structure is then that of w.
+        """
         if frame is None:
             return self.structure.describe(self.theta.of(point), self.shape)
         return describe_correlated(matmul(frame, self.precision(point)))
 
 
 class _NamedSpecification(EffectSpecification):
+    """Random effects with the mean 0, and a covariance structure for each named leaf."""
+
     terms: dict[str, _Term]
 
     def precisions(self, point: Array) -> dict[str, tuple[Array, Array]]:

@@ -64,7 +64,10 @@ def predictive(
     new: dict[str, int],
     count: int,
 ) -> Distribution:
-    """Return the distribution of a new response for each row of `x`, from `count` draws."""
+    """Return the distribution of a new response for each row of `x`, from `count` draws.
+
+    `result` is the result of `fit`. `new` gives the number of new levels of each random effect.
+    """
     half = max(-(-check_count(count, "draws") // 2), 2)
     optimum, conditional = result.kept.optimum, result.kept.conditional
     if isinstance(sandwich := result.uncertainty, SandwichCovariance) and sandwich.is_unseen.any():
@@ -87,6 +90,7 @@ def predictive(
         )
 
     normals, collinearity = partial(_normals, rng, half), Collinearity.of(result)
+    # `conditional` is the random effects' distribution given the data, in a mixed model.
     if conditional is None:
         draws, dispersions, noise = _plain_draws(result, normals, collinearity.is_dependent)
     else:
@@ -162,6 +166,7 @@ def _plain_draws(
     root = covariance.root_of(np.diag(is_drawn.astype(point.dtype)))
     root = root[:, root.any(0)]
     draws = _split_normal(optimum.objective.loss, point, root, normals(root.shape[1]))
+    # `OneScale` is a normal response with one unknown scale. This flags the scale's parameter.
     is_scale = isinstance(small := result.small_sample, OneScale) and (
         np.asarray(small.scale_variances) * np.asarray(small.slope) > 0
     )
@@ -203,9 +208,10 @@ def _split_normal(
 ) -> np.ndarray:
     """Return draws from Geweke's (1989) split normal, less their centre.
 
-    Each half of an axis is shortened until the loss two standard errors out has risen by at most
-    twice what its curvature says. That keeps the draws off a wall, such as the likelihood of a
-    negative binomial has on one side when the counts are nearly Poisson.
+    The axes are the columns of `root`, a square root of the covariance. Each half of an axis is
+    shortened until the loss two standard errors out has risen by at most twice what its curvature
+    says. That keeps the draws off a steep rise of the loss, such as a negative binomial has on one
+    side when the counts are nearly Poisson.
     """
     lowest, shares = loss(point), np.ones((2, root.shape[1]))
     for index, axis in enumerate(root.T):
@@ -256,7 +262,11 @@ def _is_linear(p: Normal, centre: Normal, variance: np.ndarray) -> bool:
 
 
 def _mixture(at: Callable[[float], tuple[Any, np.ndarray]], reference: Reference) -> Mixture:
-    """Return each row's mixture over its draws. `at` gives those for a factor on their spread."""
+    """Return each row's mixture over its draws, which `at(factor)` gives with a scaled spread.
+
+    The factor is the standard deviation of the row's `reference`: `inflation` × Student's t, with
+    at least 3 degrees of freedom.
+    """
     freedom, inflation = (a.reshape(len(a), -1).mean(1) for a in reference)
     spreads = inflation / np.sqrt(1 - 2 / np.maximum(freedom, 3))
     exponents = np.round(np.log(spreads) / np.log(_SPREAD_RATIO))

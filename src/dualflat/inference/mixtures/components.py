@@ -33,6 +33,7 @@ class Moments(NamedTuple):
     mass: Array
     """The total weight of the component's rows."""
     centre: Array
+    """The weighted mean of the rows, or of their statistic `Components.centres`."""
     spread: Any
     """A variance, a covariance or the like. It is `None` if the centre alone fixes a member, as for
     Poisson and Bernoulli components.
@@ -61,7 +62,10 @@ class Components(eqx.Module):
         return self.family is (Normal if self.is_product else MultivariateNormal)
 
     def dimension(self, row: jax.ShapeDtypeStruct, *, is_held: bool) -> int:
-        """Return the number of free parameters of one component. A held spread has none."""
+        """Return the number of free parameters of one component.
+
+        `is_held` says that the user fixed the spread, which leaves only the centre.
+        """
         return row.size if is_held else _dimension(self, row.shape)
 
     def min_rows(self, centre: Array) -> int:
@@ -139,7 +143,10 @@ class Components(eqx.Module):
         return columns[..., None] * jnp.eye(columns.shape[-1], dtype=columns.dtype)
 
     def resolution(self, centre: Array, floor: Array) -> Array:
-        """Return, for each column, the spread that rounding alone can give to equal values."""
+        """Return, for each column, the spread that rounding alone can give to equal values.
+
+        `floor` is the least spread that a component may have in each column.
+        """
         if self.family not in (Normal, LogNormal, MultivariateNormal):
             return epsilon(floor) * floor
         return (64 * epsilon(centre)) ** 2 * (centre**2 + floor)
@@ -158,6 +165,7 @@ class Components(eqx.Module):
             lift = matmul(axes * jnp.maximum(1 - values, 0)[:, None], axes.mT)
             return spreads + units * symmetric(lift)
 
+        # Cholesky fails where a covariance is below the floor, and is cheaper than eigenvalues.
         is_low = jnp.isnan(jnp.linalg.cholesky(spreads - self.spread_of(floor))).any((1, 2))
         return jax.lax.cond(is_low.any(), raised, lambda: spreads), is_low
 

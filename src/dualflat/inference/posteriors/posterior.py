@@ -103,9 +103,9 @@ class Posterior(Outcome):
         above 0.7, or NaN. The check sees only mass near q.
         """
         values = self.pareto_k, self.mean_shift, self.scale_shift
-        shape, mean, scale = map(np.asarray, values) if is_concrete(values) else values
+        pareto_k, mean, scale = map(np.asarray, values) if is_concrete(values) else values
         # A heavy tail makes the shifts too low. It is no alarm by itself, as it may hold no mass.
-        limit = _MAX_SHIFT / (1 + (shape > RELIABLE_SHAPE))
+        limit = _MAX_SHIFT / (1 + (pareto_k > RELIABLE_SHAPE))
         return ~((mean <= limit) & (scale <= limit))
 
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> PyTree:
@@ -274,6 +274,7 @@ def fit_posterior(
     target = _read_target(log_density, log_likelihood, q, structure, dataset, batch_size, dtype)
     elbo = Elbo(target, key, dtype)
     tolerance = max(0.01, 2e-4 * unknowns) if tolerance is None else tolerance
+    # The solver's own variable is a step from q. `narrowing` serves only to give a step's size.
     zero_step = start_for(
         (elbo, q, tolerance), np.zeros(jax.eval_shape(narrowing, q).size, dtype), throw
     )
@@ -286,20 +287,20 @@ def fit_posterior(
         # Each draw takes a pass over all rows, so a fit by minibatches affords fewer.
         measured = discrepancy(elbo, estimate.q, 2000 if batch_size is None else 200)
         diagnostics = select(run.cause == Cause.NONE, measured, diagnostics)
-    shape, mean_shift, scale_shift = (to_jax(a, dtype) for a in diagnostics)
+    pareto_k, mean_shift, scale_shift = (to_jax(a, dtype) for a in diagnostics)
     result = Posterior(
         params=jax.tree.unflatten(structure, device_put(estimate.q)),
         **shared_fields(run),
         elbo=to_jax(estimate.elbo),
         elbo_stderr=to_jax(estimate.error),
-        pareto_k=shape,
+        pareto_k=pareto_k,
         mean_shift=mean_shift,
         scale_shift=scale_shift,
         shortened=int(state.shortened) if is_concrete(state) else state.shortened,
     )
     if has_failed(result):
         if dataset and run.cause == Cause.BAD_START:
-            dataset.check(lambda _: None)
+            dataset.check(lambda _: None)  # This raises for a missing value, and names its row.
         message = _MESSAGES.get(Cause(int(run.cause)), "").format(
             jump=jump, first=-run.history[0], last=estimate.elbo, noise=estimate.noise
         )
@@ -354,7 +355,7 @@ def _read_factor(p: Any, name: str, dtype: jnp.dtype) -> Distribution:
 def _check_size(q: Factors, unknowns: int) -> None:
     """Raise `SizeError` if the draws of one step would not fit in memory."""
     strata = math.prod(len(p.weights) for p in q if isinstance(p, Mixture))
-    # A step holds about eight arrays of the draws' size, and sums over every choice of components.
+    # A step holds about eight arrays of antithetic pairs of draws, for each choice of components.
     draws = 16 * pairs_per_block(q) * strata
     check_size(draws, unknowns, "A step's arrays", "Use fewer unknowns, or fewer mixtures.")
 

@@ -2,6 +2,11 @@
 
 If the loss falls along some ray, the solver goes on from there, unless the fall has no end. If it
 falls along none, the point is a minimum, unless one of the tests below finds a reason for doubt.
+
+The rays come in opposite pairs, called *lines*, and the first follows Newton's step. A *scan* of a
+ray brackets the distance at which the loss first changes by more than `probe.threshold`, a multiple
+of its rounding error. The scan's `order` is the k for which that change grows as distanceᵏ: 1 at a
+kink, and 2 at a smooth stationary point. A *tail* is a fall that levels off, as that of exp(−t).
 """
 
 from functools import partial
@@ -21,7 +26,7 @@ from dualflat.staging.singularities import with_restored_slopes
 
 
 class Verdict(NamedTuple):
-    """What the certificate concludes about a point."""
+    """What `certify` concludes about a point."""
 
     cause: Array
     """A `Cause`, or `RUNNING` if the loss is lower at the point plus `direction`."""
@@ -48,6 +53,7 @@ def certify(
     verdict = when(~falls, partial(_verdict_if_none_falls, probe, scans, claim), verdict)
     cause, direction = when(falls, partial(_verdict_if_one_falls, probe, scans, claim), verdict)
     # A loss with no lower bound can fall until its own rounding error hides the whole fall.
+    # `depth` is how far the loss has changed on the last stretch from the origin to the point.
     is_swamped = survey.depth < MARGIN * probe.threshold
     return Verdict(first_that_holds([(is_swamped, Cause.RUNAWAY)], cause), direction)
 
@@ -66,8 +72,9 @@ def _verdict_if_one_falls(probe: LossProbe, scans: RayScan, claim: Array) -> Ver
         (leaves_domain & (not probe.has_closed_domain), Cause.BOUNDARY),
         (claim != STOPPED, claim),
     ]
-    # A tail is followed far out at once, so that the next verdict sees it as one. The way off a
-    # saddle, where the fall begins quadratically, is only begun, and then left to the solver.
+    # A tail is followed far out at once, so that the next verdict finds it level. If the fall
+    # begins quadratically, as off a saddle, the point moves only to where it first shows, and the
+    # rest is left to the solver.
     beyond = 2 * HORIZON * end.near
     is_tail = probe.change(ray, beyond)[0] < end.near_change + probe.threshold
     only_begins = is_endless | (is_tail & (scan.order > SMOOTH_ORDER))
@@ -105,7 +112,7 @@ def _verdict_if_none_falls(probe: LossProbe, scans: RayScan, claim: Array) -> Ve
 
 
 def _worst_line(probe: LossProbe, scans: RayScan) -> tuple[Array, Array]:
-    """Return the gravest `Cause` that any line shows, and the level direction of that line."""
+    """Return the highest-numbered `Cause` that any line shows, and the way in which it is level."""
     xp = namespace(probe.loss)
     opposite = jax.tree.map(lambda a: xp.roll(a, len(a) // 2, axis=0), scans)
     causes = map_rows(lambda pair: judge_line(probe, *pair), (scans, opposite))
@@ -137,6 +144,7 @@ def _has_underflowed(probe: LossProbe) -> Array:
     Rays cannot tell, since they may step over the narrow region in which such a parameter matters.
     """
     point = probe.survey.point
+    # A generic direction among the parameters along which the loss has no curvature.
     inert = (probe.survey.norms == 0) * generic(point.shape, point.dtype)
 
     def slopes_differ() -> Array:
@@ -151,5 +159,6 @@ def _would_double_a_parameter(survey: Survey) -> Array:
 
     That is the sign of a valley which runs to infinity, and is too narrow for any ray to stay in.
     """
+    # A parameter matters if its effect on the predictions exceeds a typical residual.
     matters = survey.norms * abs(survey.point) > survey.residual
     return ((survey.newton / survey.point > 1) & matters).any()

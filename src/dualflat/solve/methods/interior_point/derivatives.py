@@ -1,11 +1,12 @@
 """Derivatives of a constrained minimum with respect to the data, by implicit differentiation.
 
-On the edge the gradient does not vanish, but at a point of the central path that of loss + weight ×
-barrier does. So the derivatives are those of such a point near the end of the path.
+The loss's gradient does not vanish at a minimum on the edge of the domain. That of the *subproblem*
+loss + weight × barrier does, at its minimum, which is called a *centre*. The centres for falling
+weights form the central path, so the derivatives are taken from a centre near the end of it.
 
-A barrier that was fitted near a curved edge has a curvature of its own along it, which would count
-as the edge's. So the path is followed again from a waypoint far from the edge, with the barrier
-that was fitted there.
+The solver refits its barrier to the current point for each weight. One that was fitted near a
+curved edge has a curvature of its own along that edge, which would distort the derivatives. So the
+path is followed again from `state.waypoint`, a centre far from the edge, with that one's barrier.
 """
 
 import jax
@@ -22,11 +23,12 @@ from dualflat.solve.methods.interior_point.newton import Subproblem, expand, mov
 from dualflat.solve.methods.newton_cg.problem import Problem
 
 _STAGE_STEPS = 7
-"""The Newton steps for each weight: enough to reach a centre, and make its multipliers exact."""
+"""The Newton steps for each weight: enough to reach a centre with exact Lagrange multipliers."""
 _MAX_STAGES = 12
 """The most reductions of the weight. Each is by 1e-3, so these span 36 decades."""
 
 Given = tuple[Problem, Progress]
+"""The problem, and the solver's final state."""
 
 
 def with_derivatives(problem: Problem, state: Progress, has_converged: Array) -> Array:
@@ -43,8 +45,9 @@ def _residual(given: Given, _point: Array) -> Array:
 def _inverse(given: Given, _point: Array, has_converged: Array) -> Array:
     """Return the inverse of the subproblem's Hessian, or NaN if the minimum has no derivative."""
     sub, is_centred = _last_centre(*given)
-    inverse = matmul(sub.frame, sub.frame.T)
-    # If the minimum is not unique, only the barrier holds the point in some direction.
+    inverse = matmul(sub.frame, sub.frame.T)  # The frame's columns are orthonormal in the Hessian.
+    # If the minimum is not unique, only the barrier holds the point in some direction. The inverse
+    # is then of the order size² / weight there, where `sizes` are the coordinates' typical sizes.
     compliance = (sub.weight * inverse.diagonal() / sub.barrier.sizes**2).max()
     return poison(
         inverse, has_converged & is_centred & (compliance < acceptance_tolerance(inverse))
@@ -60,10 +63,12 @@ def _last_centre(problem: Problem, state: Progress) -> tuple[Subproblem, Array]:
     check_size(
         point.size, point.size, "The Hessian", "A minimum of this size has no derivative here."
     )
+    # The duality gap to aim for: no smaller than the solver's last, or than the precision allows.
     goal = jnp.maximum(solve_tolerance(point) * abs(state.gradient * point).sum(), state.centre.gap)
 
     def advance(carry: tuple[Subproblem, Array, Array, Array]) -> tuple:
         sub, _, steps, _ = carry
+        # The Hessian keeps the previous weight, so a stage's first step follows the path's tangent.
         stiffness = sub.weight
         is_new_stage = (steps > 0) & (steps % _STAGE_STEPS == 0)
         sub = sub._replace(weight=jnp.where(is_new_stage, REDUCTION * stiffness, stiffness))
