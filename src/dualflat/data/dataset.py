@@ -21,7 +21,7 @@ from dualflat.numerics.control import is_concrete
 from dualflat.numerics.sharding import is_readable, split_of
 
 _BLOCK_ENTRIES = 2**21
-"""A stream is read in blocks of this many numbers. More needs more memory, and fewer calls."""
+"""Streamed rows are read in blocks of this many numbers: more takes memory, but saves calls."""
 
 
 class Dataset:
@@ -118,7 +118,7 @@ class Dataset:
         progress: bool = False,
         grain: int = 1,
     ) -> Table | Stream:
-        """Check the rows, and return them as a `Table`, or as a `Stream` if they exceed one block.
+        """Check the rows, and return a `Table`, or a `Stream` for streamed rows beyond one block.
 
         Args:
             example: The shapes and dtypes in which the model takes a row.
@@ -126,8 +126,7 @@ class Dataset:
             check: Raises an error for a bad piece. It is not called for sharded rows.
             block_size: The number of rows in a block of a stream.
             progress: Whether a long pass over a stream shows a progress bar.
-            grain: Rows in memory are padded to a multiple of this, so that similar sizes share a
-                trace.
+            grain: Rows in memory are padded to a multiple of this, so similar sizes share a trace.
         """
         if not self.is_streamed:
             if self.split is None:

@@ -80,7 +80,7 @@ def split_parameters(
         if not _is_numeric(node):
             return node
         if isinstance(node, Array) and dtype is None and not jnp.iscomplexobj(node):
-            # A weak type would yield to that of the inputs, and lose its digits.
+            # JAX would demote a weakly typed array to the inputs' dtype, and lose its digits.
             return node.astype(node.dtype) if jax.typeof(node).weak_type else node
         name = "The start " * (dtype is not None) + f"`{argument}{jax.tree_util.keystr(path)}`"
         array = as_array(node, name)
@@ -142,8 +142,9 @@ def label_by_columns(
 ) -> Parameters:
     """Name each leaf's entries after the columns of the data frame that the model multiplies it by.
 
-    `tables` has the column names of each leaf of `row`. A leaf that meets frames with different
-    columns gets no names. One that already has the same names in another order is refused.
+    `row` is one row of the inputs, and `tables` has the column names of each of its leaves. A
+    parameter that meets frames with different columns gets no names. One that already has the same
+    names in another order is refused.
     """
     numbers = jax.eval_shape(parameters.unravel, parameters.start)
     pairs = paired_inputs(lambda p, row: model(parameters.complete(p), row), numbers, row)

@@ -26,7 +26,7 @@ from dualflat.numerics.frames import columns_of, common_index, is_missing
 from dualflat.numerics.sharding import gathered
 
 Example = tuple[PyTree, Any]
-"""A pair of the shapes and dtypes in which the model takes a row of `x` and of `y`."""
+"""The shapes and dtypes in which the model takes one row, as the pair (of `x`, of `y`)."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Data:
         return replace(self, x=x, y=y, weights=weights, row_labels=labels, first_row=start)
 
     def inputs(self, row: PyTree = None) -> PyTree:
-        """Return `x` as JAX arrays, in the dtypes of `row` if it is given. Sharding is kept."""
+        """Return `x` as JAX arrays with the same sharding, in the dtypes of an example `row`."""
 
         def convert(array: Any, like: Any) -> Array:
             dtype: Any = jax.dtypes.canonicalize_dtype(like.dtype, allow_extended_dtype=True)
@@ -128,10 +128,12 @@ def read_data(
     inputs = [a if isinstance(a, Array) else as_array(a, name, floats) for name, a in given.items()]
     arrays: dict[str, Any] = {f"`{names[1]}`": responses} if names[1] else {}
     arrays |= zip(given, inputs, strict=True)
-    lead, first = next(iter(arrays.items()), (f"`{names[0]}`", np.empty(0)))
+    first_name, first = next(iter(arrays.items()), (f"`{names[0]}`", np.empty(0)))
     if first.ndim == 0 or not (may_be_empty or (first.size if names[1] else len(first))):
         also = "" if may_be_empty else ", and at least one example"
-        raise ValueError(f"{lead} must have a row for each example{also}, got shape {first.shape}.")
+        raise ValueError(
+            f"{first_name} must have a row for each example{also}, got shape {first.shape}."
+        )
     if weights is not None:
         arrays["`weights`"] = as_array(weights, "`weights`")
     for name, array in arrays.items():
@@ -139,7 +141,7 @@ def read_data(
             length = f"{len(array)} rows" if array.ndim else "no rows (it is a scalar)"
             is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
             raise ValueError(
-                f"Lengths differ: {name} has {length}, but {lead} has {len(first)}."
+                f"Lengths differ: {name} has {length}, but {first_name} has {len(first)}."
                 + " Split a dropout key into one for each example." * is_key
             )
     if weights is not None:

@@ -131,7 +131,7 @@ def check_indices(function: Staged, point: PyTree, example: Example, data: Data)
 
 
 def nan_weights_for_bad_indices(function: Staged, point: PyTree, table: Any) -> Any:
-    """Give the weight NaN, which fails a fit, to each row that indexes out of range.
+    """Give each row of a `Table` that indexes out of range the weight NaN, which fails a fit.
 
     This serves traced and sharded tables, whose rows `check_indices` cannot read.
     """

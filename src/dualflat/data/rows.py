@@ -101,8 +101,8 @@ class Table(PlainModule):
     def reduce(self, function: Callable[[Rows], T], size: int, merge: Merge | None = None) -> T:
         """Apply a function to chunks of at most `size` rows, and return the sum of its results.
 
-        The function must respect the chunk's weights. `merge` may replace the sum, if it leaves a
-        result unchanged when it merges that with zeros.
+        The function must respect the chunk's weights. `merge(a, b)` may replace `a + b`, provided
+        that `merge(zeros, b)` is `b`.
         """
         total = self._fold(jax.jit(lambda rows: function(rows)), self._even(size), merge or add)
         return self._combined(total, merge)
@@ -152,7 +152,7 @@ class Table(PlainModule):
         return replace(self, ranks=self.split.place(self._ranks()) if self.split else self._ranks())
 
     def reduce_at(self, function: Callable[[Rows], T], picks: Array) -> T:
-        """Apply a weighted sum to the rows `picks`, which count only rows of nonzero weight.
+        """Apply `function`, a weighted sum over rows, to the rows `picks`, numbered as in `take`.
 
         Each device gives weight 0 to the rows that it does not hold, and their results are added.
         """
@@ -208,7 +208,7 @@ class Table(PlainModule):
         return self._weighted(lambda a: jnp.take(a, places, axis=0, mode="clip"), counts, heaviest)
 
     def _weighted(self, take: Callable[[Array], Array], counts: Array, heaviest: Any) -> Rows:
-        """Return the rows that `take` picks from each array, with weight 0 unless `counts`.
+        """Return the rows that `take` picks, with weight 0 where the mask `counts` is false.
 
         A negative weight becomes NaN. So does the derivative in a weight of 0, whose row is not
         read.
@@ -240,6 +240,7 @@ def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[.
 
     With sharded rows it runs on each device, and sees only that device's rows. Its results must be
     small, since every device holds them. With a stream it runs in Python, and is not compiled.
+    `is_kernel` tells `lazy_jit` that a solver will call the function again and again.
     """
 
     def is_source(node: Any) -> bool:
@@ -273,7 +274,7 @@ def over_rows(function: Callable[..., T], is_kernel: bool = False) -> Callable[.
 
 
 def row_kernel(method: Callable[..., T]) -> Callable[..., T]:
-    """Compile a solver's method that sums over rows, as `kernel` does one that does not."""
+    """Compile a method that sums over rows in a solver's loop: `kernel`, through `over_rows`."""
     return kernel(method, over_rows)
 
 

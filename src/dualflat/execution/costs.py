@@ -35,7 +35,7 @@ _RENT_PER_ENTRY = 5e-10
 
 _CALLS = {Kind.RANDOM: 100, Kind.SLOW: 15}
 _CALLS |= dict.fromkeys([Kind.DOT, Kind.REDUCTION, Kind.SELECT, Kind.PAD], 2)
-"""An operation of each kind takes as long as this many simple NumPy calls. Others take one."""
+"""An operation of each kind takes as long as this many simple NumPy calls, and any other as one."""
 
 _equation_counts: WeakKeyDictionary[Jaxpr, int] = WeakKeyDictionary()
 

@@ -32,7 +32,7 @@ from dualflat.execution.values import from_numpy, has_numpy_form, to_numpy
 
 
 class Meter:
-    """The seconds of rent that a program has paid, with its loops and branches, and its price."""
+    """A whole program's price, and the rent paid so far by it, its loops and its branches."""
 
     def __init__(self, price: float) -> None:
         self.seconds, self.price = 0.0, price
@@ -217,8 +217,8 @@ class _Control(_Compiled):
         self.operation, self.meter, self.rent = operation, meter, 0.0
 
     def compiled(self, *operands: Any) -> Any:
-        """Run this equation on XLA. If it is most of the program, have all of that compiled."""
-        # If most of a program were compiled alone, it would soon be compiled again with the rest.
+        """Run this equation on XLA, or raise `NeedsCompiling` if it is most of the program."""
+        # Compiled alone, so large a part would soon be compiled again with the rest.
         if 2 * self.account.price > self.meter.price:
             raise NeedsCompiling
         return super().__call__(*operands)

@@ -31,7 +31,7 @@ More would hold more memory, and fewer would retrace programs that alternate bet
 """
 
 _KERNEL_CALLS = 8
-"""A kernel expects this many calls to come. More compiles sooner, even for a short solve."""
+"""With `is_kernel`, this many more calls are expected. More would compile even a short solve."""
 _SETTINGS = (
     jax.enable_x64, jax.default_prng_impl, jax.threefry_partitionable, jax.default_matmul_precision
 )  # fmt: skip
@@ -79,7 +79,7 @@ def _unflatten(leaves: Sequence[Any], layout: Any) -> Any:
 
 
 class _Routine:
-    """A function at one signature. It is interpreted until `is_compiled` is set, for good."""
+    """A function at one signature. It is interpreted at first, and compiled for good later on."""
 
     def __init__(
         self, function: Callable[..., Any], layout: Hashable, _signature: Hashable

@@ -50,7 +50,7 @@ class Kind(IntEnum):
     SATURATING = auto()
     """The function's slope underflows to 0 far from the origin."""
     HEEDING_SIGNS = auto()
-    """The operation compares, clamps or wraps, as code does that expects negative numbers."""
+    """The operation compares, clamps or wraps, which suggests that negative inputs are expected."""
     READING_BITS = auto()
     """The operation's meaning depends on the width of an integer operand."""
     TRUNCATING = auto()
@@ -368,7 +368,7 @@ class Operation:
     def has_plain_context(self) -> bool:
         """Return whether it was traced under no JAX setting that could change its result.
 
-        Only the NumPy interpreter must ask, since JAX itself applies an equation in its context.
+        Only the NumPy interpreter needs this, since JAX restores an equation's settings itself.
         """
         unusual = _unusual_settings(self.equation.ctx)
         return not unusual or (unusual <= _RANDOM_SETTINGS and not self.is_a(Kind.RANDOM))

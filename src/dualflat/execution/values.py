@@ -19,7 +19,7 @@ _DTYPES = {
 } | {jax.dtypes.float0}
 _GENERATOR = "threefry2x32"
 _ADOPTED_FROM = 4096
-"""From this many entries, aligning a copy takes less time than JAX would to copy it again."""
+"""A copy with at least this many entries is aligned, which is quicker than JAX's second copy."""
 
 
 def has_numpy_form(aval: Any) -> bool:

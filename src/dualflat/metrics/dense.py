@@ -62,8 +62,8 @@ class DenseMetric(Metric):
 
     def solve(self, v: Array, *, damping: ArrayLike = 0.0) -> Array:
         v = self._read(v, len(self.matrix))
-        is_definite, frame, (positive, negative) = self._factors(damping)
-        direct = matmul(frame, matmul(v, frame))
+        is_definite, factor, (positive, negative) = self._factors(damping)
+        direct = matmul(factor, matmul(v, factor))
         singular = RootMetric(positive).solve(v, damping=damping)
         solution = namespace(direct).where(is_definite, direct, singular)
         solution = self._nan_if_invalid(solution, damping)
@@ -79,11 +79,11 @@ class DenseMetric(Metric):
         return self._nan_if_invalid(xp.where(is_definite, direct, singular), damping)
 
     def _factors(self, damping: ArrayLike) -> tuple[Array, Array, tuple[Array, Array]]:
-        """Return whether the damped matrix is definite, its `frame` if so, and `roots` if not.
+        """Return whether G + damping I is definite, its inverse Cholesky factor, and G's `roots`.
 
         The rank is judged before the damping is added, since a damping far below rounding still
-        counts. The unused factorisation is given the identity, because its derivatives could be
-        NaN.
+        counts. The roots serve only if the factor does not. The unused one is taken of the
+        identity, because its derivatives could be NaN.
         """
         xp = namespace(self.matrix, damping)
         damped = self.damped(check_damping(damping))
@@ -102,7 +102,7 @@ class DenseMetric(Metric):
         return DenseMetric(self.matrix + damping.astype(identity.dtype) * identity)
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
-        """Factor the damped matrix by Cholesky's method.
+        """Return the map λ ↦ (v ↦ (G + λ diag(scale)²)⁻¹ v), by Cholesky's method.
 
         The smallest ridge that keeps a singular matrix factorable is added.
         """
@@ -124,7 +124,7 @@ class DenseMetric(Metric):
         return RootMetric(self.roots()[0]).invert()
 
     def frame(self) -> Array:
-        """Return the triangle F with Fᵀ G F = I, or NaN unless G is positive definite."""
+        """Return the inverse Cholesky factor F, with Fᵀ G F = I, or NaN unless G is definite."""
         return inverse_cholesky(self.matrix)
 
     def roots(self) -> tuple[Array, Array]:

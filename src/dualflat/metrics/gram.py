@@ -33,7 +33,7 @@ class GramMetric(RootMetric):
     """
 
     def factorize(self, scale: Array) -> Callable[[ArrayLike], Solve]:
-        """Factor the damped metric. The `scale` must be at least `norms()`."""
+        """Return λ ↦ (v ↦ (G + λ diag(scale)²)⁻¹ v). `scale` must be at least G's √diagonal."""
         solver = sample_space_solver(self.root / scale)
 
         def with_damping(damping: ArrayLike) -> Solve:

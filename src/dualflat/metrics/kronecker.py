@@ -3,8 +3,8 @@
 With a vector reshaped to a matrix X, the product (A ⊗ B) v is A X B. The eigenvalues of A ⊗ B are
 the products of those of A and B, so a damped solve needs only the factors' eigendecompositions.
 
-Inside the library, a factor may itself be block diagonal, and is a stack of matrices: one for each
-layer of a `scan`. A user's two matrices are stacks of one, with one block.
+Inside the library, a factor may be block diagonal, and has a leading *stack* axis, with one matrix
+for each network layer that a `lax.scan` runs. A user's matrix is a stack of one, with one block.
 """
 
 import math

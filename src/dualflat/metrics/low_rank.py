@@ -82,8 +82,8 @@ class LowRankMetric(Metric):
         """Factor G + damping I, and return the map from v to the solution, and the log-determinant.
 
         Woodbury's identity divides by the shift, which may be tiny or 0. A root with k rows can
-        make up for k such entries. So the `few` coordinates with the k smallest shifts are left out
-        of the identity, and solved through their Schur complement.
+        make up for k such entries. So the k coordinates whose shifts are the smallest shares of the
+        diagonal are left out of the identity, and solved through their Schur complement.
         """
         root, damping = jnp.asarray(self.root), jnp.asarray(damping, self.root.dtype)
         shares = (self.shift + damping) / or_one(self.diagonal() + damping)
@@ -116,7 +116,7 @@ class LowRankMetric(Metric):
         return with_damping
 
     def invert(self) -> Inverse:
-        """Invert by Woodbury's identity. Directions that only the floor holds up add no rank."""
+        """Invert by Woodbury's identity. The rank is that of G before tiny shifts are raised."""
         xp = namespace(self.root)
         unit, values, axes = _whiten(self.root, self._floored(self.shift))
         scaled_diagonal = 1 - matmul(axes**2, values**2 / (1 + values**2))

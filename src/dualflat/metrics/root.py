@@ -128,15 +128,16 @@ class RootMetric(Metric):
         )
 
     def frames(self) -> tuple[Array, Array]:
-        """Return F and R such that F Fᵀ inverts G on its range, Rᵀ R = G, and R F is 1 or 0.
+        """Return F and R: F Fᵀ inverts G on its range, Rᵀ R = G, and R F = diag(ones and zeros).
 
-        F maps orthonormal coordinates to the given ones, and R maps them back. R F is diagonal.
+        F maps orthonormal coordinates to the given ones, and R maps them back.
         """
         values, axes, scale = self._spectrum(or_one(self.norms()))
         frame = axes.T * ((values > 0) / or_one(values)) / scale[:, None]
         return frame, values[:, None] * axes * scale * self.root.any(0)
 
     def weak_parts(self, vectors: Array, ridges: Array) -> Array:
+        """Shrink each row along each scaled eigenvalue λ by the factor (ridge / (λ + ridge))³."""
         values, axes, scale = self._spectrum(or_one(self.norms()))
         along = matmul(vectors * scale, axes.T)
         kept = 1 / (1 + values**2 / ridges[:, None]) ** 3

@@ -33,7 +33,7 @@ _PROBES = 8
 """The search for a null space starts with this many random vectors. Each costs one solve."""
 _MAX_ITERATIONS = 5000
 _LEAST_EIGENVALUE = 1e-5
-"""A smaller pivot of the shared block has fewer than eleven digits, since G squares J.
+"""A smaller pivot of the shared block has fewer than eleven digits, as G = JᵀJ for a Jacobian J.
 
 That block is then computed again from the rows, which costs one more pass over the data.
 """
@@ -111,9 +111,9 @@ class SparseMetric(Metric):
     def factor(
         self, plan: Plan | None = None, like: "Factorisation | None" = None
     ) -> "Factorisation":
-        """Return the factorisation, which is a direct one unless the plan says otherwise.
+        """Factor G by a `plan`, the symbolic analysis of its pattern, by default an exact one.
 
-        The work of `like` is reused if its matrix is this one but for the scale of each unknown.
+        An earlier factorisation, `like`, is reused if its interior block differs only in scaling.
         """
         return Factorisation(self, plan or self.sparsity.elimination, like)
 
@@ -156,10 +156,10 @@ def unit_vectors(size: int, indices: np.ndarray) -> np.ndarray:
 class Factorisation:
     """The Cholesky factorisation G = L Lᵀ: first the sparse interior, then its Schur complement.
 
-    It inverts G on the unknowns whose pivots are positive. Shared columns that are nearly
-    dependent, on each other or on the interior, are first made orthonormal and then multiplied out
-    again, as in CholeskyQR2. So they lose only as many digits as a QR factorisation of the Jacobian
-    would.
+    It inverts G on the unknowns whose pivots are positive. `unit` is G / (scale scaleᵀ), whose
+    diagonal is 1. Shared columns that are nearly dependent, on each other or on the interior, are
+    made orthonormal and their block is recomputed, as in CholeskyQR2. So they lose only as many
+    digits as a QR factorisation of the Jacobian would.
     """
 
     def __init__(self, metric: SparseMetric, plan: Plan, like: "Factorisation | None"):
@@ -209,7 +209,7 @@ class Factorisation:
 
     @property
     def log_pivots(self) -> float:
-        """Return the part of `log_det` that needs no Monte Carlo. For a direct plan it is all."""
+        """Return `log_det` without the term that an inexact factor estimates by Monte Carlo."""
         kept = self.pivots > 0
         return np.sum(np.log(self.pivots[kept] * self.scale[kept] ** 2)) + 2 * self._log_stretch
 
@@ -220,7 +220,7 @@ class Factorisation:
 
     @property
     def log_det_deviations(self) -> np.ndarray:
-        """Return how far each batch of random probes puts the log-determinant from `log_det`."""
+        """Return each independent Monte Carlo estimate of the log-determinant, minus their mean."""
         return self._interior_factor.remainders - self._interior_factor.remainders.mean()
 
     def variance_error(self) -> float:

@@ -132,7 +132,7 @@ def as_floats(values: dict[str, Numbers], like: Numbers = 0.0) -> list[Any]:
 
 
 def as_inside(domain: Domain, value: Numbers, name: str, like: Any = 0.0) -> Array:
-    """Convert to a float array, and check that it lies in the domain. `like` gives the dtype."""
+    """Convert to a float array that must lie in the domain. Its dtype is promoted with `like`."""
     return domain.guard(as_floats({name: value}, like=like)[0], name)
 
 

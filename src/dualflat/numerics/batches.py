@@ -95,7 +95,7 @@ def run_on_host_if(
 
 
 def _can_go_to_host(tree: PyTree) -> bool:
-    """Return whether the arrays lie on one CPU, NumPy can hold them, and NumPy is allowed."""
+    """Return whether the arrays lie on one CPU, NumPy can hold them, and XLA is not forced."""
     arrays = filter(eqx.is_array, jax.tree.leaves(tree))
     is_allowed = jax.default_backend() == "cpu" and not must_compile.get() and mesh_of(tree) is None
     return is_allowed and all(isinstance(a.dtype, np.dtype) for a in arrays)

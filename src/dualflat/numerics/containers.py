@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import narwhals as nw
 
 ToFloats = Callable[[np.ndarray], np.ndarray]
-"""This converts an array of integers or of objects to floats, or raises if that would round."""
+"""A function that converts an array of integers or objects to floats, or raises if that rounds."""
 
 
 def to_ndarray(value: Any, to_floats: ToFloats) -> np.ndarray:

@@ -102,7 +102,7 @@ def map_rows(function: Callable[[Any], T], rows: Any) -> T:
 
 
 def map_in_batches(function: Callable[[Any], T], rows: Any, batch_size: int) -> T:
-    """Run `lax.map` with a `batch_size`. It alone would divide by zero for an empty output."""
+    """Run `lax.map` with a `batch_size`, avoiding its division by zero for an empty output."""
     count, blanks = len(jax.tree.leaves(rows)[0]), None
 
     def nonempty(row: Any) -> Any:

@@ -131,7 +131,7 @@ def jacobian(function: Map, x: Array, batch_size: int | None = None) -> Array:
 
 
 def solve_linear(linear: Map, v: Array) -> Array:
-    """Solve `linear(x) = v` by forming the matrix, as the `tangent_solve` of a small root."""
+    """Solve a small `linear(x) = v` by forming the matrix, as `lax.custom_root` needs."""
     matrix = jax.jacfwd(linear)(v).reshape(v.size, v.size)
     return jnp.linalg.solve(matrix, v.ravel()).reshape(v.shape)
 

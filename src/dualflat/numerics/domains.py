@@ -30,8 +30,7 @@ class Domain:
         ndim: The number of axes of one element: 0, 1 or 2.
         bounds: The two ends of a set of scalars that can be summed or integrated over.
         is_discrete: Whether expectations over the set are sums.
-        is_periodic: Whether its elements are angles, so that its `bounds` are one point of a
-            circle.
+        is_periodic: Whether its elements are angles, so that both `bounds` are the same point.
     """
 
     description: str

@@ -226,7 +226,7 @@ class DirectFactor(ABC):
 
     pivots: np.ndarray
     remainders = np.zeros(1)
-    """The log-determinant minus the pivots' logarithms, which for an exact factor is 0."""
+    """Monte Carlo estimates of log det minus the pivots' logarithms. An exact factor has one 0."""
 
     @abstractmethod
     def whiten(self, v: np.ndarray) -> np.ndarray:

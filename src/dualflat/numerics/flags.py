@@ -29,7 +29,7 @@ _unchecked: WeakSet[Callable[..., object]] = WeakSet()
 
 
 def unchecked(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a function to run under JAX's default settings, with its equations marked as ours.
+    """Wrap a function to run under JAX's default settings, and to be traced as library code.
 
     If it returns an optax optimizer, that optimizer's `init` and `update` are wrapped too.
     """

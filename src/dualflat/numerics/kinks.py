@@ -17,7 +17,7 @@ from dualflat.numerics.derivatives import slope
 from dualflat.numerics.linalg import epsilon
 
 _GRID = 1e-3 * np.sinh(np.linspace(-21, 21, 512))
-"""The grid reaches 7e5 on both sides, in cells that are 9% of their distance from 0."""
+"""The grid reaches ±7e5. Except near 0, a cell's width is 9% of its distance from 0."""
 _SUSPECTS = 16
 """This many cells are bisected. More would find a small kink among steeper smooth parts."""
 _NEGLIGIBLE = 30
@@ -37,13 +37,13 @@ def find_kink(log_density: Callable[[Array], Array], dtype: jnp.dtype) -> Array:
 
     at = jax.vmap(jets, out_axes=1)
     grid = at(jnp.asarray(_GRID, dtype))
-    low, high, centre = grid[:, :-1], grid[:, 1:], grid[:, len(_GRID) // 2]
+    low, high, origin = grid[:, :-1], grid[:, 1:], grid[:, len(_GRID) // 2]
     threshold = epsilon(grid) ** 0.25
-    slopes = jnp.fmax(abs(low[2]), abs(high[2])) + abs(centre[2]) + threshold
+    slopes = jnp.fmax(abs(low[2]), abs(high[2])) + abs(origin[2]) + threshold
     scales = jnp.stack([1 + slopes * (high[0] - low[0]), slopes])
 
     def matters(low: Array, high: Array) -> Array:
-        return jnp.fmax(low[1], high[1]) > centre[1] - _NEGLIGIBLE
+        return jnp.fmax(low[1], high[1]) > origin[1] - _NEGLIGIBLE
 
     # A cell whose ends are both negligible can still hold the peak.
     is_relevant = matters(low, high) | ((low[2] > 0) & (high[2] <= 0))
@@ -66,7 +66,7 @@ def _mismatch(low: Array, high: Array, scales: Array) -> Array:
     """Return how far the trapezoidal rule misses the change of value or slope over each cell.
 
     `low` and `high` stack (point, value, slope, second derivative) at the cells' ends. The result
-    is infinite where the support ends near 0. Further out, an end is taken for an overflow.
+    is infinite where the support ends near 0. Further out, that is put down to overflow.
     """
     misses = (high - low)[1:3] - (high[0] - low[0]) * (high + low)[2:] / 2
     rounding = 1e3 * epsilon(low) * (abs(low) + abs(high))[1:3]

@@ -33,8 +33,7 @@ class Krylov(NamedTuple):
 
     Attributes:
         solution: The last iterate.
-        residual: The residual's length in the preconditioner's norm, relative to the right-hand
-            side's.
+        residual: The residual's preconditioned norm, relative to that of the right-hand side.
         direction: The next search direction, or the one that showed the operator to be indefinite.
         is_indefinite: Whether the operator's curvature along `direction` was not positive.
         steps: The number of products that were taken.
@@ -54,7 +53,7 @@ class _Carry(NamedTuple):
     residual: Array
     square: Array
     earlier: tuple[Array, Array]
-    """The first residuals, and rows that give a vector's components along them."""
+    """The earliest residuals, and their dual vectors, which give the components along them."""
 
 
 def conjugate_gradient(

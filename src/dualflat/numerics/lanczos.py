@@ -21,8 +21,8 @@ _SOLVE_TOLERANCE = 1e-10
 _FUNCTION_TOLERANCE = 1e-7
 """A solve for a function of M has this relative residual. Each digit more costs iterations.
 
-The error of vᵀ f(M) v is about its square, and that of the derivative about the same as it. A
-gradient's error, in standard errors, is about ten times as large.
+The error of vᵀ f(M) v is about the residual squared, and that of its derivative about the residual.
+The error of a fit's gradient, measured in standard errors, is about ten times the residual.
 """
 
 
@@ -40,8 +40,7 @@ class Lanczos:
         product: The map from X to M X.
         rhs: The columns V.
         max_steps: The number of steps after which `SlowConvergenceError` is raised.
-        keep_basis: Whether to store the Lanczos vectors. Without them, only `solution` is
-            available.
+        keep_basis: Whether to store the Lanczos vectors, which all but `solution` need.
     """
 
     def __init__(self, product: Product, rhs: np.ndarray, max_steps: int, keep_basis: bool = True):

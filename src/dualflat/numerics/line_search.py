@@ -24,10 +24,11 @@ _MAX_TRIALS = 60
 _MIN_SHARE_OF_LIMIT = 0.99
 """A step must use this share of a divergence's limit. Each further digit would cost a trial."""
 _MAX_GROWTH = 16
-"""One trial may be this many times as long as the one before, or as short."""
+"""In `time_at_limit`, a secant step changes the time by at most this factor."""
 _MAX_TOTAL_GROWTH = 1e8
-"""A step may be this many times as long as the quadratic model's, which is far too short for a rare
-event. A bounded divergence never reaches a limit above its bound, so the search must end somewhere.
+"""`time_at_limit` tries up to this many times its guess, which for a rare event is far too short.
+
+Some bound is needed, since a bounded divergence may never reach the limit.
 """
 
 
@@ -84,7 +85,7 @@ def line_search(
         limit: The longest time that is allowed.
         wanted: If this is false, nothing is evaluated, as for a finished member of a batch.
         guess: The first time to try.
-        is_cautious: Whether to grow more slowly, and to near the minimum from the short side. Far
+        is_cautious: Whether to grow more slowly, and to approach the minimum from before it. Far
             beyond it, a lower loss may lie where the curvature has vanished.
         is_convex: Whether to reject a trial that no convex loss could give.
     """
@@ -189,8 +190,8 @@ def time_at_limit(
         share = jnp.where(value == 0, 0, value / limit).astype(time.dtype)
         obeys = value <= limit
         short, long = jnp.where(obeys, time, before.short), jnp.where(obeys, before.long, time)
-        here = jnp.log(jnp.stack([time, share]))
-        run, rise = here - before.last
+        logs = jnp.log(jnp.stack([time, share]))
+        run, rise = logs - before.last
         power = jnp.where(before.trials == 0, 2, rise / run)
         factor = ((1 + _MIN_SHARE_OF_LIMIT) / 2 / share) ** (1 / power)
         ceiling = jnp.minimum(_MAX_GROWTH * time, longest_tried)
@@ -205,8 +206,8 @@ def time_at_limit(
         result = jnp.where(is_found | (obeys & (before.short == 0)), time, before.result)
         is_exhausted = (short >= longest_tried) | (long - short < rounding_tolerance(time) * short)
         done = is_found | is_exhausted | (before.trials + 1 == _MAX_TRIALS)
-        following = jnp.where(is_trusted, secant, middle)
-        return _Crossing(following, short, long, result, here, before.trials + 1, done)
+        next_time = jnp.where(is_trusted, secant, middle)
+        return _Crossing(next_time, short, long, result, logs, before.trials + 1, done)
 
     zero = jnp.zeros_like(guess)
     is_bad_guess = ~((guess > 0) & (guess < jnp.inf))

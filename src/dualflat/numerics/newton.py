@@ -2,7 +2,7 @@
 
 `solve_gradient` inverts the gradient of a convex function, as a Legendre transform needs.
 `invert_power_law` and `invert_by` solve batches of small equations, such as that for a gamma's
-shape. Unlike the driver in `solve`, these compile quickly and nest inside other computations.
+shape. Unlike the solvers in `solve`, these compile quickly and nest inside other computations.
 """
 
 from collections.abc import Callable
@@ -73,8 +73,7 @@ def solve_gradient(
 class _Curvature(NamedTuple):
     """A Hessian as diag(scale) axes diag(values) axesᵀ diag(scale), with the values made positive.
 
-    `is_flat` marks the values at rounding level, and `is_concave` says that one was clearly
-    negative.
+    `is_flat` marks the values at rounding level. `is_concave` says that one was clearly negative.
     """
 
     values: Array
@@ -101,8 +100,7 @@ class _Iterate(NamedTuple):
     """The state of Newton's method.
 
     Attributes:
-        decrement: The Newton decrement of the last step: the gradient's length in the inverse
-            Hessian.
+        decrement: The last step's Newton decrement, √(gᵀ H⁻¹ g) for the gradient g and Hessian H.
         flat_at_start: How many directions had no curvature at the start.
         outcome: A `NewtonStatus`, or −1 while running. As a float, it has an ordinary tangent.
         probe: Zero until x seems to be the solution, and then a small step that tests it.
@@ -216,7 +214,7 @@ def invert_power_law(f: Map, target: Array, guess: Array) -> Array:
 class InverseTable:
     """A lookup table whose guess for `invert_power_law` is good enough for one step to finish.
 
-    It interpolates log x against log f(x), and carries on straight beyond the table.
+    It interpolates log x against log f(x), and extrapolates linearly beyond the table.
     """
 
     def __init__(self, f: Callable[[np.ndarray], np.ndarray]):

@@ -1,8 +1,8 @@
 """A distribution function, tabulated at the nodes of a quadrature rule or of a sum over counts.
 
 The ranked probability scores integrate a function of P(X < x), so they need it at every node.
-Within each panel of the rule, the density's interpolating polynomial is integrated up to each node.
-Long runs of counts are summed in the same way, by the Euler-Maclaurin formula.
+The range is cut into intervals, or *panels*. In each, the density's interpolating polynomial is
+integrated up to each node. A long run of counts is one panel, summed by Euler-Maclaurin's formula.
 
 Arrays have a row for each node of a panel, and a column for each panel, in order.
 """
@@ -21,7 +21,7 @@ from dualflat.numerics.quadrature import Landmarks, gauss_legendre
 
 _ORDER = 12
 _STEPS = np.arange(-16, 17)
-"""Runs start at these multiples of a step from a landmark: out to 8 widths, and 192 counts."""
+"""Runs start at these multiples of a step from a peak: out to 8 widths, or at least 192 counts."""
 _FIXED_EDGES = _ORDER * np.r_[np.arange(16), 16 * 2 ** np.arange(0, 52, 0.5)]
 """Runs are short up to 192, and then grow until beyond the integers that float64 holds."""
 
@@ -82,7 +82,8 @@ class CountPanels(NamedTuple):
     def covering(cls, landmarks: Landmarks, last: Array, starts: Array) -> "CountPanels":
         """Cover the counts from 0 to `last`, with a new run at each of the `starts`.
 
-        Runs are short near 0 and near narrow landmarks, where the terms need not be smooth.
+        `landmarks` has the centres and widths of the distribution's peaks. Runs are short near 0
+        and near narrow peaks, where the terms need not be smooth.
         """
         centres, widths = landmarks
         steps = jnp.maximum(widths / 2, _ORDER)[:, None] * _STEPS.astype(widths.dtype)

@@ -3,7 +3,7 @@
 A *plan* is the symbolic analysis of a pattern, whose `factor` then takes each matrix. There are
 three: `Elimination` (minimum degree) suits nested groups, `Dissection` (multifrontal) suits
 lattices, and `Probing` (conjugate gradients and Monte Carlo) suits large crossed groups, whose
-factor would fill in. Costs count updates of single entries, as `dense_cost` does.
+factor would fill in. The unit of cost is the time to update one entry of a sparse matrix.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ Pattern = tuple[int, np.ndarray, np.ndarray]
 _CHEAP = 8e6
 """Up to this cost, about a tenth of a second, a factorisation is always direct."""
 _EXACTNESS = 3
-"""A direct factorisation may cost this many times as much as probes, since it has no error."""
+"""A direct factorisation may cost this many times as much as `Probing`, since it is exact."""
 _PLANNING = 20
 """Planning one update of minimum degree takes as long as performing this many."""
 

@@ -32,11 +32,11 @@ MAX_PROBES = 512
 _USUAL_STEPS = 15
 """The estimate of the cost assumes that conjugate gradients take this many steps."""
 _STEP_COST = 0.3
-"""One step for one column costs this much per entry, in the unit of `Elimination.cost`."""
+"""One step for one column costs this much per entry, where updating one sparse entry costs 1."""
 _BATCH_ENTRIES = 2**19
-"""Columns are solved in batches of this many entries. More is quicker, but needs more memory."""
+"""Columns are solved in chunks of this many entries. More is quicker, but needs more memory."""
 _CACHED_ENTRIES = 2**15
-"""Sampled products work on pieces of this many entries, which fit in the processor's cache."""
+"""`_Submatrix.sampled` takes this many entries at a time, which fit in the processor's cache."""
 
 
 class _Submatrix(NamedTuple):
@@ -230,17 +230,17 @@ class ProbedFactor:
             lanczos = Lanczos(probed, batch, plan.max_steps)
             logarithms.append(lanczos.logarithms())
             roots += [*lanczos.logarithm_roots() / plan.count**0.5]
-        each = plan.count // BATCHES
-        roots = [np.hstack(roots[i : i + each]) for i in range(0, plan.count, each)]
+        per_batch = plan.count // BATCHES
+        roots = [np.hstack(roots[i : i + per_batch]) for i in range(0, plan.count, per_batch)]
         remainders = np.concatenate(logarithms).reshape(BATCHES, -1).mean(1)
         if plan.exact:
-            frame = np.zeros((len(plan.rest), plan.exact))
-            frame[self._is_exact] = np.eye(plan.exact)
-            frame -= self._solved(probed, self._product(frame) * is_probed)
-            last = DenseFactor(frame.T @ self._product(frame))
+            basis = np.zeros((len(plan.rest), plan.exact))
+            basis[self._is_exact] = np.eye(plan.exact)
+            basis -= self._solved(probed, self._product(basis) * is_probed)
+            last = DenseFactor(basis.T @ self._product(basis))
             is_kept = self._inverse_scale[self._is_exact, 0] > 0
             remainders += np.log(np.where(last.pivots > 0, last.pivots, np.nan)[is_kept]).sum()
-            roots.append(last.whiten(frame.T).T)
+            roots.append(last.whiten(basis.T).T)
         return _Estimate(remainders, roots)
 
     def _product(self, v: np.ndarray) -> np.ndarray:
@@ -276,7 +276,7 @@ class ProbedFactor:
 
 
 def _batches(columns: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the columns, in batches whose Lanczos vectors fit in memory."""
+    """Yield the columns, in chunks whose Lanczos vectors fit in memory."""
     size = max(_BATCH_ENTRIES // max(len(columns), 1), 1)
     for first in range(0, columns.shape[1], size):
         yield np.ascontiguousarray(columns[:, first : first + size])

@@ -72,7 +72,7 @@ def on_each_device(
     given: object = WHOLE,
     returned: object = WHOLE,
 ) -> Callable[..., T]:
-    """Wrap a function to run on each device. `given` and `returned` are its sharding specs."""
+    """Apply `shard_map`, with `given` as its `in_specs` and `returned` as its `out_specs`."""
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=returned, check_vma=False)
 
 
@@ -174,9 +174,9 @@ def _sharding(array: jax.Array) -> Any:
 def map_over_devices(
     function: Callable[..., jax.Array], jobs: list[Any], mesh: Any
 ) -> list[jax.Array]:
-    """Apply a matrix function to stacks of matrices, with the work shared among the devices.
+    """Map a matrix function over arrays of matrices, with the work shared among the devices.
 
-    Each job is a tuple of stacks, and `function(matrix, *more)` gets one layer of each. It must
+    Each job is a tuple of arrays, and `function(matrix, *more)` gets one slice of each. It must
     return an array shaped like the matrix, at a cost of about the cube of its side. The largest
     matrices are assigned first, each to the least loaded device. Every device gets all the results.
     """

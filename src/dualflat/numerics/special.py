@@ -363,7 +363,7 @@ def log_gamma_gap(x: Array) -> Array:
 
 
 def log_gamma_gap_bregman(x: Array, y: Array, difference: Array | None = None) -> Array:
-    """Return the Bregman divergence of `log_gamma_gap`."""
+    """Return the Bregman divergence of `log_gamma_gap`. `difference` is a more accurate x − y."""
     return scalar_bregman(log_gamma_gap, x, y, difference)
 
 

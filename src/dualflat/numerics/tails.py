@@ -94,9 +94,10 @@ def decay_length(log_density: LogDensity, u: Array) -> Array:
 def masses_on_line(
     log_density: LogDensity, landmarks: Landmarks, first: Array, last: Array
 ) -> Quadrature:
-    """Return a rule whose weights are a density's masses from `first` to `last`.
+    """Return quadrature nodes from `first` to `last`, weighted by a density's mass at each.
 
-    Either end may be infinite. Nodes crowd towards both ends, and towards each landmark's centre.
+    Either end may be infinite. `landmarks` has the centres and widths of the density's peaks.
+    Nodes crowd towards those centres, and towards both ends.
     """
     centres = jnp.sort(jnp.ravel(landmarks.centres))
     knots = jnp.where(centres <= first, first, jnp.where(centres >= last, last, centres))
@@ -110,10 +111,10 @@ def masses_on_line(
     steps = jnp.fmin(decay_length(log_density, edges), jnp.max(landmarks.widths))
     steps = jax.lax.stop_gradient(jnp.where(is_open, steps, jnp.minimum(steps, room)))
     is_in_range = _LONG_RULE[0] < float(jnp.finfo(edges.dtype).max) ** 0.3
-    distances, widths = (_column(a[is_in_range], edges) for a in _LONG_RULE)
+    distances, log_spacings = (_column(a[is_in_range], edges) for a in _LONG_RULE)
     squeeze = 1 + jnp.where(is_open, 0, steps / room) * distances
     outer = edges + np.array([-1, 1], edges.dtype) * steps * (distances / squeeze)
-    weights = jnp.where(is_empty, -jnp.inf, widths + jnp.log(steps) - 2 * jnp.log(squeeze))
+    weights = jnp.where(is_empty, -jnp.inf, log_spacings + jnp.log(steps) - 2 * jnp.log(squeeze))
     is_outer = jnp.broadcast_to(distances > distances[-1] ** 0.9, outer.shape)
 
     rule = concatenate(
@@ -130,7 +131,7 @@ def of_log_concave(
     shoulders: tuple[ArrayLike, ArrayLike],
     rates: tuple[ArrayLike, ArrayLike],
 ) -> Tails:
-    """Return the tails at `u` of a log-concave density on the line.
+    """Return log P(U ≤ u) and log P(U > u), for a log-concave density on the real line.
 
     The side away from the mean is integrated. It holds at most 1 − 1/e of the mass (Grünbaum), so
     its complement loses no digits.
@@ -149,10 +150,10 @@ def of_log_concave(
     to_shoulder = jax.lax.stop_gradient(sign * to_shoulder)  # All nodes move with u, as one.
     step = jnp.maximum(decay_length(log_density, u + to_shoulder), 1 / jnp.where(is_lower, *rates))
     step = jax.lax.stop_gradient(step)
-    near, shares = _interval_rule(u, to_shoulder)
-    distances, widths = (_column(a, u) for a in _SHORT_RULE)
+    near, log_shares = _interval_rule(u, to_shoulder)
+    distances, log_spacings = (_column(a, u) for a in _SHORT_RULE)
     nodes = jnp.concatenate([near, u + to_shoulder + sign * step * distances])
-    weights = jnp.concatenate([shares, widths + jnp.log(step)])
+    weights = jnp.concatenate([log_shares, log_spacings + jnp.log(step)])
     return from_one_side(log_sum(_finite_log_density(log_density, nodes, u) + weights), is_lower)
 
 

@@ -42,7 +42,7 @@ def stage_checked(
 
 
 def guarded(function: Staged, is_at_fault: Array | np.bool_, name: str) -> Staged:
-    """Return the function, or raise if it `is_at_fault`. If that flag is traced, it gives NaN."""
+    """Return the function unless `is_at_fault`: then raise, or if that is traced, give NaN."""
     if is_concrete(is_at_fault):
         if is_at_fault:
             raise index_error(function, name)

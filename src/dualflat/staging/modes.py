@@ -25,7 +25,7 @@ from dualflat.staging.tracing import Staged
 def with_both_modes(function: Staged, leaves: int = 1) -> Staged:
     """Return the function, made differentiable in both modes if its jaxpr allows only one.
 
-    Its first argument, which is the one that is differentiated, has this many `leaves`.
+    `leaves` counts the arrays in its first argument, which is the one that is differentiated.
     """
     kinds = set(_differentiated_kinds(function.program.jaxpr))
     is_unknown = Kind.UNKNOWN in kinds

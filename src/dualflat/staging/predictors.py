@@ -59,7 +59,8 @@ class _OfParameters:
 def find_predictors(model: Staged, values: tuple[Any, Any], row: PyTree) -> Predictors:
     """Split `model((shared, looked_up), row)` at its linear predictors.
 
-    `values` holds the shapes of those two vectors of parameters, and `row` the shapes of a row.
+    `shared` is the vector of the parameters that all rows read, and `looked_up` of those that this
+    row selects by index. `values` holds the shapes of those two, and `row` the shapes of a row.
     """
     count, size = len(values[0]), len(values[0]) + len(values[1])
     shapes: list[tuple[int, ...]] = []

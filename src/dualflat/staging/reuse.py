@@ -30,7 +30,7 @@ class _Arguments:
 
 
 def cached_by_value(function: Callable[..., T]) -> Callable[..., T]:
-    """Add an `lru_cache` to a function of concrete pytrees, such as a `Staged` model and shapes.
+    """Add an `lru_cache` to a function of concrete pytrees, such as a traced model and shapes.
 
     Arrays are compared by their entries, so a model whose constants have changed is a new one.
     """

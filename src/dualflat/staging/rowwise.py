@@ -85,8 +85,8 @@ def _check_entries(entries: int, limit: int) -> None:
 def _propagate(equation: Equation, inputs: list[Any], limit: int) -> list[_Sum]:
     """Apply an equation to sums of blocks.
 
-    A backward pass is linear, so each layout of block goes through alone, with zeros for the
-    others.
+    A backward pass is linear, so blocks of each layout go through alone, with zeros for the rest.
+    An expanded array of more than `limit` entries raises `_TooLargeError`.
     """
     groups: dict[Hashable, dict[int, _Block]] = {}
     for position, value in enumerate(inputs):

@@ -8,7 +8,7 @@ It is a fault only if that flag reaches the result. For `w` of length 3 and `g =
 `w[g]` is refused. But `where(g < 3, w[g], 0)` and `(g < 3) * w[g]` are accepted, since the bad read
 is masked, and so is one in a branch that is not taken.
 
-A negative index needs more care. `w[-1]` is meant, but a -1 in the data is usually the code of a
+A negative index needs more care. `w[-1]` is deliberate, but a -1 in the data usually codes a
 missing category. So further flags track where each negative number came from.
 """
 
@@ -49,7 +49,7 @@ from dualflat.staging.lookups import (
 _FROM_PARAMETERS = 1
 """The entry depends on the parameters. As a factor it masks nothing, even where it is now 0."""
 _FROM_INPUT = 2
-"""The entry is an input or arithmetic on one, as opposed to a count or a choice made by JAX."""
+"""The entry is an input or arithmetic on one, and not an index that JAX makes, as in `nonzero`."""
 _NEGATIVE = 4
 """The entry is a negative float or constant. It may be an offset, so arithmetic clears the flag."""
 _NEGATIVE_CODE = 8
@@ -109,7 +109,7 @@ class _Analysis:
         return self.run(*opened(trace), inputs)
 
     def _constant(self, value: ArrayLike) -> _Tainted:
-        """Flag a constant. One of a single entry is not data: `take(p, array([-1]))` is meant."""
+        """Flag a constant. A single entry is not data: the -1 in `take(p, [-1])` is deliberate."""
         value = value if isinstance(value, jax.Ref) else jnp.asarray(value)
         return _input(value, _NEGATIVE if self.holds_data and value.size > 1 else 0)
 
@@ -268,7 +268,7 @@ def _sorted(sort: Operation, operands: list[_Tainted]) -> list[Array]:
 
 
 def _read(read: Operation, table: _Tainted, *indices: _Tainted) -> Array:
-    """Return the flags of a gather or a dynamic slice: the table's, plus those of bad indices."""
+    """Return the flags of a read from the array `table`: its own, plus those of bad indices."""
     places, of_indices = [index.value for index in indices], _union(indices)
     if not read.is_a(Kind.GATHER):
         is_bad = _sticks_out(table, read.sizes, places) | (of_indices & _BAD_INDEX > 0)
@@ -334,7 +334,7 @@ def _bad_updates(scatter: Operation, table: _Tainted, index: _Tainted, update: _
 
 
 def _sticks_out(table: _Tainted, sizes: Sequence[int], starts: list[Array]) -> Array:
-    """Return whether the window of these sizes and starts reaches outside the table."""
+    """Return whether the slice with these sizes and starts reaches outside the array `table`."""
     last_starts = np.subtract(table.flags.shape, sizes)
     return ((jnp.array(starts) < 0) | (jnp.array(starts) > last_starts)).any()
 

@@ -146,6 +146,7 @@ def kernel(method: Callable[..., T], compiler: Any = lazy_jit) -> Callable[..., 
 
     Float arguments are cast to that dtype, and products keep full precision. If no argument is a
     JAX array, the results are NumPy arrays, so that the solver's own arithmetic needs no compiling.
+    `compiler` may replace `lazy_jit` with a decorator of the same signature.
     """
 
     @wraps(method)
@@ -172,7 +173,7 @@ def outputs_that_vary(function: Callable[[jax.Array], PyTree], x: jax.Array) -> 
 
 
 def _outputs_reached(jaxpr: Jaxpr, inputs: int) -> list[bool]:
-    """Return, for each output, whether a chain of equations leads to it from the first inputs."""
+    """Return, for each output, whether it is computed from any of the first `inputs` inputs."""
     reached: set[Any] = set(jaxpr.invars[:inputs])
 
     def is_reached(atom: Any) -> bool:

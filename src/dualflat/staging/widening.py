@@ -75,7 +75,7 @@ def _is_promotion(operation: Operation) -> bool:
 
 
 def _opaque_inputs(operations: list[Operation]) -> list[list[np.dtype]]:
-    """Return the integer dtypes that go into unknown primitives, whose meaning may hang on them."""
+    """Return the integer dtypes that go into unknown primitives, which may depend on the dtype."""
     unknown = [a for a in operations if a.is_a(Kind.UNKNOWN) and not inner_traces(a.equation)]
     return [*filter(None, map(_integer_dtypes, unknown))]
 

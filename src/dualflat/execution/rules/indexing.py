@@ -91,7 +91,7 @@ def _gather(equation: Equation) -> Function | None:
 
     def gather(x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         positions, is_inside = locate(indices)
-        # NumPy 2.4's `unravel_index` is wrong past 8,192 positions if their last axis has length 1.
+        # Not `unravel_index`: NumPy 2.4's is wrong past 8,192 positions whose last axis has size 1.
         windows = x.take(positions) if x.flags.c_contiguous else x.flat[positions]
         if fills and not is_inside.all():
             return np.where(is_inside, windows, x.dtype.type(equation.params["fill_value"]))

@@ -28,7 +28,9 @@ def _dot(equation: Equation) -> Function | None:
     left, right, result = (atom.aval for atom in [*equation.invars, *equation.outvars])
     free_x = [axis for axis in range(left.ndim) if axis not in (*summed_x, *batch_x)]
     free_y = [axis for axis in range(right.ndim) if axis not in (*summed_y, *batch_y)]
-    stack, rows, inner = (prod(left.shape[a] for a in axes) for axes in (batch_x, free_x, summed_x))
+    batch_size, rows, inner = (
+        prod(left.shape[a] for a in axes) for axes in (batch_x, free_x, summed_x)
+    )
     columns = prod(right.shape[axis] for axis in free_y)
     order_x, order_y = (*batch_x, *free_x, *summed_x), (*batch_y, *summed_y, *free_y)
     product: Function = np.multiply if inner == 1 else np.matmul
@@ -36,8 +38,8 @@ def _dot(equation: Equation) -> Function | None:
 
     def dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         # For xᵀx, NumPy computes only one triangle.
-        x = x.transpose(order_x).reshape(stack, rows, inner)
-        y = y.transpose(order_y).reshape(stack, inner, columns)
+        x = x.transpose(order_x).reshape(batch_size, rows, inner)
+        y = y.transpose(order_y).reshape(batch_size, inner, columns)
         return product(x, y, dtype=dtype).reshape(shape)
 
     return dot
