@@ -39,7 +39,7 @@ class Distribution(Printable):
     A *tangent* is a change of the parameters. It is stored as an instance of the same class, which
     is what `jax.jvp` returns for a function whose value is a distribution.
 
-    The members from `closed_support` on are hooks for writing a family. They assume checked arrays,
+    The methods from `closed_support` on are hooks for writing a family. They assume checked arrays,
     and signal failure with NaN.
 
     Examples:
@@ -209,7 +209,7 @@ class Distribution(Printable):
 
     @abstractmethod
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        """Return a tangent's components in a frame that is orthonormal in the Fisher metric.
+        """Return a tangent's components in a basis that is orthonormal in the Fisher metric.
 
         The map is linear, and the squares of all the components sum to vᵀ F v for the Fisher
         information F. For a normal it gives (d loc / scale, √2 d scale / scale).
@@ -293,7 +293,7 @@ class Distribution(Printable):
         return self
 
     def finite_support(self) -> Array | None:
-        """Return every possible observation, or `None` if a sum or integral over a range serves."""
+        """Return every possible observation, or `None` to sum or integrate over a range instead."""
         return None
 
     def relative_to(self, anchor: Self) -> Self:
@@ -324,7 +324,7 @@ class Distribution(Printable):
         """Return the centres and widths of the regions where one univariate member has its mass.
 
         A quadrature puts its nodes there. They are counts for a discrete family, and otherwise
-        values of the u of `log_density_on_line`. The default searches for the modes.
+        values of the u of `log_density_on_line`. The default keeps the six heaviest modes.
         """
         if not self.support.is_discrete:
             return find_modes(self.log_density_on_line, self.dtype)[0].heaviest(6)
@@ -367,7 +367,7 @@ class Distribution(Printable):
             setattr(self, name, value)
 
     def _cumulative(self, function: Callable[..., Any], x: Numbers) -> Any:
-        """Evaluate the tails or the quantiles at `x`, and raise an error if they fail."""
+        """Call `function`, which is `log_tails` or `quantile`, and raise an error if it fails."""
         ends(self)  # Raises unless the distribution is univariate.
         values = function(self, x := self._observation(x))
         if is_concrete(x) and not np.isnan(x).any():
@@ -429,8 +429,8 @@ def _is_undefined(p: Distribution, x: Array) -> Array:
 @lazy_jit
 def _sample(p: Distribution, key: Array, shape: Shape) -> Array:
     """Draw in float32 or wider, and mark the draws of invalid members as failed."""
-    wide = jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, jnp.float32)), p)
-    draws = wide.draw(key, shape)
+    promoted = jax.tree.map(lambda a: a.astype(jnp.promote_types(a.dtype, jnp.float32)), p)
+    draws = promoted.draw(key, shape)
     draws = draws if _are_counts(draws) else draws.astype(p.dtype)
     return _mark_failed(
         draws, is_invalid_member(p).reshape(p.batch_shape + (1,) * len(p.event_shape))

@@ -42,7 +42,8 @@ def log_multinomial(counts: Array, total: Array, probs: Array, log_probs: Array)
     """Return the multinomial log-probability of `counts`, which lie along the last axis.
 
     Stirling's formula turns it into a sum of small deviances, as in Loader's (2000) algorithm for
-    the binomial, so that it is accurate also for a huge `total`.
+    the binomial, so that it is accurate also for a huge `total`. `count_gap` is the deviance
+    k log(k/m) − k + m from the expected count m, and `log_factorial_gap` is log k! − k log k + k.
     """
     n = total[..., None]
     terms = count_gap(counts, n * probs, jnp.log(n) + log_probs) + log_factorial_gap(counts)
@@ -53,7 +54,7 @@ def log_multinomial(counts: Array, total: Array, probs: Array, log_probs: Array)
 
 
 class Trials(ExponentialFamily):
-    """The base of the families whose parameter is a probability of success, and whose F(x) is x.
+    """The base of the families with a probability of success, and the sufficient statistic x.
 
     It keeps `probs` or `logits` in the form given, since either conversion loses digits.
     """
@@ -101,6 +102,7 @@ class Trials(ExponentialFamily):
         return -jnp.add(*(p * jnp.where(p > 0, log_p, 0) for p, log_p in pairs))
 
     def _trial_kl(self, other: Self) -> Array:
+        """Return one trial's KL, as the sum of p log(p/q) − p + q over success and failure."""
         return entropy_gap(*self.compare(other)).sum(-1)
 
     def compare(self, other: Self) -> tuple[Array, Array, Array]:
@@ -145,7 +147,7 @@ class Successes(Trials):
         return (self.trials**0.5 * self._whiten_trial(tangent),)
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w), which is 0 in the affine chart `probs`."""
+        """Return Γᵢⱼₖ vⁱ vʲ wᵏ for the mixture connection. It is 0 in the affine chart `probs`."""
         p, q = self._probabilities()
         if self._probs is None:
             return self.trials * p * q * (q - p) * v.logits**2 * w.logits

@@ -28,7 +28,8 @@ class Outcomes(ExponentialFamily):
     """The base of the families whose parameter is a vector of K probabilities.
 
     It keeps `probs` or `logits` in the form given, since either conversion loses digits. The
-    statistics F count the outcomes 1, ..., K − 1, and θ holds their log-odds against outcome 0.
+    sufficient statistics count the outcomes 1, ..., K − 1, and the natural parameters θ are their
+    log-odds against outcome 0.
     """
 
     _probs: Array | None
@@ -61,7 +62,7 @@ class Outcomes(ExponentialFamily):
         return (root * tangent.probs / jnp.sqrt(at_least_tiny(self.probs)),)
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w), which is 0 in the affine chart `probs`."""
+        """Return Γᵢⱼₖ vⁱ vʲ wᵏ for the mixture connection. It is 0 in the affine chart `probs`."""
         if self._probs is None:
             return self.trials * jnp.sum(
                 self.probs * self._change_of_log_probs(v) ** 2 * self._change_of_log_probs(w), -1
@@ -118,7 +119,7 @@ class Outcomes(ExponentialFamily):
         return cls.at_centre_and_spread(with_first(rest, probs), None, **fixed)
 
     def centre_and_spread(self) -> tuple[Array, None]:
-        """Return all K probabilities, so that averaging keeps a tiny one of outcome 0."""
+        """Return all K probabilities to average in place of η, which loses a tiny P(outcome 0)."""
         return self.probs, None
 
     @classmethod
@@ -183,7 +184,7 @@ class Categorical(Outcomes):
         return -jnp.sum(self.probs * jnp.where(self.probs > 0, self.log_probs, 0), axis=-1)
 
     def sufficient_statistics(self, x: Array) -> Array:  # type: ignore[override]
-        # This is no class method, since only an instance knows the number of outcomes.
+        # This is not a class method, since only an instance knows the number of outcomes.
         return (x[..., None] == self._outcomes[1:]).astype(x.dtype)
 
     @classmethod
@@ -256,7 +257,7 @@ class Multinomial(Outcomes):
     def shannon_entropy(self) -> Array:
         """Return the entropy as a sum over the outcomes, each of whose counts is binomial."""
 
-        def term(p: Any, k: Array) -> Array:
+        def term(p: Any, k: Array) -> Array:  # −log Poisson(k; mean), in two small parts.
             return count_gap(k, p.mean, safe_log(p.mean)) + log_factorial_gap(k)
 
         marginals = Binomial(self.trials[..., None], jnp.minimum(self.probs, 1))

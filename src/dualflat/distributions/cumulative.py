@@ -3,6 +3,9 @@
 A plain family is either discrete or has a density. A *composite* distribution, such as a mixture
 or a censored one, is built from others, and can have both atoms (point masses) and a density. It
 supplies the functions here in terms of its parts, through its methods `*_from_parts`.
+
+The *tails* at x are log P(X ≤ x) and log P(X > x). `Cuts` are ordered points that divide the line
+into intervals, or *cells*. An atom on a cut belongs to the cell below if the cut `is_after` it.
 """
 
 import math
@@ -38,7 +41,7 @@ from dualflat.numerics.tolerances import rank_tolerance
 _NARROW = 1e-3
 """The share of its tail below which an interval's probability is integrated, not subtracted.
 
-A difference of tails loses three digits there. A larger value would ask more of the short rule.
+A difference of tails loses three digits there. A larger value would make `_short_sum` less exact.
 """
 _NARROW_NODES = 8
 """The number of Gauss-Legendre nodes on such an interval, or of counts that are summed exactly."""
@@ -148,18 +151,18 @@ def _short_sum(p: Any, start: Array, end: Array) -> Array:
     """Return log P(`start` < X ≤ `end`) by a Gauss-Legendre rule, or by summing a few counts."""
     column = (-1, *[1] * start.ndim)
     fractions, shares = (a.reshape(column) for a in gauss_legendre(_NARROW_NODES, start.dtype))
-    nodes, weights = start + fractions * (end - start), jnp.log(shares * (end - start))
+    nodes, log_weights = start + fractions * (end - start), jnp.log(shares * (end - start))
     if p.support.is_counts:
         counts = start + 1 + jnp.arange(_NARROW_NODES, dtype=start.dtype).reshape(column)
         are_few = counts[-1] >= end
         nodes = jnp.where(are_few, jnp.minimum(counts, end), nodes + 0.5)
-        weights = jnp.where(are_few, jnp.log(counts <= end), weights)
-    return tails.log_sum(p.log_density(nodes) + weights)
+        log_weights = jnp.where(are_few, jnp.log(counts <= end), log_weights)
+    return tails.log_sum(p.log_density(nodes) + log_weights)
 
 
 @lazy_jit
 def quantile(p: Any, u: Array) -> Array:
-    """Return the least x with P(X ≤ x) ≥ u, by bisection. Derivatives are implicit ones."""
+    """Return the least x with P(X ≤ x) ≥ u, by bisection, with implicit differentiation."""
     u = jnp.broadcast_to(u, jnp.broadcast_shapes(p.batch_shape, u.shape))
     is_inner, is_low = (u > 0) & (u < 1), u < 0.5
     goal = jnp.log(jnp.where(is_inner, jnp.where(is_low, u, 1 - u), 0.5))
@@ -187,7 +190,7 @@ def quantile(p: Any, u: Array) -> Array:
 
 
 def _first_float(holds: Any, like: Array) -> Array:
-    """Return the least float at which the monotone test `holds` is true.
+    """Return the least float at which the monotone test `holds` is true, shaped as `like`.
 
     It bisects the floats' bit patterns, which are ordered once the negative ones are mirrored.
     """
@@ -240,7 +243,7 @@ def _masses_of_counts(p: Any, first: Array, last: Array) -> Quadrature:
 
 
 def _masses_of_density(p: Any, lower: Array, upper: Array) -> Quadrature:
-    """Return the rule of `masses_between` for a density between `lower` and `upper`."""
+    """Return the rule of `masses_between` for a density, integrated over x, log x or logit x."""
     bounds = low, high = ends(p)
     is_empty = ~(jnp.maximum(lower, low) < jnp.minimum(upper, high))
     is_open = jnp.stack([lower <= low, upper >= high]) | is_empty
@@ -260,7 +263,7 @@ def _masses_of_density(p: Any, lower: Array, upper: Array) -> Quadrature:
 
 @singledispatch
 def tails_in_support(p: Any, x: Array) -> Tails:
-    """Return a plain family's log P(X ≤ x) and log P(X > x), for x in its support, below the top.
+    """Return a plain family's tails, for an x in its support and below its greatest value.
 
     `x` has the shape of the result. This default integrates the density on both sides of x, and
     `family_tails.py` registers quicker formulas.

@@ -206,7 +206,7 @@ class DerivedFamily(ExponentialFamily):
         return directional(directional(self.psi._value, u.theta), v.theta)(self.theta)
 
     def _expect(self, function: Callable[[Quadrature, Array], Any]) -> Any:
-        """Evaluate `function(rule, probabilities of its nodes)` for each member of the batch."""
+        """Call `function` with each member's quadrature rule and the probabilities of its nodes."""
 
         def of_member(theta: Array) -> Any:
             log_kernel = _log_kernel(self, theta)
@@ -252,7 +252,7 @@ class DerivedFamily(ExponentialFamily):
         return entropy - of_carrier
 
     def kl_to(self, other: Self) -> Array:
-        return self.psi._divergence(other.theta, self.theta)
+        return self.psi._divergence(other.theta, self.theta)  # KL swaps the Bregman arguments.
 
     def log_base_measure(self, x: Array) -> Array:
         return _on_batch(type(self).log_carrier, x, self.space)

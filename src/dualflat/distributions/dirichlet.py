@@ -2,7 +2,8 @@
 
 The textbook formulas subtract large log Γ and digamma (ψ) terms, and lose their digits at large
 concentrations. Here the leading terms are cancelled by hand, and the functions `*_gap` are what
-remains: `log_gamma_gap` is log Γ(x) − x log x + x, and `digamma_gap` is ψ(x) − log x.
+remains: `log_gamma_gap` is log Γ(x) − x log x + x, and `digamma_gap` is ψ(x) − log x. The *parts*
+are the entries of an observation, which for a beta are x and 1 − x.
 """
 
 from abc import abstractmethod
@@ -52,7 +53,7 @@ def _total(x: Array) -> Array:
 
 
 class Proportions(ExponentialFamily):
-    """The base of both families. F holds the parts' logarithms, and θ the concentrations α."""
+    """The base of both families. The statistics are the log-parts, and θ the concentrations α."""
 
     feasible: ClassVar = "Σ exp(E[log part]) < 1"
 
@@ -71,11 +72,11 @@ class Proportions(ExponentialFamily):
         return (jnp.sqrt(trigamma) * (v - along + shrink * along),)
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w): the third derivative of the log-partition."""
+        """Return the mixture connection: the log-partition's third derivative along v, v and w."""
         alpha, dv, dw = self.natural, v.natural, w.natural
         growth = _total(dv) / _total(alpha)
-        tilt_v, tilt_w = dv / alpha - growth, dw / alpha - _total(dw) / _total(alpha)
-        leading = tilt_v**2 * dw + 2 * alpha * growth * tilt_v * tilt_w
+        d_log_mean_v, d_log_mean_w = dv / alpha - growth, dw / alpha - _total(dw) / _total(alpha)
+        leading = d_log_mean_v**2 * dw + 2 * alpha * growth * d_log_mean_v * d_log_mean_w
         of_total = tetragamma_gap(_total(alpha)) * _total(dv) ** 2 * _total(dw)
         return jnp.sum(tetragamma_gap(alpha) * dv**2 * dw - leading, axis=-1) - of_total[..., 0]
 
@@ -98,13 +99,13 @@ class Proportions(ExponentialFamily):
         """Return KL as a relative entropy of the means, plus Bregman terms of `log_gamma_gap`."""
         a, c = _with_total(self.natural), _with_total(other.natural)
         difference = _with_total(other.natural - self.natural)
-        growth = log_ratio(a, c, -difference)
+        log_a_c = log_ratio(a, c, -difference)
         scaled = self.natural * (c / a)[..., -1:]
-        of_means = entropy_gap(other.natural, scaled, growth[..., :-1] - growth[..., -1:]).sum(-1)
+        of_means = entropy_gap(other.natural, scaled, log_a_c[..., :-1] - log_a_c[..., -1:]).sum(-1)
         gaps = log_gamma_gap_bregman(c, a, difference)
-        fixed = jax.lax.stop_gradient((gaps, self.natural, other.natural))
+        constants = jax.lax.stop_gradient((gaps, self.natural, other.natural))
         return of_means + with_value(
-            _parts_minus_total_accurately(*fixed), _parts_minus_total(gaps)
+            _parts_minus_total_accurately(*constants), _parts_minus_total(gaps)
         )
 
     def log_base_measure(self, x: Array) -> Array:
@@ -144,10 +145,10 @@ class Proportions(ExponentialFamily):
             centre, spread = _centre_and_spread(alpha)
             wanted, eps = target[..., :-1], epsilon(alpha)
             # Centres differ only along the simplex. Rounding across it would pass for spread.
-            tilt = softmax_log_ratio(wanted, centre, centre - wanted)
+            centre_error = softmax_log_ratio(wanted, centre, centre - wanted)
             excess = spread[..., None] - target[..., -1:]
-            change = _solve_metric(alpha, tilt - excess) / alpha
-            is_off = jnp.abs(tilt) > 8 * eps * (1 + target[..., -1:] - wanted)
+            change = _solve_metric(alpha, centre_error - excess) / alpha
+            is_off = jnp.abs(centre_error) > 8 * eps * (1 + target[..., -1:] - wanted)
             is_off |= jnp.abs(excess) > 8 * eps * (target[..., -1:] - digamma_gap(_total(alpha)))
             is_moving = is_off.any(-1) & (jnp.abs(change).max(-1) > 0.1 * rounding_tolerance(alpha))
             # Newton's step in 1/α, in which the equations are nearly linear at both extremes.
@@ -267,7 +268,7 @@ class Beta(Proportions):
         return log_beta_density(self.a, self.b, u)
 
     def landmarks(self) -> Landmarks:
-        """Locate the mass of logit x. A small a or b gives a wide mode and a sharp shoulder."""
+        """Locate the mass of logit x. For a small a or b it is wide, with a steep drop."""
         a, b = self.a, self.b
         variances = (a + 1) / a**2 + (b + 1) / b**2, 1 / (a + 4) + 1 / (b + 4)
         centres = jnp.log(jnp.stack([a / b, (a + 1) / (b + 1)]))

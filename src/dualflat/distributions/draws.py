@@ -3,7 +3,8 @@
 JAX's samplers resolve probabilities only to the dtype's epsilon, and their acceptance tests cancel
 for large parameters. Here uniform variates have extra digits, and the acceptance tests are written
 without cancellation. Gamma variates follow Marsaglia and Tsang (2000), and Poisson and binomial
-counts follow Stadlober's (1990) ratio of uniforms.
+counts follow Stadlober's (1990) ratio of uniforms. The functions `*_gap` are special functions
+without their leading terms: `exp_gap` is exp x − 1 − x, and `log_gap` is x − log(1 + x).
 """
 
 import math
@@ -142,10 +143,10 @@ def log_unit_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
     # Below 1, a variate of concentration a is one of a + 1, times u^(1/a).
     is_small = concentration < 1
     small = jnp.where(is_small, concentration, 1)
-    shrink = log_quotient(1 + small, small) - exponential(boost, shape, small.dtype) / small
+    log_correction = log_quotient(1 + small, small) - exponential(boost, shape, small.dtype) / small
     raised = concentration + is_small
     drawn = _marsaglia_tsang(main, jax.lax.stop_gradient(raised), shape)
-    return _at_fixed_quantile(raised, drawn) + jnp.where(is_small, shrink, 0)
+    return _at_fixed_quantile(raised, drawn) + jnp.where(is_small, log_correction, 0)
 
 
 def _marsaglia_tsang(key: Array, concentration: Array, shape: Shape) -> Array:
@@ -157,8 +158,8 @@ def _marsaglia_tsang(key: Array, concentration: Array, shape: Shape) -> Array:
         z = normal(proposal, shape, dtype)
         w = z / (3 * jnp.sqrt(d))
         log_cube = 3 * jnp.log1p(w)
-        deficit = d * log_gap(w * (3 + w * (3 + w)), log_cube) - z**2 / 2
-        return log_cube, (w <= -1) | (exponential(test, shape, dtype) < deficit)
+        minus_log_acceptance = d * log_gap(w * (3 + w * (3 + w)), log_cube) - z**2 / 2
+        return log_cube, (w <= -1) | (exponential(test, shape, dtype) < minus_log_acceptance)
 
     log_cube = by_rejection(propose, key, jnp.zeros(shape, dtype))
     return log_cube + jnp.log1p(-1 / 3 / concentration)
@@ -181,12 +182,12 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     a, at = primals[0][..., None], y[..., None]
     nodes, weights = (array.astype(y.dtype) for array in EXPONENTIAL_RULE)
     decay_rate, curvature = a * jnp.expm1(at), a * jnp.exp(at)
-    unit = jax.lax.stop_gradient(
+    decay_length = jax.lax.stop_gradient(
         jnp.where(at > 0, 1, -1) / (jnp.abs(decay_rate) + jnp.sqrt(curvature))
     )
-    s = unit * nodes
+    s = decay_length * nodes
     densities = jnp.exp(nodes - decay_rate * s - curvature * exp_gap(s))
-    slope = jnp.sum(unit * weights * densities * (at + s - digamma_gap(a)), axis=-1)
+    slope = jnp.sum(decay_length * weights * densities * (at + s - digamma_gap(a)), axis=-1)
     return y, (slope - 1 / primals[0]) * tangents[0]
 
 
@@ -262,12 +263,12 @@ def multinomial(key: Array, trials: Array, probs: Array, shape: Shape) -> Array:
 
 def _count(key: Array, mean: Array, trials: Array | None, shape: Shape) -> Array:
     """Draw a binomial count with a probability ≤ ½, or a Poisson one if `trials` is None."""
-    few, many = jax.random.split(key)
-    is_many = mean >= _SMALL_MEAN
-    counted = _by_waiting(few, jnp.where(is_many, 0, mean), trials, shape)
+    small_key, large_key = jax.random.split(key)
+    is_large = mean >= _SMALL_MEAN
+    counted = _by_waiting(small_key, jnp.where(is_large, 0, mean), trials, shape)
     # A large count has more digits than its float, so an offset is drawn, and added as an integer.
-    offset = by_rejection(_ratio_of_uniforms(mean, trials, shape), many, counted, is_many)
-    base = jnp.where(is_many, jnp.floor(mean), 0)
+    offset = by_rejection(_ratio_of_uniforms(mean, trials, shape), large_key, counted, is_large)
+    base = jnp.where(is_large, jnp.floor(mean), 0)
     fits = jnp.maximum(base, base + offset) < float(largest_count())
     return jnp.where(fits, base.astype(int) + offset.astype(int), largest_count())
 
@@ -277,11 +278,11 @@ def _by_waiting(key: Array, mean: Array, trials: Array | None, shape: Shape) -> 
     deadline = mean if trials is None else -jnp.log1p(-mean / trials)
 
     def wait(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, count, left = carry
+        key, count, time_left = carry
         key, fresh = jax.random.split(key)
-        waiting = 1 if trials is None else trials - count
-        left -= exponential(fresh, shape, mean.dtype) / waiting
-        return key, count + (left > 0), left
+        rate = 1 if trials is None else trials - count
+        time_left -= exponential(fresh, shape, mean.dtype) / rate
+        return key, count + (time_left > 0), time_left
 
     first = key, jnp.zeros(shape, mean.dtype), jnp.broadcast_to(deadline, shape)
     return jax.lax.while_loop(lambda carry: (carry[2] > 0).any(), wait, first)[1]

@@ -69,6 +69,7 @@ def _(p: StudentT, x: Array) -> Tails:
     far = jnp.log(jnp.abs(jnp.where(is_far, offset, 1))) - jnp.log(unit / 2)
     near = jnp.arcsinh(jnp.where(is_far, 0, offset) / p.scale / jnp.sqrt(p.df))
     u = jnp.where(is_far, jnp.sign(offset) * far, near)
+    # Its mean is 0, it falls away from 0 on both sides, and far out its log has the slope ∓df.
     return tails.of_log_concave(log_density, u, 0, (0, 0), (p.df, p.df))
 
 
@@ -104,10 +105,11 @@ def _(p: InverseGamma, x: Array) -> Tails:
 
 @tails_in_support.register
 def _(p: InverseGaussian, x: Array) -> Tails:
-    u, reach = jnp.log(x / p.mean), jnp.log1p(p.mean / p.concentration)
+    # The density of u is log-concave, and begins to fall steeply at ±`shoulder`.
+    u, shoulder = jnp.log(x / p.mean), jnp.log1p(p.mean / p.concentration)
     mean = -jnp.log1p(p.mean / p.concentration / 2)
     return tails.of_log_concave(
-        p.log_density_of_log_ratio, u, mean, (-reach, reach), (jnp.inf,) * 2
+        p.log_density_of_log_ratio, u, mean, (-shoulder, shoulder), (jnp.inf,) * 2
     )
 
 
@@ -117,7 +119,7 @@ def _(p: Beta, x: Array) -> Tails:
 
 
 def _unless_degenerate(logs: Tails, is_below: Array, is_above: Array | bool = False) -> Tails:
-    """Replace the tails where a parameter at its bound puts all the mass on one side of x."""
+    """Replace the tails where a parameter at its bound puts all the mass below x, or above it."""
     below = jnp.where(is_below, 0, jnp.where(is_above, -jnp.inf, logs[0]))
     return below, jnp.where(is_below, -jnp.inf, jnp.where(is_above, 0, logs[1]))
 

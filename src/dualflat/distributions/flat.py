@@ -32,7 +32,7 @@ class ExponentialFamily(Distribution):
     all lie along one last axis, even if it has a single entry. Parameters that are not coordinates,
     such as `total_count`, are passed to `from_natural` and `from_expectation` by name.
 
-    The members from `sufficient_statistics` on are hooks for writing a family. They assume checked
+    The methods from `sufficient_statistics` on are hooks for writing a family. They assume checked
     arrays, and signal failure with NaN.
 
     Examples:
@@ -44,7 +44,7 @@ class ExponentialFamily(Distribution):
     """
 
     dimension: ClassVar[int | None] = None
-    """The number of coordinates, if all members have the same."""
+    """The length of θ and of η, or `None` if it depends on the member."""
     feasible: ClassVar[str]
     """The condition that expectation parameters must meet, in words for an error message."""
 
@@ -119,7 +119,7 @@ class ExponentialFamily(Distribution):
         return valid(p, eta, problem)
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return Γ(v, v; w) for the mixture connection: ⟨η's second derivative along v, dθ(w)⟩."""
+        """Return Γᵢⱼₖ vⁱ vʲ wᵏ for the mixture connection, which is ⟨d²η(v, v), dθ(w)⟩."""
         second_derivative = directional(directional(lambda p: p.expectation, v), v)(self)
         return jnp.sum(second_derivative * directional(lambda p: p.natural, w)(self), axis=-1)
 

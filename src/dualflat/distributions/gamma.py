@@ -40,7 +40,7 @@ _GUESS_SHAPE = InverseTable(lambda shape: np.log(shape) - scipy.special.digamma(
 class GammaShaped(ExponentialFamily):
     """The base of the families in which z = x or z = 1/x has a gamma distribution.
 
-    The statistics are F = (log z, z), and θ = (concentration, −rate).
+    The sufficient statistics are (log z, z), and the natural parameters θ = (concentration, −rate).
     """
 
     concentration: Array
@@ -65,7 +65,7 @@ class GammaShaped(ExponentialFamily):
         return coordinates(jnp.log(mean) - spread, mean)
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        """Return a tangent's Fisher lengths along the mean and the shape, which are orthogonal."""
+        """Return the Fisher lengths of the changes of mean and shape, which are orthogonal."""
         shape = self.concentration
         return (
             jnp.sqrt(shape) * self._change_of_log_mean(tangent),
@@ -73,7 +73,7 @@ class GammaShaped(ExponentialFamily):
         )
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w), in terms of the shape and the log-mean."""
+        """Return the mixture connection's Γᵢⱼₖ vⁱ vʲ wᵏ, in terms of the shape and the log-mean."""
         shape = self.concentration
         mean_v, mean_w = self._change_of_log_mean(v), self._change_of_log_mean(w)
         along_shape = tetragamma_gap(shape) * v.concentration**2 - mean_v**2
@@ -88,7 +88,7 @@ class GammaShaped(ExponentialFamily):
         return log_gamma_density(shape, self.power * u - jnp.log(shape / self.gamma_rate))
 
     def landmarks(self) -> Landmarks:
-        """Locate the mass of log x. A small shape gives a wide mode and a sharp shoulder."""
+        """Locate the mass of log x. For a small shape it is wide, with a steep drop on one side."""
         shape = self.concentration
         centres = self.power * jnp.log(jnp.stack([shape, shape + 1]) / self.gamma_rate)
         return Landmarks(centres, jnp.stack([jnp.sqrt(shape + 1) / shape, (shape + 4) ** -0.5]))
@@ -102,8 +102,8 @@ class GammaShaped(ExponentialFamily):
         """Return KL as one term in the ratio of the means, and one in the two shapes."""
         a, b, c, d = self.concentration, self.gamma_rate, other.concentration, other.gamma_rate
         ratio = (a / c) * (d / b)  # The ratio of the means.
-        growth = jnp.where(d < 2 * b, (a - c) / c * (d / b) + (d - b) / b, ratio - 1)
-        of_means = c * log_gap(growth, log_quotient(a / c, b / d))
+        ratio_minus_one = jnp.where(d < 2 * b, (a - c) / c * (d / b) + (d - b) / b, ratio - 1)
+        of_means = c * log_gap(ratio_minus_one, log_quotient(a / c, b / d))
         return jnp.where(ratio < jnp.inf, of_means, a * (d / b)) + log_gamma_gap_bregman(c, a)
 
     @classmethod

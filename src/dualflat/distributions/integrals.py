@@ -3,6 +3,10 @@
 A *rule* is a set of nodes and log-weights. `rule_for` builds one that covers the mass of several
 distributions, and `rule.total` sums an integrand. An integral that misses mass or does not
 converge is NaN, which the public functions turn into `ConvergenceError`.
+
+A continuous rule applies Gauss-Legendre nodes on intervals called *panels*, which `ladder` makes
+finest near each member's `landmarks` (the centres and widths of its mass). A *modified*
+distribution is censored, truncated or zero-inflated, and gets a `PiecewiseRule`.
 """
 
 from collections.abc import Callable
@@ -41,7 +45,7 @@ Rule = Quadrature | PiecewiseRule
 
 
 def is_integrable(*members: Distribution) -> bool:
-    """Return whether one rule can cover all: they share a finite set, the counts or an interval."""
+    """Return whether the members' supports are one finite set, all counts, or one interval."""
     if is_modified(members):
         if any(p.event_shape for p in members):
             return False
@@ -84,7 +88,7 @@ def rule_for(
 ) -> Rule:
     """Build one rule that covers several unbatched distributions.
 
-    Its weights are NaN if it misses mass of any. Read the densities at its nodes with `logs_at`.
+    Its weights are NaN if it misses any member's mass. `logs_at` gives the densities at its nodes.
 
     Args:
         *members: The distributions.
@@ -136,7 +140,7 @@ def log_jacobian_of(rule: Rule) -> Array | float:
 
 
 def escapes(p: Distribution, q: Distribution, rule: Rule) -> Array:
-    """Return whether a limit or an atom leaves `p` any mass, however little, where `q` has none."""
+    """Return whether truncation or an atom gives `p` any mass, however tiny, where `q` has none."""
     return rule.escapes(p, q) if isinstance(rule, PiecewiseRule) else jnp.array(False)
 
 
@@ -223,9 +227,9 @@ def integrate_entropy(p: Distribution) -> Array:
 def weighted_scores(p: Distribution, tangent: Distribution) -> Array:
     """Return one member's scores along `tangent` at a rule's nodes, times √(the nodes' masses).
 
-    Their squares sum to the tangent's squared length in the Fisher metric. Moving a limit moves an
-    atom or an end of the support, which has infinite length. So the change of each limit is
-    appended, times the largest factor that can be squared.
+    Their squares sum to the tangent's squared length in the Fisher metric. Moving a limit of
+    censoring or truncation moves an atom or an end of the support, which has infinite length. So
+    the change of each limit is appended, times the largest factor that can be squared.
     """
     rule = rule_for(jax.lax.stop_gradient(p), reads_values=False)
     logs, scores = jax.jvp(lambda p: logs_at(p, rule), (p,), (tangent,))

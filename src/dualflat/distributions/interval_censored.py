@@ -95,7 +95,7 @@ class IntervalCensored(Distribution):
         shape = jnp.broadcast_shapes(x.shape[:-1], self.batch_shape)
         lower, upper = (jnp.broadcast_to(x[..., end], shape) for end in (0, 1))
         is_exact = lower == upper
-        # Both formulas run on every row, so each is kept from the gradient where it is not used.
+        # Both formulas run on every row, so each has its gradient stopped where it is not used.
         exact = stop_gradient_where(~is_exact, self.base).log_prob(
             stop_gradient_where(~is_exact, lower)
         )

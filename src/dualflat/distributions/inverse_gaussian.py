@@ -93,10 +93,10 @@ class InverseGaussian(ExponentialFamily):
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw by the method of Michael, Schucany and Haas (1976)."""
         # λ times the deviance is χ². Two x share each value, and one of them is chosen at random.
-        size, side = jax.random.split(key)
-        y = draws.normal(size, shape, self.dtype) ** 2 * (self.mean / self.concentration) / 2
+        normal_key, side_key = jax.random.split(key)
+        y = draws.normal(normal_key, shape, self.dtype) ** 2 * (self.mean / self.concentration) / 2
         ratio = 1 + y + jnp.sqrt(y) * jnp.sqrt(2 + y)
-        is_above = draws.bernoulli(side, jnp.ones_like(ratio), ratio, shape)
+        is_above = draws.bernoulli(side_key, jnp.ones_like(ratio), ratio, shape)
         x = jnp.where(is_above, self.mean * ratio, self.mean / ratio)
         return jnp.where(ratio < jnp.inf, at_least_tiny(x), jnp.inf)
 
@@ -141,7 +141,7 @@ class InverseGaussian(ExponentialFamily):
 
     @classmethod
     def scatter(cls, centres: Array, centre: Array, weights: Array) -> Array:
-        """Return the mean deviance of the `centres` from their average."""
+        """Return the mean deviance of the means `centres` from their average `centre`."""
         return average(_deviance(centres, centre), weights)
 
     @classmethod

@@ -1,6 +1,8 @@
 """Censored and truncated distributions, with a lower limit, an upper limit, or both.
 
 Censoring moves the mass beyond a limit onto that limit. Truncation drops it, and renormalises.
+`Cuts` are ordered points that divide the line into intervals, or *cells*. An *atom* is a point
+mass. The methods `*_from_parts` derive a result from the same result for the base distribution.
 """
 
 from typing import Any
@@ -91,7 +93,7 @@ class _Limited(Modified):
         return EXTENDED_REAL
 
     def _within_limits(self, bounds: tuple[Array, Array], has_atoms: bool) -> Domain:
-        """Return the base's support between the limits. `has_atoms` adds the finite limits."""
+        """Return the base's support between the limits, with the finite limits if `has_atoms`."""
         support, (lower, upper) = self.base.closed_support, self.limits
 
         def contains(x: Array) -> Array:
@@ -154,7 +156,7 @@ class Censored(_Limited):
         return _CENSORING_COUNT if self.base.support.is_counts else EXTENDED_REAL
 
     def _at(self, x: Array, of_base: Pointwise) -> Array:
-        """At a limit, return the log-probability of its tail. Elsewhere, defer to the base."""
+        """At a limit, return the log-probability of its tail, and elsewhere `of_base(base, x)`."""
         x = self._on_limits(x)
         is_lower, is_upper = (x == limit for limit in self.limits)
         below, above = log_cell_probs(self.base, Cuts.at(x, is_lower, self.batch_shape))

@@ -46,7 +46,7 @@ class LocationScale(Distribution):
         return self.log_density(u)
 
     def landmarks(self) -> Landmarks:
-        """Tell a quadrature that the mass lies within a few scales of the location."""
+        """Return the centre and the width of the mass, where a quadrature puts its nodes."""
         return Landmarks(self.loc, self.scale)
 
     @classmethod
@@ -187,6 +187,7 @@ class StudentT(LocationScale):
         df = self.df
         # The information on df, less the part that it shares with the scale (a Schur complement).
         # It holds a difference of trigamma terms, which a derivative replaces for a large df.
+        # `stirling(x, k)` is the k-th derivative of the remainder of Stirling's formula for log Γ.
         trigamma_difference = jnp.where(
             df < epsilon(df) ** (-1 / 3),
             stirling(df / 2, 2) - stirling(df / 2 + 0.5, 2),
@@ -203,7 +204,7 @@ class StudentT(LocationScale):
     def log_density(self, x: Array) -> Array:
         """Return the log-density, with Stirling's remainder in place of log Γ, for a large df."""
         half = self.df / 2
-        gap = log_gap(1 / self.df, jnp.log1p(1 / self.df))
+        gap = log_gap(1 / self.df, jnp.log1p(1 / self.df))  # log_gap is u − log(1 + u).
         constant = stirling(half + 0.5) - stirling(half) - half * gap - LOG_2PI / 2
         z = (x - self.loc) / self.scale
         log1p = _log1p_square(z / jnp.sqrt(self.df))
@@ -211,8 +212,8 @@ class StudentT(LocationScale):
         # Near the normal limit, the second form keeps the derivative in df accurate.
         z2 = jnp.where(is_tail, 0, z) ** 2
         central = z2 / 2 - half * log_gap(z2 / self.df, log1p)
-        kernel = jnp.where(is_tail, half * log1p, central) + log1p / 2
-        return constant - kernel - jnp.log(self.scale)
+        minus_log_kernel = jnp.where(is_tail, half * log1p, central) + log1p / 2
+        return constant - minus_log_kernel - jnp.log(self.scale)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw a normal variate, divided by the root of a gamma variate with mean 1."""

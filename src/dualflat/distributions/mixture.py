@@ -1,4 +1,8 @@
-"""Finite mixtures of the members of one family."""
+"""Finite mixtures of the members of one family.
+
+The methods `*_from_parts` derive atoms (point masses), probabilities of intervals and quadrature
+rules from those of the components.
+"""
 
 import math
 from dataclasses import replace
@@ -32,7 +36,7 @@ from dualflat.numerics.special import safe_log
 from dualflat.numerics.tails import log_sum
 
 _SHORT_SUM = 128
-"""The counts over which a mixture's Fisher metric is summed directly, if they hold all its mass.
+"""A Fisher metric on the counts is summed directly, if all the mass lies below this count.
 
 A longer sum would serve larger counts, but would cost more for every row."""
 
@@ -125,7 +129,7 @@ class Mixture(Distribution):
         return shares
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        """Return a tangent's components in the Fisher metric, one for each node of a quadrature."""
+        """Return the scores along a tangent at a quadrature's nodes, times √(their masses)."""
         return (map_batch(_weighted_scores, self.batch_shape, self, tangent),)
 
     def rough(self) -> Distribution:
@@ -155,11 +159,11 @@ class Mixture(Distribution):
 
     def _log_probs(self, x: Array) -> Array:
         """Return the components' log-densities. An atom in one outweighs the others' densities."""
-        parts = self.components
-        logs = parts.log_prob(x)
-        if parts.event_shape or parts.support.is_discrete or not is_composite(parts):
+        components = self.components
+        logs = components.log_prob(x)
+        if components.event_shape or components.support.is_discrete or not is_composite(components):
             return logs
-        is_atom = log_atom(*jax.lax.stop_gradient((parts, x))) > -jnp.inf
+        is_atom = log_atom(*jax.lax.stop_gradient((components, x))) > -jnp.inf
         has_atom = (is_atom & (self.weights > 0)).any(-1, keepdims=True)
         return jnp.where(has_atom & ~is_atom, -jnp.inf, logs)
 
@@ -220,8 +224,8 @@ class Mixture(Distribution):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw a component's label, and then an observation from that component."""
-        choice, draw = jax.random.split(key)
-        labels = draws.categorical(choice, jnp.log(self.weights), shape)
+        label_key, draw = jax.random.split(key)
+        labels = draws.categorical(label_key, jnp.log(self.weights), shape)
         rank = len(self.batch_shape)
 
         def chosen(leaf: Array) -> Array:

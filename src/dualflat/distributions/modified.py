@@ -2,8 +2,8 @@
 
 Each of these *modified* distributions wraps a `base`. It derives four things from those of its
 base: its atoms (point masses), its probabilities of intervals, its quadrature rule, and its
-decomposition into pieces. So the wrappers nest in any order. On an atom, `log_prob` is the
-log-probability of that value, and elsewhere it is the log-density.
+`Pieces` (weighted densities, each restricted to an interval). So the wrappers nest in any order. On
+an atom, `log_prob` is the log-probability of that value, and elsewhere it is the log-density.
 """
 
 from abc import abstractmethod
@@ -69,7 +69,7 @@ class Modified(Distribution):
 
     @abstractmethod
     def _at(self, x: Array, of_base: Pointwise) -> Array:
-        """Return the log-density or log P(X = x) in the support, given that of the base."""
+        """Return the log-density or log P(X = x) in the support. `of_base` gives the base's."""
 
     @abstractmethod
     def log_cells_from_parts(self, cuts: Cuts) -> Array:
@@ -100,11 +100,11 @@ class Modified(Distribution):
         return draws.astype(int) if self.support.is_counts else draws
 
     def rough(self) -> Distribution:
-        """Return the base's stand-in, whose cheap metric serves to choose the steps of a fit."""
+        """Return the unmodified distribution, whose cheap metric can choose the steps of a fit."""
         return self.base.rough()
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        """Return a tangent's components in the Fisher metric, one for each node of a quadrature."""
+        """Return the scores along a tangent at a quadrature's nodes, times √(their masses)."""
         return (map_batch(weighted_scores, self.batch_shape, self, tangent),)
 
     def shannon_entropy(self) -> Array:
@@ -183,7 +183,7 @@ def read_base(base: Any, *shapes: Shape) -> Distribution:
 
 
 def on_limits(p: Distribution, x: Array) -> Array:
-    """Replace the values that differ only by rounding from a limit, at any depth of `p`, by it."""
+    """Move `x` onto any limit of `p` or of its nested bases that it equals up to rounding."""
     return on_limits(p.base, p._on_limits(x)) if isinstance(p, Modified) else x
 
 

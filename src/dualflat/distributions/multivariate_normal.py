@@ -89,7 +89,7 @@ class MultivariateNormal(ExponentialFamily):
         return whiten_vector(root, tangent.loc), whiten_matrix(root, tangent.covariance) / 2**0.5
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w) = v_μᵀ Σ⁻¹ w_Σ Σ⁻¹ v_μ."""
+        """Return the mixture connection's Γᵢⱼₖ vⁱ vʲ wᵏ = v_μᵀ Σ⁻¹ w_Σ Σ⁻¹ v_μ."""
         shift = whiten_vector(self._cholesky, v.loc)
         stretch = whiten_matrix(self._cholesky, w.covariance)
         return jnp.sum(shift * apply(stretch, shift), axis=-1)

@@ -43,7 +43,7 @@ class NormalShaped(ExponentialFamily):
         return tangent.loc / self.scale, 2**0.5 * tangent.scale / self.scale
 
     def connection(self, v: Self, w: Self) -> Array:
-        """Return the mixture connection Γ(v, v; w), whose geodesics are straight in η."""
+        """Return Γᵢⱼₖ vⁱ vʲ wᵏ for the mixture connection, whose geodesics are straight in E[F]."""
         return 2 * ((v.loc / self.scale) ** 2 + (v.scale / self.scale) ** 2) * w.scale / self.scale
 
     def log_density(self, x: Array) -> Array:
@@ -70,7 +70,7 @@ class NormalShaped(ExponentialFamily):
         return -(((u - self.loc) / self.scale) ** 2 + LOG_2PI) / 2 - jnp.log(self.scale)
 
     def landmarks(self) -> Landmarks:
-        """Tell a quadrature that the mass of z lies within a few scales of the location."""
+        """Return the centre and the width of the mass of z, where a quadrature puts its nodes."""
         return Landmarks(self.loc, self.scale)
 
     @classmethod

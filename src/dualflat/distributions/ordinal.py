@@ -60,10 +60,10 @@ class Ordinal(Distribution):
     def log_probs(self) -> Array:
         """The log-probability of each category, along a last axis."""
         # σ(b) − σ(a) = σ(b) σ(−a) (1 − exp(a − b)), in which nothing cancels in either tail.
-        logits, batch = self.cuts - self.loc[..., None], [(0, 0)] * self.loc.ndim
+        logits, no_padding = self.cuts - self.loc[..., None], [(0, 0)] * self.loc.ndim
         gaps = log_complement(self.cuts[..., :-1] - self.cuts[..., 1:])
         terms = (log_sigmoid(logits), (0, 1)), (log_sigmoid(-logits), (1, 0)), (gaps, (1, 1))
-        below, above, between = (jnp.pad(logs, [*batch, padding]) for logs, padding in terms)
+        below, above, between = (jnp.pad(logs, [*no_padding, padding]) for logs, padding in terms)
         return below + above + between
 
     @property

@@ -93,7 +93,7 @@ def mixture_path(p: Distribution, q: Distribution, t: Numbers) -> Mixture:
 
 
 def _geodesic(p: F, q: F, t: Numbers, average: str) -> F:
-    """Check the arguments of `on_geodesic`, and raise an error if its result is invalid."""
+    """Call `on_geodesic`, and raise an error if its arguments or its result are invalid."""
     q = check_same_family(p, q)
     check_pair(p, q)
     t = as_inside(REAL, t, "`t`", like=p.dtype)

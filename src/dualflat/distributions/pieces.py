@@ -1,8 +1,8 @@
 """A normal form for any nesting of censored, truncated, zero-inflated and mixed distributions.
 
 Censoring, truncating and adding zeros only rescale a family's density, restrict it to an interval,
-and change the probabilities of a few values, called *knots*. Mixing collects such *pieces*. So
-every nesting has the same form, over which `piecewise.py` integrates.
+and change the probabilities of a few values, called *knots*. Such a weighted, restricted density is
+a *piece*, and a mixture has several. `piecewise.py` integrates over this form.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Pieces(NamedTuple):
     """
 
     families: Any
-    """The plain distributions pₖ, as a batch."""
+    """The distributions pₖ, as a batch of one family that is neither a wrapper nor a mixture."""
     log_weights: Array
     lower: Array
     upper: Array
@@ -73,7 +73,7 @@ def innermost(p: Any) -> Any:
 
 
 def probabilities_in(p: Any) -> list[Array]:
-    """Return a nesting's mixture weights, and any `probs` of extra zeros with its complement."""
+    """Return all the mixture weights in `p`, and each `probs` of extra zeros with 1 − `probs`."""
     if not is_composite(p):
         return []
     if not p.is_wrapper:

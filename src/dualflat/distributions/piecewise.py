@@ -2,8 +2,9 @@
 
 Such a distribution is a sum of *pieces*, each a family's density restricted to an interval, and has
 *knots*, where it may have an atom or a jump. The rule is a plain sum over the knots, and a
-quadrature of the pieces in which no panel straddles a knot. A density is integrated over x, log x
-or logit x, so that mass within rounding of an end of the support stays apart from an atom there.
+quadrature of the pieces on intervals (*panels*) that straddle no knot. A density is integrated over
+x, log x or logit x, so that mass within rounding of an end of the support stays apart from an atom
+there. A *limit* is one of censoring or truncation.
 """
 
 import math
@@ -54,7 +55,7 @@ LogIntegrand = Callable[..., Array]
 all the log-densities must add it to the result, so that any variable of integration will do."""
 
 _CLEARANCE = 4
-"""The least distance from a knot of a node between the counts. Nearer nodes weigh under 1e-17."""
+"""In a sum over counts, non-integer nodes this near a knot weigh under 1e-17, and are dropped."""
 
 
 class Axis(eqx.Module):
@@ -84,7 +85,7 @@ class Axis(eqx.Module):
         return jnp.where(is_inside, place, jnp.where(x <= low, -jnp.inf, jnp.inf))
 
     def offsets_at(self, places: Array) -> tuple[Array, Array, Array]:
-        """Return x − origin at `places`, where its square overflows and where it hits an end."""
+        """Return x − origin, and masks of where its square overflows and it rounds to an end."""
         nowhere = jnp.zeros(places.shape, bool)
         if self.bounds is None:
             return places, nowhere, nowhere
@@ -105,7 +106,7 @@ class Axis(eqx.Module):
         return log_slope_of_onto(self.bounds, self.sign * places)
 
     def covers(self, pieces: Pieces, places: Array) -> Array:
-        """Return whether each piece's density is positive at the places. Pieces come first."""
+        """Return whether each piece (along the first axis) has a positive density at each place."""
         lower, upper = (self.place_of(stop_gradient(a)) for a in (pieces.lower, pieces.upper))
         is_used = ~(pieces.log_weights == -jnp.inf) & ((lower < upper) | (self.bounds is None))
         lower, upper, is_used = (a.reshape(-1, *[1] * places.ndim) for a in (lower, upper, is_used))
@@ -118,12 +119,12 @@ class Axis(eqx.Module):
 
         def of_piece(family: Any, log_weight: Array, is_inside: Array) -> Array:
             # Far out, the derivatives of a log-density overflow, so only its value is kept there.
-            fixed = self._of_family(*stop_gradient((family, places)))
-            fixed = jnp.where(fixed < jnp.inf, fixed, -jnp.inf)
-            is_moderate = is_inside & (fixed > -(float(jnp.finfo(fixed.dtype).max) ** 0.25))
-            safe = stop_gradient(places).ravel()[fixed.argmax()]
+            values = self._of_family(*stop_gradient((family, places)))
+            values = jnp.where(values < jnp.inf, values, -jnp.inf)
+            is_moderate = is_inside & (values > -(float(jnp.finfo(values.dtype).max) ** 0.25))
+            safe = stop_gradient(places).ravel()[values.argmax()]
             logs = self._of_family(family, jnp.where(is_moderate, places, safe))
-            return log_weight + jnp.where(is_moderate, logs, jnp.where(is_inside, fixed, -jnp.inf))
+            return log_weight + jnp.where(is_moderate, logs, jnp.where(is_inside, values, -jnp.inf))
 
         covers = self.covers(pieces, places)
         return log_sum(jax.vmap(of_piece)(pieces.families, pieces.log_weights, covers))
@@ -169,7 +170,7 @@ class PiecewiseRule(NamedTuple):
     """The places of the nodes. For a density, they have a column for each panel."""
     knots: Array
     kink: Array
-    """The zero of `Partition.kink_at_ties`, which every integral includes."""
+    """A 0 that is added to every integral, to spoil its derivative where two limits are equal."""
 
     def total(self, terms: Array) -> Array:
         """Sum weighted terms along the last axis, or return NaN if the sum has not converged."""
@@ -269,7 +270,7 @@ class Partition(NamedTuple):
         reads_values: bool = True,
         breaks: Array | None = None,
     ) -> PiecewiseRule:
-        """Build a rule that covers the members. Its weights are NaN if it misses mass of any.
+        """Build a rule that covers the members. Its weights are NaN if it misses any mass.
 
         Args:
             log_integrand: An integrand to which the panels adapt. They are then in no order.
@@ -300,12 +301,12 @@ class Partition(NamedTuple):
 
         # A node is dropped once its logarithms have lost half of their digits. An integrand must
         # have died out well before that place.
-        top, depth = logs.max(0), 1 / rounding_tolerance(logs)
+        top, max_drop = logs.max(0), 1 / rounding_tolerance(logs)
         is_knot = jnp.arange(len(top)) >= between.nodes.size
-        is_useful = jnp.where(is_knot, top > -jnp.inf, top > -depth)
+        is_useful = jnp.where(is_knot, top > -jnp.inf, top > -max_drop)
         rule = rule._replace(
             log_weights=jnp.where(is_useful, rule.log_weights, -jnp.inf),
-            is_outer=rule.is_outer | (~is_knot & (top < -(depth**0.5))),
+            is_outer=rule.is_outer | (~is_knot & (top < -(max_drop**0.5))),
         )
         return whole._replace(**rule.unless(failed)._asdict())
 
@@ -350,7 +351,7 @@ class Partition(NamedTuple):
 
 
 def _kink_where_equal(arrays: list[Array]) -> Array:
-    """Return 0, with NaN first and infinite second derivatives in the gap of two equal entries.
+    """Return 0, whose first derivative is NaN and second ∞ along the gap of two equal entries.
 
     A NaN factor would also spoil the changes that keep the two equal. So the gap, which is 0, is
     multiplied by two huge factors: any change of it overflows to ∞, and ∞ − ∞ is NaN.

@@ -73,7 +73,7 @@ class Points(ObservationSpace):
 
     def _contains(self, x: Array) -> Array:
         """Return whether each `x` is one of the points, by a binary search."""
-        # The points are sorted by their projection on a generic direction. Only the few whose
+        # The points are sorted by their projection on a pseudo-random vector. Only the 16 whose
         # projections lie next to that of x are compared with it, which allows for rounding.
         rows = self.points.reshape(len(self.points), -1).astype(x.dtype)
         direction = generic(rows.shape[1:], x.dtype)
@@ -103,13 +103,13 @@ class Interval(ObservationSpace):
         return adaptive_rule(log_kernel, self.bounds, dtype)
 
     def draw(self, log_kernel: LogKernel, key: Array, shape: Shape, dtype: jnp.dtype) -> Array:
-        """Choose a quadrature panel by its mass, and invert the distribution function within it."""
+        """Choose one of the quadrature's subintervals by its mass, and invert the cdf within it."""
         panels, accurate = adaptive_panels(log_kernel, self.bounds, dtype)
         integrand = on_line(log_kernel, self.bounds)
         log_masses = panels.log_masses(integrand)
-        outer, inner = jax.random.split(key)
-        chosen = draws.choice(outer, log_masses, shape)
-        targets = log_masses[chosen] - draws.exponential(inner, shape, dtype)
+        panel_key, position_key = jax.random.split(key)
+        chosen = draws.choice(panel_key, log_masses, shape)
+        targets = log_masses[chosen] - draws.exponential(position_key, shape, dtype)
 
         def invert(panel: Panels, target: Array) -> Array:
             def is_below(fraction: Array) -> Array:

@@ -25,7 +25,7 @@ from dualflat.numerics.special import LOG_2PI, log_bessel, log_bessel_of_square,
 _GUESS_CONCENTRATION = InverseTable(
     lambda k: scipy.special.i1e(k) / (scipy.special.i0e(k) - scipy.special.i1e(k))
 )
-"""A table that roughly solves R / (1 − R) = odds for κ, where R = I₁(κ) / I₀(κ)."""
+"""A table that gives a rough κ from R / (1 − R), for the mean resultant length R = I₁ / I₀."""
 
 
 class VonMises(ExponentialFamily):
@@ -114,9 +114,9 @@ class VonMises(ExponentialFamily):
     def kl_to(self, other: Self) -> Array:
         """Return the Bregman divergence of log I₀ in κ, plus a term in the means' angle."""
         k, h = self.concentration, other.concentration
-        tilt = (k > 1).astype(k.dtype)  # A linear term changes nothing but the rounding.
-        turning = _resultant_and_variance(k)[0] * h * _versine(self.loc - other.loc)
-        return scalar_bregman(lambda x: log_bessel(x, tilt), h, k) + turning
+        linear_term = (k > 1).astype(k.dtype)  # A linear term changes nothing but the rounding.
+        of_angle = _resultant_and_variance(k)[0] * h * _versine(self.loc - other.loc)
+        return scalar_bregman(lambda x: log_bessel(x, linear_term), h, k) + of_angle
 
     @classmethod
     def log_partition(cls, theta: Array, **_: Any) -> Array:
@@ -132,7 +132,7 @@ class VonMises(ExponentialFamily):
         return cls.at_centre_and_spread(eta, 1 - jnp.hypot(*split(eta)))
 
     def centre_and_spread(self) -> tuple[Array, Array]:
-        """Return η, and the circular variance 1 − |η|, which η loses for a large κ."""
+        """Return η = E[(cos x, sin x)], and the variance 1 − |η|, which η loses for a large κ."""
         return self.expectation, self.variance
 
     @classmethod
@@ -170,6 +170,6 @@ def _versine(angle: Array) -> Array:
 
 def _resultant_and_variance(k: Array) -> tuple[Array, Array]:
     """Return the mean resultant length R = I₁(k) / I₀(k), and the circular variance 1 − R."""
-    tilt = (k > 1).astype(k.dtype)
-    tilted = slope(lambda k: log_bessel(k, tilt))(k)
-    return tilted + tilt, (1 - tilt) - tilted
+    linear_term = (k > 1).astype(k.dtype)
+    remainder = slope(lambda k: log_bessel(k, linear_term))(k)
+    return remainder + linear_term, (1 - linear_term) - remainder

@@ -1,4 +1,4 @@
-"""The Weibull family. It is no exponential family, but its metric and KL have closed forms.
+"""The Weibull family. It is not exponential, but its metric and KL have closed forms.
 
 They come from z = k log(x / scale), which has a standard Gumbel distribution for the shape k.
 """
@@ -60,9 +60,9 @@ class Weibull(Distribution):
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
         """Multiply a tangent by a triangular square root of the Fisher information."""
-        sharpening = tangent.concentration / self.concentration
-        growth = self.concentration * tangent.scale / self.scale
-        return growth - (1 - jnp.euler_gamma) * sharpening, _GUMBEL_DEVIATION * sharpening
+        d_log_shape = tangent.concentration / self.concentration
+        d_location = self.concentration * tangent.scale / self.scale
+        return d_location - (1 - jnp.euler_gamma) * d_log_shape, _GUMBEL_DEVIATION * d_log_shape
 
     def log_density(self, x: Array) -> Array:
         """Return the log-density. At x = 0 it is the limit: ∞, −log λ or −∞ as k <, = or > 1."""
@@ -90,10 +90,11 @@ class Weibull(Distribution):
         near = scalar_bregman(jax.lax.lgamma, h / k + is_small, jnp.ones_like(k), step)
         of_shapes = near - jnp.where(is_small, log_ratio(h, k) + jnp.euler_gamma, 0)
         log_gamma = near - jnp.euler_gamma * step + jnp.where(is_small, 0, log_ratio(h, k))
+        # exp_gap(x) is exp x − 1 − x.
         return of_shapes + exp_gap(h * log_ratio(self.scale, other.scale) + log_gamma)
 
     def relative_to(self, anchor: Self) -> Self:
-        """Change the variable to (x / λ)ᵏ with the λ and k of `anchor`, to standardise that."""
+        """Change the variable to (x / λ)ᵏ with the λ and k of `anchor`, which becomes Exp(1)."""
         power = anchor.concentration
         scale = jnp.exp(power * log_ratio(self.scale, anchor.scale))
         return type(self)(scale, self.concentration / power)
@@ -104,7 +105,7 @@ class Weibull(Distribution):
         return jnp.log(self.concentration) + z - jnp.exp(z)
 
     def landmarks(self) -> Landmarks:
-        """Tell a quadrature the centre and the width of the mass of log x."""
+        """Return the centre and the width of the mass of log x, for a quadrature's nodes."""
         return Landmarks(jnp.log(self.scale), 0.5 / self.concentration)
 
     @classmethod

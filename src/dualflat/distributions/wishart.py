@@ -86,7 +86,7 @@ class Wishart(ExponentialFamily):
         return with_first(log_det(mean) - spread, pack(mean))
 
     def whiten(self, tangent: Self) -> tuple[Array, ...]:
-        """Return a tangent's Fisher lengths along the mean and along df, which are orthogonal."""
+        """Return the Fisher lengths of the changes of the mean and of df, which are orthogonal."""
         growth = whiten_matrix(jnp.linalg.cholesky(self.scale), tangent.scale)
         growth += (tangent.df / self.df)[..., None, None] * identity_like(growth)
         curvature = slope(slope(self._gap))(self.excess)
@@ -120,11 +120,11 @@ class Wishart(ExponentialFamily):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw by Bartlett's decomposition."""
-        on, below = jax.random.split(key)
+        diagonal_key, lower_key = jax.random.split(key)
         halves = (self.df[..., None] - jnp.arange(self.size, dtype=self.dtype)) / 2
-        logs = draws.log_unit_gamma(on, halves, (*shape, self.size))
+        logs = draws.log_unit_gamma(diagonal_key, halves, (*shape, self.size))
         pivots = draws.times_exp(jnp.sqrt(2 * halves), logs / 2)
-        noise = jnp.tril(draws.normal(below, shape + self.event_shape, self.dtype), -1)
+        noise = jnp.tril(draws.normal(lower_key, shape + self.event_shape, self.dtype), -1)
         triangle = noise + pivots[..., None] * identity_like(noise)
         root = matmul(jnp.linalg.cholesky(self.scale), triangle)
         return matmul(root, root.mT)

@@ -2,6 +2,7 @@
 
 In both, a Bernoulli trial gives a *structural* zero, or else a draw from a base distribution. A
 zero-inflated one keeps all the base's draws, and a hurdle keeps only those that are not 0.
+`Cuts` are ordered points that divide the line into intervals, or *cells*.
 """
 
 from dataclasses import replace
@@ -92,7 +93,7 @@ class _WithZeros(Modified):
         return factor * (self.base.variance - jnp.expm1(log_factor) * finite_part(mean) ** 2)
 
     def _at(self, x: Array, of_base: Pointwise) -> Array:
-        """Return log P(X = 0) at 0, and elsewhere the base's value, scaled by its share."""
+        """Return log P(X = 0) at 0, and elsewhere `of_base(base, x)` plus the base's log-weight."""
         structural, other = self.gate._log_probabilities()
         is_zero = jnp.broadcast_to(x == 0, jnp.broadcast_shapes(x.shape, self.batch_shape))
         base = self.base
@@ -228,7 +229,7 @@ def _on_each_side_of_zero(cuts: Cuts) -> tuple[Cuts, Cuts]:
 
 
 class _LabelledZeros(_WithZeros):
-    """A stand-in with the Fisher metric that it would have if structural zeros were labelled."""
+    """A model with the Fisher metric that it would have if structural zeros were labelled."""
 
     def whiten(self, tangent: Self) -> Any:
         root = jnp.exp(self.gate._log_probabilities()[1] / 2)

@@ -1,7 +1,7 @@
 """A tabulated distribution function and its inverse, for optimal transport on the line.
 
-Transport needs thousands of quantiles of one member. So its mass is integrated once, panel by
-panel, and each quantile is then found within its panel by Newton's method.
+Transport needs thousands of quantiles of one member. So its mass is integrated once, on intervals
+called *panels*, and each quantile is then found within its panel by Newton's method.
 
 The table is in the unconstrained variable s, which is x, log x or logit x according to the support.
 A probability is always that of the nearer tail, which keeps its digits. Everything can be
@@ -65,7 +65,7 @@ class LineDensity(eqx.Module):
     log_normaliser: Array
     mode: Array
     cuts: Array
-    """The s below and above which it is continued. They are infinite on a side that has no end."""
+    """The s below and above which that power law applies, or ∓∞ on a side that has no end."""
 
     def __init__(self, p: Distribution, mode: Array):
         self.p, self.log_normaliser, self.mode = p, _log_normaliser(p), mode
@@ -75,7 +75,7 @@ class LineDensity(eqx.Module):
         sides = jnp.where(has_end.all(), jnp.array([1, -1], mode.dtype), 1)
         near = jnp.log(least_tail(mode)) / 2 + jnp.where(has_end.all(), 0, mode)
         cuts = sides * jnp.maximum(near, jnp.log(eps**0.5 * jnp.abs(ends) / width))
-        # A half-line has its one end on the left.
+        # The one end of a half-line lies at s = −∞.
         lower = jnp.where(has_end[0], cuts[0], jnp.where(has_end[1], cuts[1], -jnp.inf))
         self.cuts = jnp.stack([lower, jnp.where(has_end.all(), cuts[1], jnp.inf)])
 
@@ -118,7 +118,7 @@ class LineDensity(eqx.Module):
 
 
 def _log_normaliser(p: Distribution) -> Array:
-    """Return the log-partition of a user's family, an integral that is kept out of loops, or 0."""
+    """Return a `DerivedFamily`'s log-partition, so that it is integrated only once, or else 0."""
     return p.psi._value(p.theta) if isinstance(p, DerivedFamily) else jnp.zeros((), p.dtype)
 
 
@@ -206,7 +206,7 @@ def _panels_for(p: Distribution) -> tuple[Array, Panels]:
     landmarks = _landmarks(p)
     mode = jnp.ravel(landmarks.centres)[0]
     panels = refine(ladder(landmarks), LineDensity(p, mode))[0]
-    # Unused slots of the array of panels have no width. They become empty panels after the last.
+    # The array is padded with panels of no width. They are moved to the end of the last one.
     is_used = panels.high > panels.low
     order = jnp.argsort(jnp.where(is_used, _edge(panels, 0), jnp.inf))
     panels = jax.tree.map(lambda a: a[order], panels)
@@ -234,7 +234,7 @@ def _masses(density: LineDensity, panels: Panels) -> Array:
 
 @jax.custom_jvp
 def _root(table: Cumulative, mass: Array, is_upper: Array) -> tuple[Array, Array]:
-    """Return the s whose tail is `mass`, and its panel, by bracketed Newton steps on log(tail)."""
+    """Return the s with the tail probability `mass`, and its panel, by bracketed Newton steps."""
     from_below = jnp.searchsorted(table.below, mass).clip(1) - 1
     cell = jnp.where(is_upper, jnp.searchsorted(-table.above, -mass), from_below)
     start, end = (_edge(table.panels, fraction)[cell] for fraction in (0, 1))
@@ -260,9 +260,9 @@ def _root_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     """Differentiate the root implicitly: it moves by the change of its tail over the density."""
     table, _, is_upper = primals
     s, cell = _root(*primals)
-    gain = jax.jvp(lambda table: table.tail(s, cell, is_upper), (table,), tangents[:1])[1]
-    slope = per_density(jnp.where(is_upper, -1, 1) * (tangents[1] - gain), table.density(s))
-    return (s, cell), (slope, np.zeros(cell.shape, jax.dtypes.float0))
+    d_tail = jax.jvp(lambda table: table.tail(s, cell, is_upper), (table,), tangents[:1])[1]
+    ds = per_density(jnp.where(is_upper, -1, 1) * (tangents[1] - d_tail), table.density(s))
+    return (s, cell), (ds, np.zeros(cell.shape, jax.dtypes.float0))
 
 
 def per_density(mass: Array, log_density: Array, power: float = 1) -> Array:

@@ -1,4 +1,7 @@
-"""Proper scoring rules, and the divergences that they define (Gneiting and Raftery, 2007)."""
+"""Proper scoring rules, and the divergences that they define (Gneiting and Raftery, 2007).
+
+A variable named `rule` is a quadrature rule: the nodes and weights that compute an expectation.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +33,7 @@ from dualflat.numerics.special import as_divergence
 from dualflat.staging.tracing import Staged, compiled
 
 _STENCIL = np.arange(-3, 5)
-"""The counts, relative to the one below a node, through which a score is interpolated."""
+"""The offsets from floor(x) of the counts through which a score is interpolated at x."""
 
 
 class ScoringRule:
@@ -172,7 +175,7 @@ class ScoringRule:
 
 
 class IntegralRule(ScoringRule):
-    """A strictly proper rule that is defined everywhere, but whose integrals can fail."""
+    """A strictly proper scoring rule that is defined everywhere, but whose integrals can fail."""
 
     def _divergence(self, p: Distribution, q: Distribution) -> Array:
         return as_divergence(super()._divergence(p, q), jnp.array(False))
@@ -213,7 +216,7 @@ def expected(function: Callable[[Array], Array], p: Distribution, q: Distributio
     if p.support.is_counts:
         between = partial(_between_counts, function, p.support.bounds)
         return rule.total(_weighted(between, p, rule, rule.nodes))
-    # A score can have kinks, as the absolute error has, and the panels must close in on those.
+    # A score can have kinks, as the absolute error has, so the quadrature adapts to it.
     size = jnp.abs(jax.lax.stop_gradient(_weighted(function, p, rule, rule.nodes))).sum()
 
     def log_integrand(y: Array, logs: Array, _: Array) -> Array:
@@ -235,7 +238,7 @@ def _between_counts(function: Callable[[Array], Array], bounds: Any, x: Array) -
 
 
 def _evaluate(function: Callable[..., Array], p: Any, other: Any) -> Array:
-    """Call the function as one staged program, since a quadrature has thousands of operations."""
+    """Call the function as one traced program, since a quadrature has thousands of operations."""
     if not isinstance(p, Distribution):
         return function(p, other)
     return compiled(Staged(function, p, other), "__call__", p, other)

@@ -2,7 +2,9 @@
 
 Integration by parts makes it 2 E[|X − y| T(X)], where T(x) is the probability of lying beyond x as
 seen from y, with half of any atom at x. That form has no poles, and serves densities and counts
-alike. It is summed over a table of each quadrature node's mass and of its two tails.
+alike. It is summed over a table that has a *column* for each distribution, with each quadrature
+node's mass and the probabilities below and above it. The *cut* is y, where the integrand has a
+kink. The quadrature's intervals, or *panels*, must end there.
 """
 
 from typing import Any, NamedTuple
@@ -48,7 +50,7 @@ from dualflat.numerics.quadrature import (
 )
 
 _SPAN = 8
-"""The most that log(distance) may grow over one panel of the quadrature. Less costs more panels.
+"""The most that log(distance from the mode) may grow over one panel. Less costs more panels.
 
 A power law then falls little enough for its tail to be interpolated, even with an infinite mean.
 """
@@ -119,7 +121,7 @@ class _Table(NamedTuple):
     origin: Array | float = 0.0
     """The value that a node at 0 stands for."""
     kink: Array | float = 0.0
-    """A zero with a NaN derivative in a limit that meets another limit, or an atom."""
+    """A 0 to add to the score. Its derivative is NaN where a limit meets another, or an atom."""
 
 
 def _tabulate(*members: Distribution, cut: Array | float = np.inf) -> _Table:
@@ -145,7 +147,7 @@ def _nan_unless_complete(column: Tabulated) -> Tabulated:
 
 
 def _of_counts(members: tuple[Distribution, ...], cut: Array) -> _Table:
-    """Tabulate plain distributions on the counts."""
+    """Tabulate distributions on the counts that are not censored, truncated or inflated."""
     fixed = jax.lax.stop_gradient(members)
     last = jnp.max(jnp.array([jnp.asarray(ends(p)[1], cut.dtype) for p in fixed]))
     panels = CountPanels.covering(join(*(p.landmarks() for p in fixed)), last, jnp.floor(cut) + 1)
@@ -157,7 +159,7 @@ def _of_counts(members: tuple[Distribution, ...], cut: Array) -> _Table:
 
 
 def _of_densities(members: tuple[Distribution, ...], cut: Array) -> _Table:
-    """Tabulate plain continuous distributions."""
+    """Tabulate continuous distributions that are not censored, truncated or inflated."""
     bounds = ends(members[0])
     landmarks = jax.lax.stop_gradient(members[0]).landmarks()
     rule, logs = line_rule(*members, breaks=_breaks(landmarks, bounds, to_line(bounds, cut)))
@@ -180,7 +182,8 @@ def _breaks(landmarks: Landmarks, bounds: Bounds, cut: Array) -> Array:
 def _of_pieces(partition: Partition, cut: Array) -> _Table:
     """Tabulate censored, truncated or inflated members: first between the knots, then at them.
 
-    A knot is a value at which a member may have an atom, or a jump in its density.
+    A knot is a value at which a member may have an atom, or a jump in its density. `places` are
+    values of the variable of integration: the count, or x, log x or logit x.
     """
     axis, knots = partition.axis, partition.knots
     if all(map(has_finite_support, partition.members)):
@@ -240,7 +243,7 @@ def _half_circles(origin: Array, *members: Distribution) -> tuple[Array, list[Ar
     """Return quadrature weights for t in [0, π], and each member's probability of a half circle.
 
     That is the arc that begins at `origin` + t. Half circles take the place of half-lines. The
-    score then equals E d(X, y) − ½ E d(X, X′) for the angular distance d, in any turn of angles.
+    score then equals E d(X, y) − ½ E d(X, X′) for the angular distance d, taken modulo 2π.
     """
     landmarks = join(*(_angular_landmarks(p, origin) for p in members))
     panels = ladder(landmarks, 0, np.pi)

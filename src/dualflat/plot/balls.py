@@ -22,7 +22,7 @@ from dualflat.plot.inputs import (
 )
 
 _MAX_ZOOMS = 40
-"""The most grids for one ball. Each can be over 20 times finer than the one before."""
+"""The most grids to try for one ball. Each can be over 20 times finer than the one before."""
 
 
 def fisher_ellipses(
@@ -69,14 +69,19 @@ def fisher_ellipses(
     metrics = geometry.metric(points).dense()
     # Coordinates are scaled to unit length first, so that their units cost no digits.
     norms = np.sqrt(np.diagonal(metrics, 0, 1, 2).clip(np.finfo(metrics.dtype).tiny))
-    values, frames = np.linalg.eigh(np.asarray(metrics) / norms[:, None] / norms[..., None])
-    if (singular := values[:, 0] < 16 * epsilon(metrics)).any():
+    eigenvalues, eigenvectors = np.linalg.eigh(
+        np.asarray(metrics) / norms[:, None] / norms[..., None]
+    )
+    if (singular := eigenvalues[:, 0] < 16 * epsilon(metrics)).any():
         raise SingularMetricError(
             f"The metric is singular at t = {points[singular][0]}, so its ellipse is unbounded."
         )
     angles = np.linspace(0, 2 * np.pi, 121)
     circle = np.sqrt(2 * level) * np.stack([np.cos(angles), np.sin(angles)], axis=-1)
-    rings = points[:, None] + (circle / np.sqrt(values[:, None])) @ frames.mT / norms[:, None]
+    rings = (
+        points[:, None]
+        + (circle / np.sqrt(eigenvalues[:, None])) @ eigenvectors.mT / norms[:, None]
+    )
 
     ax = canvas.one_panel(ax)
     style = canvas.next_style(ax)
@@ -87,7 +92,7 @@ def fisher_ellipses(
     outline = np.pad(rings, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2)
     canvas.draw(ax, outline, f"½ g(v, v) = {level:g}" if label is None else label, **style)
     top = rings[..., 1].max() + 0.15 * np.ptp(rings[..., 1])
-    ax.update_datalim([(points[0, 0], top)])  # A full lattice leaves no other room for the legend.
+    ax.update_datalim([(points[0, 0], top)])  # Room for the legend above the ellipses.
     if canvas.keep_shapes(ax, np.median(np.ptp(rings, axis=1), axis=0)):
         # A single row or column of centres would otherwise leave the axes a thin strip.
         middle, extent = ax.dataLim.get_points().mean(0), max(ax.dataLim.size)
@@ -167,7 +172,7 @@ def _grid_around_ball(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a grid that the ball's part of the window fills well, and the divergences on it.
 
-    A ball can be tiny, or a slanted sliver. So the grid is a square in an affine frame, which
+    A ball can be tiny, or a slanted sliver. So the grid is the affine image of a square. It
     starts as the window, and is turned and stretched until it fits.
     """
     square = grids.grid(np.array([[-1.0, 1], [-1, 1]]))

@@ -16,11 +16,11 @@ from dualflat.potentials import Potential
 from dualflat.potentials.base import as_potential
 
 _SPAN = 180
-"""The straight pieces of a curve between x and y."""
+"""The number of line segments that draw a curve between x and y."""
 _MARGIN = 60
-"""The pieces beyond each of x and y. Its ratio to `_SPAN` sets how far the curves go on."""
+"""The number of segments beyond each of x and y. Its ratio to `_SPAN` sets how far they reach."""
 _ROUNDS = 6
-"""The times that the points are spaced anew. Each resolves a slope some 100 times steeper."""
+"""The rounds of respacing the samples. Each resolves a slope some 100 times steeper."""
 
 
 def legendre(
@@ -33,8 +33,8 @@ def legendre(
     """Draw a potential ψ with its tangent at y, and its conjugate φ with its tangent at ψ′(x).
 
     The gaps above the two tangents are the same Bregman divergence B(x, y). The curves go on past
-    each point until θ or η has covered a third of its way between the points, and only as far as ψ
-    is finite and convex.
+    each point until θ or η = ψ′(θ) has moved by a third of its range between the points, and only
+    as far as ψ is finite and convex.
 
     Args:
         potential: A convex function of one variable, or such a `Potential`.

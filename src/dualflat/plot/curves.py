@@ -25,7 +25,7 @@ Coordinates = Callable[[Any], Any]
 """A function from a batch of distributions to a pair of arrays: their x and their y."""
 
 POINTS = 201
-"""The points of one curve. The number is fixed, so that one compilation serves every curve."""
+"""The number of points on a curve. It is fixed, so that one compilation serves every curve."""
 _MAX_GAP = 0.025
 """The longest straight piece of a curve, as a share of the curve's extent."""
 
@@ -79,7 +79,7 @@ def resolved(locate: Callable[[np.ndarray], np.ndarray], alpha: float, like: Any
         steps = np.hypot(*(np.diff(points, axis=0) / np.maximum(np.ptp(points, axis=0), noise)).T)
         if steps.max() < _MAX_GAP:
             return points
-        # A geodesic can cover most of its way in an instant, so the times follow the length.
+        # A geodesic can cover most of its way at once, so times are respaced by arc length.
         lengths = np.append(0, np.cumsum(steps + 1e-4))
         t = np.interp(np.linspace(0, lengths[-1], POINTS), lengths, t)
     raise DomainError(
@@ -132,7 +132,7 @@ def _normal_geodesic(p: Any, q: Any, t: np.ndarray, alpha: float) -> Exponential
 
 
 def _categorical_geodesic(p: Any, q: Any, t: np.ndarray, alpha: float) -> ExponentialFamily:
-    """Return members whose probabilities to the power (1 − α)/2 are a line, up to a factor."""
+    """Return members whose unnormalised probabilities to the power (1 − α)/2 are linear in t."""
     power = (1 - alpha) / 2
     start, end = (power * np.asarray(r.log_probs) for r in (p, q))
     if np.isposinf([start, end]).any():

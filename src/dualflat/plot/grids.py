@@ -15,7 +15,7 @@ from dualflat.numerics.arrays import map_batch
 from dualflat.staging.tracing import Staged
 
 SIDE = 160
-"""The points along each side of a grid. More give smoother contours, at a quadratic cost."""
+"""The number of points on a side of a grid. More give smoother contours, at a quadratic cost."""
 
 
 def grid(window: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ from dualflat.solve.transformations.mirror_descent import MirrorState, mirror_de
 from dualflat.solve.transformations.trust_region import trust_region
 
 _PIECES = 12
-"""The pieces in which one step is drawn. It is straight in one chart, but curved in the other."""
+"""The number of segments that draw a step, which is straight in one chart but not the other."""
 
 
 def mirror_and_natural_gradient(

@@ -51,7 +51,7 @@ def pythagoras(
     if batch := p.batch_shape or q.batch_shape or r.batch_shape:
         raise ValueError(f"Each corner must be one distribution, got a batch {batch}.")
     a, b, c = names = read_names(names, 3) or "pqr"
-    sides = [(q, p, -1), (q, r, 1), (p, r, -1)]
+    sides = [(q, p, -1), (q, r, 1), (p, r, -1)]  # Each is a start, an end and the geodesic's α.
     views = [[curves.trace(*side, chart) for side in sides] for chart in dual_charts(p)]
     first, second, whole = (float(kl(*ends)) for ends in [(p, q), (q, r), (p, r)])
     excess = whole - first - second

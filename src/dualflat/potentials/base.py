@@ -88,7 +88,7 @@ class Potential(Printable):
 
     @property
     def dual_domain(self) -> Domain:
-        """A set that contains all gradients y = ∇ψ(x). It is exact only for a closed form."""
+        """A set that contains all gradients y = ∇ψ(x). By default it is the whole space."""
         return (REAL, VECTOR, SYMMETRIC)[self.domain.ndim]
 
     @property
@@ -226,11 +226,11 @@ class Potential(Printable):
         return jax.linearize(self.conjugate._gradient, y)[1]
 
     def _tangential(self, x: Array, covector: Array) -> Array:
-        """Return a gradient at x without its part across the domain's equality constraints."""
+        """Return a gradient at x without its component normal to any equality constraints."""
         return symmetric(covector) if self.domain.ndim == 2 else covector
 
     def _gap(self, x: Array, gradient: Array) -> Array:
-        """Return the Frank-Wolfe gap, max ⟨gradient, x − z⟩ over z in the domain, or else ∞."""
+        """Return the Frank-Wolfe gap, max ⟨gradient, x − z⟩ over the domain, or ∞ if unknown."""
         return jnp.full((), jnp.inf, x.dtype)
 
     def _started_at(self, x: Array) -> Self:
@@ -238,7 +238,7 @@ class Potential(Printable):
         return self
 
     def _start(self, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-        """Return a start for Newton's method: a simple point where ψ is finite, and best convex."""
+        """Return a simple point to start Newton's method: ψ is finite, and if possible convex."""
         unit = np.eye(shape[0]) if len(shape) == 2 else np.ones(shape)
         # Whole numbers come first: between its poles, log Γ is finite but on the wrong branch.
         signs = np.sign(generic((48, *shape), dtype))
@@ -260,8 +260,8 @@ class Potential(Printable):
 
         def solve(y: Array) -> tuple[Array, Array]:
             target = to_vector(y, dual=True)
-            z, ending = solve_gradient(lambda z: self._value(to_point(z, shape)), target, start)
-            return to_point(z, shape), ending
+            z, status = solve_gradient(lambda z: self._value(to_point(z, shape)), target, start)
+            return to_point(z, shape), status
 
         return map_batch(solve, y.shape[: y.ndim - len(shape)], y)
 
@@ -271,14 +271,14 @@ class Potential(Printable):
 
     @property
     def _has_mirror_map(self) -> bool:
-        """Whether the inverse of the gradient has a closed form, and so reaches the edge."""
+        """Whether `inverse_gradient` has a closed form, which works up to the domain's edge."""
         cls = type(self)
         overrides_inverse = cls._inverse_gradient is not Potential._inverse_gradient
         return overrides_inverse or cls.conjugate is not Potential.conjugate
 
     @property
     def _is_spectral(self) -> bool:
-        """Whether it is a sum over eigenvalues, and so takes complex Hermitian matrices too."""
+        """Whether ψ is a sum over eigenvalues, and so takes complex Hermitian matrices too."""
         return False
 
     @property
@@ -294,7 +294,7 @@ class Potential(Printable):
         return self
 
     def _read(self, **points: Numbers) -> tuple[Self, list[Array]]:
-        """Return the prepared potential, and the user's points, checked and broadcast together."""
+        """Return the result of `_prepared`, and the user's points, checked and broadcast."""
         names = [f"`{name}`" for name in points]
         numbers = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))
         like = jnp.result_type(0.0, *numbers) if any(a.ndim for a in numbers) else 0.0

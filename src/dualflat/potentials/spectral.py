@@ -153,21 +153,24 @@ class VonNeumann(Potential):
         return bregman(self._conjugate, x, y, ndim=2)
 
     def _inverse_hessian(self, y: Array) -> Callable[[Array], Array]:
-        frame = self._eigenframe(y)
-        x = matmul(frame.axes * jnp.exp(frame.logs)[..., None, :], frame.axes.mT)
-        means = frame.means
-        return lambda covector: frame.scale(means, self._tangential(x, covector))
+        """Return the derivative of `inverse_gradient` at y, as a linear map."""
+        eigen = self._eigenframe(y)
+        x = matmul(eigen.axes * jnp.exp(eigen.logs)[..., None, :], eigen.axes.mT)
+        means = eigen.means
+        return lambda covector: eigen.scale(means, self._tangential(x, covector))
 
     def _eigenframe(self, y: Array) -> Eigenframe:
-        """Return the eigendecomposition of the matrix whose dual point is y."""
+        """Return the eigendecomposition of the matrix X with ∇ψ(X) = y."""
         logs, axes = jnp.linalg.eigh(y)
         return Eigenframe(axes, jax.nn.log_softmax(logs) if self.unit_trace else logs)
 
     def _tangential(self, x: Array, covector: Array) -> Array:
-        across = self.unit_trace * self.pairing(x, covector)
-        return symmetric(covector) - across[..., None, None] * identity_like(x)
+        """Symmetrise a gradient. Under a unit trace, subtract the multiple ⟨x, gradient⟩ of I."""
+        normal_part = self.unit_trace * self.pairing(x, covector)
+        return symmetric(covector) - normal_part[..., None, None] * identity_like(x)
 
     def _gap(self, x: Array, gradient: Array) -> Array:
+        """Return the Frank-Wolfe gap, which bounds the excess of a convex loss over its minimum."""
         if not self.unit_trace:
             return super()._gap(x, gradient)
         return jnp.abs(self.pairing(x, gradient) - jnp.linalg.eigvalsh(gradient)[..., 0])
@@ -181,7 +184,7 @@ def _shifted_exp(y: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _negative_entropy(x: Array) -> Array:
-    """Return trace(X log X − X). Its own derivative rule holds at repeated eigenvalues too."""
+    """Return trace(X log X − X). A custom derivative holds at repeated eigenvalues too."""
     values = jnp.linalg.eigvalsh(x)
     return jnp.sum(values * (jnp.log(or_one(values)) - 1), axis=-1)
 
@@ -197,7 +200,7 @@ def _by_definition(x: Array, y: Array) -> Array:
 
 @differentiated_as(_by_definition)
 def _relative_entropy(x: Array, y: Array) -> Array:
-    """Return the relative entropy as a sum of nonnegative terms, one for each two eigenvectors."""
+    """Return the relative entropy as a sum of nonnegative terms, one per pair of eigenvectors."""
     (a, u), (b, v) = jnp.linalg.eigh(x), jnp.linalg.eigh(y)
     a, b = jnp.maximum(a, 0)[..., :, None], jnp.maximum(b, 0)[..., None, :]
     overlaps = matmul(u.mT, v) ** 2
