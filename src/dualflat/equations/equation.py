@@ -40,7 +40,7 @@ _jacobian = jax.jacrev(_residual, 1)
 def _at_each_point(
     kernel: Callable, split: Split | None, function: Staged, theta: Array, rows: PyTree
 ) -> Array:
-    """Map `_residual` or `_jacobian` over the rows. With a `split`, each device takes its share."""
+    """Map `kernel`, `_residual` or `_jacobian`, over the rows, which a `split` shards by device."""
     mapped = jax.vmap(kernel, (None, None, 0))
     if split is not None:
         mapped = on_each_device(mapped, split.mesh, (WHOLE, WHOLE, split.rows), split.rows)
@@ -55,6 +55,7 @@ class Equation:
     Attributes:
         title: How messages refer to the equation, such as "the equation 'heat'".
         components: How many real numbers the residual has at one point.
+        points: The source of its points. A *row* is one point, and `rows` is a pytree of them.
     """
 
     def __init__(
@@ -144,7 +145,7 @@ class Equation:
             )
 
     def _in_chunks(self, kernel: Callable, theta: np.ndarray, rows: PyTree) -> list[np.ndarray]:
-        """Run a compiled kernel on each chunk of the rows, and drop its results for the padding."""
+        """Run `_residual` or `_jacobian` on each chunk of the rows, and drop the padding."""
         count, compiled = count_of(rows), self._compiled[kernel]
         starts = range(0, count, self._chunk_sizes[kernel])
         # All chunks are queued before the first is waited for.
@@ -159,7 +160,7 @@ class Equation:
 
 
 def compile_together(equations: Sequence[Equation], theta: np.ndarray) -> None:
-    """Compile the kernels of all equations, each in a thread while the next is being traced."""
+    """Compile every residual and Jacobian, each in a thread while the next is being traced."""
     jobs = []
     with ThreadPoolExecutor() as threads, full_precision():
         for equation in equations:

@@ -84,15 +84,15 @@ class PointSource(ABC):
 
 
 class FixedPoints(PointSource):
-    """Rows that the user gave. With `hold_out`, a tenth of 100 or more is kept for validation."""
+    """The user's rows. With `hold_out`, and 100 rows or more, a tenth is kept for validation."""
 
     def __init__(self, data: Data, rng: np.random.Generator, *, hold_out: bool) -> None:
         self.example, self._rng = data, rng
         self.has_validation = hold_out and len(data) >= MIN_ROWS_TO_HOLD_OUT
         self._training = self._validation = rows = jax.tree.map(np.asarray, data.x)
         if self.has_validation:
-            held, used = np.split(rng.permutation(len(data)), [int(_HELD_OUT_SHARE * len(data))])
-            self._validation, self._training = rows_at(rows, held), rows_at(rows, used)
+            test, train = np.split(rng.permutation(len(data)), [int(_HELD_OUT_SHARE * len(data))])
+            self._validation, self._training = rows_at(rows, test), rows_at(rows, train)
 
     def for_training(self, count: int) -> PyTree:
         return self._subset(self._training, count)
@@ -125,7 +125,7 @@ class DrawnPoints(PointSource):
         return self.for_training(count)
 
     def _shuffled(self, data: Data) -> PyTree:
-        """Shuffle a draw, since it may list one face after another and a step takes only a part."""
+        """Shuffle a draw: it may be sorted by the domain's faces, and a step takes only a part."""
         return rows_at(jax.tree.map(np.asarray, data.x), self._rng.permutation(len(data)))
 
 

@@ -20,8 +20,8 @@ def build_result(
     Args:
         training: The method that was run.
         run: Its final state, and the cause of its end.
-        findings: Each term's validation sample. After a residual that was not finite it is the
-            error message, and after Ctrl-C it is `None`.
+        findings: A validation `Sample` for each equation, and then for any measurements. After a
+            residual that was not finite it is the error message, and after Ctrl-C it is `None`.
         names: The names of the equations.
         params: The best parameters, as the user's pytree.
         units: The unit of each parameter: the flattened `params` are `units * theta`.

@@ -7,7 +7,8 @@ Zeinhofer, 2023). One iteration:
 2. linearises the weighted residuals there, and takes a Levenberg-Marquardt step;
 3. evaluates the new parameters on new candidates, which give an unbiased validation loss.
 
-The constants were chosen on the tuning problems of `benchmarks/equations`.
+A *term* of the loss is an equation or, in an inverse problem, the *misfit* of the measurements. The
+constants were chosen on the tuning problems of `benchmarks/equations`.
 """
 
 import time
@@ -29,8 +30,8 @@ from dualflat.solve.status import RUNNING, STOPPED, Cause, code
 MAX_JACOBIAN_ENTRIES = 4 * 10**7
 """This bounds the memory of a step: 320 MB in float64, and as much again while it is gathered."""
 
-# A step takes 3 residuals for each direction that it determines, plus 250. With fewer it overfits
-# its points, and with more it costs more than it gains.
+# A step takes 3 times as many residuals as its Jacobian's effective rank, plus 250. With fewer it
+# overfits its points, and with more it costs more than it gains.
 _OVERSAMPLING, _EXTRA_RESIDUALS = 3, 250
 _CANDIDATES_PER_POINT = 5  # With fewer, a thin front is missed. Each costs one residual.
 _MOMENTUM = 0.5  # Used only when memory holds fewer residuals than a step needs.
@@ -40,7 +41,7 @@ _MAX_HALVINGS = 5  # Of a step that leads to a residual that is not finite at a 
 # as it causes more than this share of the equations' loss. Otherwise the weight grows. So the
 # equations become constraints, but only as strict as the network is able to meet.
 _DATA_WEIGHT_FACTOR, _MAX_SHARE_DUE_TO_DATA = 0.7, 0.1
-_MAX_EQUATIONS_CHI_SQUARE = 0.25  # So much could shift an estimate by half a standard error.
+_MAX_EQUATIONS_CHI_SQUARE = 0.25  # This can shift an estimate by half a standard error.
 
 # A run ends when its second half has not halved the residual, but not before so many steps. It
 # gets more while an equation is unsolved, as a network may first spend long on a plateau.
@@ -73,7 +74,7 @@ class TrainingState(NamedTuple):
     mean_squares_at_zero: np.ndarray
     """The mean squares with all parameters at 0, which indicate the size of the solution."""
     ranks: np.ndarray
-    """A moving average of how many directions in parameter space each equation determines."""
+    """A moving average of each equation's effective rank: the directions that it determines."""
     damping: float
     data_weight: float | None
     """The weight of the measurements beside that of one equation, or `None` if there are none."""

@@ -1,8 +1,8 @@
 """A first guess at a geodesic, by random search over its initial velocity.
 
-Continuation along a route fails if a geodesic on the way must sweep across a place that the
-coordinates omit, such as a pole. A fan of geodesics from the start has no such obstacle: one that
-hits the pole is simply discarded. Each round centres a narrower fan on the best geodesic so far.
+Moving a geodesic's far end gradually to its goal fails if the geodesic must sweep across a place
+that the coordinates omit, such as a pole. A *fan* of geodesics with random velocities has no such
+obstacle: one that hits the pole is discarded. Each round centres a narrower fan on the best so far.
 """
 
 import jax
@@ -20,15 +20,15 @@ from dualflat.numerics.linalg import inverse_cholesky, matmul
 _GEODESICS = 32
 """The geodesics in one fan. More would serve more dimensions, at a proportional cost."""
 _SPREADS = 0.7 ** np.arange(1, 13)
-"""The width of each round's fan, as a share of the route's length. Narrowing faster would take
+"""The width of each round's fan, as a share of `route_length`. Narrowing faster would take
 fewer rounds, but could settle before the fan has reached the end."""
 _MISS_WEIGHT = 3
-"""The cost of a geodesic is its length plus this many times its miss. A weight above 1 makes it
-pay to reach the end, and the length prefers the short way round."""
+"""A geodesic costs its length plus this many times the distance by which it misses the end. A
+weight above 1 makes it pay to reach the end, and the length prefers the short way round."""
 
 
 def aim(equation: GeodesicEquation, start: Array, end: Array, route_length: Array) -> Array:
-    """Return the shooting nodes of a geodesic from `start` that ends near `end`.
+    """Return positions and velocities, at equal times, of a geodesic from `start` to near `end`.
 
     `route_length` is the length of some path between the two, and sets the range of the speeds. If
     it is ∞, no search is made, and the result is the geodesic that rests at `start`.
@@ -36,11 +36,11 @@ def aim(equation: GeodesicEquation, start: Array, end: Array, route_length: Arra
     metric = equation.metric(start)
     draws = np.random.default_rng(0).normal(size=(len(_SPREADS), _GEODESICS, start.size))
     draws = (draws * _SPREADS[:, None, None] / start.size**0.5).astype(start.dtype)
-    kicks = route_length * matmul(draws, inverse_cholesky(metric).T)
+    perturbations = route_length * matmul(draws, inverse_cholesky(metric).T)
 
     def piece(state: Array, _: None) -> tuple[Array, Array]:
         last = integrate(equation, state, 1 / SEGMENTS, LOOSE_TOLERANCE, GUESS_STEPS)
-        # A lost geodesic is brought to rest, so that its later pieces take no time.
+        # A geodesic whose integration failed is stopped, so that its later pieces take no time.
         has_arrived = last.remaining == 0
         return last.state.at[1].multiply(has_arrived), poison(last.state, has_arrived)
 
@@ -52,10 +52,10 @@ def aim(equation: GeodesicEquation, start: Array, end: Array, route_length: Arra
         return nodes, jnp.where(jnp.isfinite(nodes.sum() + cost), cost, jnp.inf)
 
     def narrow(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        turn, best, best_cost = carry
-        fan, costs = jax.vmap(launch)(best[0, 1] + kicks[turn])
+        index, best, best_cost = carry
+        fan, costs = jax.vmap(launch)(best[0, 1] + perturbations[index])
         winner = fan[costs.argmin()], costs.min()
-        return turn + 1, *select(costs.min() < best_cost, winner, (best, best_cost))
+        return index + 1, *select(costs.min() < best_cost, winner, (best, best_cost))
 
     def unfinished(carry: tuple[Array, Array, Array]) -> Array:
         return (carry[0] < len(_SPREADS)) & (route_length < jnp.inf)

@@ -148,7 +148,7 @@ def centred(members: Any, weights: Array) -> tuple[Any, Callable[[Any], Any]]:
 def _jeffreys_member(right: F, left: F) -> F:
     """Return the Jeffreys centroid c, from the right and the left centroids.
 
-    Up to a constant, the sum to minimise is KL(right ‖ c) + KL(c ‖ left).
+    It minimises KL(right ‖ c) + KL(c ‖ left), in coordinates z that whiten the Fisher metric.
     """
     start = jax.lax.stop_gradient((right.natural + left.natural) / 2)
     check_size(start.size, start.size, "The metric", 'Use the side "left" or "right".')

@@ -116,7 +116,7 @@ def check_potential(
 def _test_potential(report: Report, psi: Potential, x: Any) -> None:
     """Add the tests of a potential at the points x to a report.
 
-    Each test returns its errors and their allowances. Its directions d lead from one point to
+    Each test returns its errors and their tolerances. Its directions d lead from one point to
     another, so they stay inside a domain such as the simplex.
     """
     other, tol = np.roll(x, 1, axis=0), identity_tolerance(x)

@@ -1,4 +1,4 @@
-"""The constructors of `Geometry`, which turn a user's function into a `Source`.
+"""The constructors of `Geometry`. Each makes a `Source`, which gives the geometry at any point.
 
 The dimension and the dtype of the points are unknown until a method is called. So each constructor
 checks what it can at once, and returns a `Builder` that traces the function later.
@@ -106,7 +106,8 @@ def from_metric(metric: Callable[[Array], Any], cubic_tensor: Map | None) -> Bui
             )
 
         def descent_towards(s: Array, other: Array) -> tuple[Array, Array]:
-            # The straight line is taken in the user's coordinates, which name each point once.
+            # Return g δ and g(δ, δ), for the difference δ in the user's coordinates. Unlike the
+            # present ones, those cannot be periodic.
             here, pull_back = jax.vjp(flat_chart, s)
             step = flat_chart(other) - here
             lowered = matmul(tensor(metric, "metric", 2, s), step)

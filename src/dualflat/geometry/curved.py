@@ -104,10 +104,10 @@ def curved_projection(
         # The solver judges rounding by the cost's size, which the 1 keeps away from 0.
         return 1 + values.sum().astype(t.dtype)
 
-    t, ending = _minimise(stage(cost, start), start)
-    if not is_concrete(ending) or int(ending) == NewtonStatus.SOLVED:
+    t, status = _minimise(stage(cost, start), start)
+    if not is_concrete(status) or int(status) == NewtonStatus.SOLVED:
         return t
-    if int(ending) == NewtonStatus.BAD_START:
+    if int(status) == NewtonStatus.BAD_START:
         model(start)  # A parameter outside its domain has an error of its own.
         raise DomainError(f"The divergence or its derivatives are not finite at `start` = {start}.")
     raise ConvergenceError(

@@ -1,6 +1,6 @@
 """The Fisher geometry of any model that has a log-density, by summation, quadrature or Monte Carlo.
 
-Each source chooses a rule, which is a set of outcomes with weights, for the distribution at the
+Each class chooses a *rule*, a set of outcomes (*nodes*) with weights, for the distribution at the
 point in question. The rule then stays fixed while the log-density is differentiated. So the
 geometry is that of a finite distribution on the rule's nodes, which is normalised numerically.
 """
@@ -44,7 +44,7 @@ class DensitySource(Source):
 
     @abstractmethod
     def _rule(self, point: Array, row: PyTree, index: Array, replica: int) -> Quadrature:
-        """Return the nodes and weights for one row, whose position among the rows is `index`."""
+        """Return the rule for row number `index`. Comparing its `replica`s estimates its error."""
 
     def _log_densities(self, t: Array, row: PyTree, nodes: Array) -> Array:
         return jax.vmap(lambda x: self.log_prob(t, row, x))(nodes)

@@ -25,11 +25,11 @@ from dualflat.numerics.linalg import matmul, solve_definite
 from dualflat.numerics.tolerances import acceptance_tolerance, solve_tolerance
 
 _SAMPLES = 100
-"""The points of a route among which an error message looks for the largest curvature."""
+"""The points of a path among which an error message looks for the largest curvature."""
 
 
 class _Development(PathEquation):
-    """The development along a straight leg. A state's rows are x, v, P, Q and the divergence."""
+    """The equation along one side of the polygon. A state's rows are x, v, P, Q and divergence."""
 
     unit: Array
     """A vector of length near 1. The last row holds the divergence as a multiple of it."""
@@ -72,13 +72,13 @@ class _Offsets(NamedTuple):
 
 
 def _plan(source: Source, start: Array, end: Array) -> tuple[_Development, Array]:
-    """Return the equation, and the vertices that follow the start. Only the end has derivatives."""
+    """Return the equation, and the polygon's vertices after the start. Only `end` has a tangent."""
     fixed, first, last = jax.lax.stop_gradient((source, start, end))
     line_length = routes.line_length(fixed, first, last)
     route, detour_length = routes.detour(fixed, first, last, line_length == jnp.inf)
     extent = jnp.maximum(1, jnp.nan_to_num(jnp.minimum(line_length, detour_length), posinf=1))
     unit = jnp.zeros_like(first).at[0].set(dense_metric(fixed, first)[0, 0] ** -0.5)
-    # The end comes twice. The last leg makes up for earlier rounding, and tests the end's flatness.
+    # The end comes twice. The last side corrects earlier rounding, and tests the end's flatness.
     return _Development(source, unit, extent), jnp.concatenate([route[1:-1], jnp.stack([end, end])])
 
 
@@ -87,7 +87,7 @@ def _initial_state(start: Array) -> Array:
 
 
 def _develop(source: Source, start: Array, end: Array) -> _Offsets:
-    """Integrate along a route from `start` to `end`. The result is NaN if it meets curvature."""
+    """Integrate along a polygon from `start` to `end`. The result is NaN if it meets curvature."""
     equation, vertices = _plan(source, start, end)
 
     def leg(state: Array, vertex: Array) -> tuple[Array, None]:
@@ -156,7 +156,7 @@ def explain_failure(source: Source, *points: Array) -> DomainError:
 
 @lazy_jit
 def _find_obstacle(source: Source, start: Array, end: Array) -> tuple[Array, Array, Array]:
-    """Return whether a development succeeds, the most curved point on its route, and its extent.
+    """Return whether a development succeeds, the most curved point on its path, and its extent.
 
     If no point is curved, the point is the one at which the integration stopped.
     """

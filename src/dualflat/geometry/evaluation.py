@@ -28,7 +28,7 @@ from dualflat.numerics.domains import REAL, first_index, poison
 from dualflat.numerics.errors import MAX_DENSE_ENTRIES, DomainError, check_size
 
 SourceFactory = Callable[[Array], Source]
-"""A function that returns a geometry's source for points of the given dimension and dtype."""
+"""A function from an example of a point to the `Source`, which gives the geometry at any point."""
 
 _TENSOR_RANKS: dict[Callable[..., Any], int] = {
     operations.metric: 2,
@@ -93,7 +93,7 @@ def evaluate(
 def read_coordinates(given: dict[str, Numbers], dtype: jnp.dtype | None = None) -> list[Array]:
     """Return finite arrays of one shape, with the coordinates along their last axis.
 
-    Errors quote a name in lower case as an argument, and use any other as it is.
+    Errors put a lower-case name in backticks, as an argument, and print any other as it is.
     """
     named = {f"`{name}`" if name.islower() else name: value for name, value in given.items()}
     arrays = [
@@ -126,7 +126,7 @@ def _map_points(function: Callable[..., Any], t: Array, *args: Any) -> Any:
 
 @lazy_jit
 def _is_valid(source: Source, t: Array) -> Array:
-    """Return whether the source gives a geometry at each of the points t."""
+    """Return for each point t whether it is in the domain, and has a valid metric."""
     return _map_points(lambda t: source.at(t).defect() == Defect.NONE, t, t)
 
 

@@ -24,7 +24,7 @@ _STANDARD_ERRORS = 6
 """The deviation that a sample mean is allowed. With fewer, a right family could fail by chance."""
 
 _MeanTest = Callable[[Callable[[Any], Any], Any], tuple[Any, Any]]
-"""A function of f and a claimed E[f] that returns the claim's error and its allowance."""
+"""A function of f and a claimed E[f] that returns the claim's error and its tolerance."""
 
 
 def check_family(p: Distribution, *, key: Array | None = None, throw: bool = True) -> Report:
@@ -59,7 +59,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
         return np.asarray(p.sample(jax.random.key(0) if key is None else key, _DRAWS), p.dtype)
 
     def sampled(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
-        """Return the error of `exact` against the mean of f over draws, and its allowance."""
+        """Return the error of `exact` against the mean of f over draws, and its tolerance."""
         values = np.asarray(f(draws()), float)
         noise = _STANDARD_ERRORS * values.std(0) / _DRAWS**0.5
         return values.mean(0) - exact, noise + tol * np.abs(exact)
@@ -70,7 +70,7 @@ def check_family(p: Distribution, *, key: Array | None = None, throw: bool = Tru
         nodes, masses = nodes[masses != 0], masses[masses != 0]
 
     def integrated(f: Callable[[Any], Any], exact: Any) -> tuple[Any, Any]:
-        """Return the error of `exact` against E[f] by quadrature, and its allowance."""
+        """Return the error of `exact` against E[f] by quadrature, and its tolerance."""
         values = np.asarray(f(nodes))
         scale = np.tensordot(masses, np.abs(values), 1)
         return np.tensordot(masses, values, 1) - exact, tol * scale

@@ -30,7 +30,7 @@ _REASONS = {
 
 @lazy_jit
 def defect_and_metric(source: Source, point: Array) -> tuple[Array, Metric]:
-    """Return the code of the point's `Defect`, and the metric there."""
+    """Return why the point has no geometry, as a `Defect` (0 if it has one), and its metric."""
     local = source.at(point)
     return local.defect(), local.metric()
 
@@ -45,7 +45,7 @@ def raise_for_point(source: Source, point: Array, *, needs_inverse: bool) -> Non
     """Raise an error if the source gives no usable geometry at a point, and otherwise do nothing.
 
     Raises:
-        DomainError: If the point has a `Defect`.
+        DomainError: For any of the `_REASONS`.
         SingularMetricError: If `needs_inverse` is true and the metric is singular.
     """
     if isinstance(source, Submanifold):

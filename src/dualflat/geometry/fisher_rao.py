@@ -53,7 +53,7 @@ def fisher_rao_distance(
     """Return the length of the shortest path from p to q in their family's Fisher metric.
 
     Every parameter but a `total_count` varies along the path, also one on which p and q agree. To
-    hold a parameter, leave it out of a model and use `Geometry.distance`.
+    fix a parameter, leave it out of a model and use `Geometry.distance`.
 
     Args:
         p: A distribution, or a batch.

@@ -17,7 +17,7 @@ from dualflat.numerics.tolerances import rounding_tolerance
 
 
 class Flatness(NamedTuple):
-    """The largest components of three tensors, in a frame that is orthonormal in the metric."""
+    """The largest components of three tensors, in a basis that is orthonormal in the metric."""
 
     curvature: Array
     """The Riemann tensor for α = +1. It vanishes exactly where that for α = −1 does."""

@@ -52,7 +52,7 @@ class GeodesicEquation(PathEquation):
     """The equation ẍ = −g⁻¹ Γ(ẋ, ẋ), and u̇ = −g⁻¹ Γ(ẋ, u) for each vector u that is carried."""
 
     alpha: Alpha = None
-    """The connection whose geodesic is followed."""
+    """The α of the connection whose geodesic is followed. `None` stands for 0."""
     transport_alpha: Alpha = None
     """The connection in which the carried vectors stay parallel."""
 

@@ -103,6 +103,7 @@ class _Descent(NamedTuple):
     direction: Array
     """The natural gradient."""
     rate: Array
+    """The step size."""
     steps: Array
 
 

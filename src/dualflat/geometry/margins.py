@@ -77,7 +77,7 @@ def fit_margins(
     targets = [_with_table_axes(a, key, table.shape) for key, a in zip(margins, sums, strict=True)]
     if is_concrete(targets):
         _check_agreement(dict(zip(margins, map(np.asarray, targets), strict=True)))
-    else:  # A margin of 0 erases the odds by which its slice would refill, so it has no slope.
+    else:  # A margin of 0 zeroes its slice, whose proportions the derivative would need.
         targets = [nan_derivative_where(a, a == 0) if not is_concrete(a) else a for a in targets]
 
     fitted, is_feasible, is_met = _scale_table(table, targets, log)
@@ -115,7 +115,7 @@ def _match_labels(margin: Numbers, key: int | tuple[int, ...], table: Numbers) -
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _scale_table(table: Array, targets: list[Array], log: bool) -> tuple[Array, Array, Array]:
-    """Return the scaled table, whether the margins may be feasible, and whether they were met."""
+    """Return the table scaled to the margins `targets`, and if they may be feasible and are met."""
 
     def in_log_domain() -> tuple[Array, Array, Array]:
         logs = table if log else lazy_jit(jnp.log)(table)

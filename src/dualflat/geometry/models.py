@@ -1,4 +1,4 @@
-"""The choice of a `Source` for `Geometry.from_model`, by what the model returns.
+"""How `Geometry.from_model` takes expectations, which depends on what the model returns.
 
 This library's distributions have closed forms or quadrature rules of their own. Anything else, such
 as a distribution of NumPyro or distrax or a bare log-density, is read through its log-density. It
@@ -51,7 +51,7 @@ class Support(NamedTuple):
 
 
 def model_source(model: Model, data: Data | None, support: Support, point: Array) -> Source:
-    """Return the most exact source that the model's distributions allow.
+    """Return the model's geometry, by the most exact method that its distributions allow.
 
     Args:
         model: A function of a point and a row of covariates.
@@ -70,7 +70,7 @@ def model_source(model: Model, data: Data | None, support: Support, point: Array
         return FamilySource(Partial(_over_rows, guarded(staged, has_bad_index, name), rows))
 
     if prediction.batch_size > 1 and data is None and prediction.event_shape == ():
-        # Each member of a univariate batch needs a rule of its own, so the members become rows.
+        # Each member of a univariate batch needs its own quadrature, so the members become rows.
         if prediction.batch_size > _MAX_BATCH:
             raise SizeError(
                 f"The model returned a batch of {prediction.batch_size:,} distributions, and the "

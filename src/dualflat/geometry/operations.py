@@ -1,7 +1,7 @@
 """The formulas behind the methods of `Geometry`, each for a single point.
 
-Every operation takes a `Source`, then its vectors, then its options by keyword. It assumes valid
-input and fails with NaN. `evaluation.py` checks the input, maps over batches and explains failures.
+An operation takes a `Source`, whose `at(t)` is the geometry at t, then vectors, then options. An
+`alpha` of `None` is 0. It assumes valid input and fails with NaN, which `evaluation.py` explains.
 """
 
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def orthonormal_frame(metric: Metric) -> Array:
 
 
 def _gram(metric: Metric, frame: Array) -> Array:
-    """Return the metric in a frame. In an orthonormal one it is I, but keeps its derivatives."""
+    """Return frameᵀ g frame. For an orthonormal frame it is I, but keeps g's derivatives."""
     return symmetric(matmul(jax.vmap(metric.mv)(frame.T), frame))
 
 
@@ -58,7 +58,6 @@ def _coordinate_frame(t: Array) -> Array:
 
 
 def metric(source: Source, t: Array) -> Metric:
-    """Return the metric g at t."""
     return source.at(t).metric()
 
 
@@ -129,7 +128,7 @@ def _curvature(source: Source, t: Array, alpha: Alpha) -> tuple[Array, Array, Ar
         return jnp.abs(pair[0] - pair[1]).max() <= epsilon(t) ** (1 / 3) * size
 
     metrics, cubics, riemanns = jax.lax.map(in_scaled_frame, jnp.array([1, 0.7], t.dtype))
-    # The terms exceed their sum by the condition number. From 1/ε on, both frames lose the same.
+    # The terms exceed their sum by the condition number. Past 1/ε, both frames can be wrong alike.
     condition = jnp.max(local.metric().diagonal() * jnp.sum(frame**2, 1))
     is_resolved = agree(cubics, 1) & agree(riemanns, 1 + jnp.max(cubics**2))
     return metrics[0], poison(riemanns[0], is_resolved & (condition < 1 / epsilon(t))), frame
@@ -173,7 +172,7 @@ def sectional_curvature(source: Source, t: Array, u: Array, v: Array, *, alpha: 
 
 
 def error(source: Source, t: Array) -> Errors:
-    """Return the standard deviation of each entry among the source's replicas: 0 if it is exact."""
+    """Return each entry's standard deviation among several samples or quadrature rules, or 0."""
     replicas = [source.at(t, i).tensors(_coordinate_frame(t)) for i in range(source.replicas)]
     stacked = jnp.stack([r.metric for r in replicas]), jnp.stack([r.cubic for r in replicas])
     return Errors(*(a.std(0, ddof=min(len(a) - 1, 1)) for a in stacked))
@@ -190,7 +189,7 @@ def log(source: Source, start: Array, end: Array, *, alpha: Alpha) -> Array:
 
 
 def geodesic(source: Source, start: Array, end: Array, *, times: Array, alpha: Alpha) -> Array:
-    """Return the geodesic's points at `times`, each integrated from the nearest shooting node."""
+    """Return the geodesic's points at `times`, each integrated from the nearest solved state."""
     equation = GeodesicEquation(source, alpha)
     nodes = search.connect(equation, start, end)
 

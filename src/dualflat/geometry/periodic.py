@@ -1,8 +1,8 @@
-"""Equivalent coordinates: other names for the same point, such as an angle plus 2π.
+"""*Equivalent* coordinates: different ones for the same point, such as an angle plus 2π.
 
-With periodic coordinates, the short way from a start to an end may lead to such another name of the
-end. Natural gradient descent on the divergence to the end finds it. That descent heads for the
-nearest zero of the divergence, which is either the end itself or an equivalent point.
+With periodic coordinates, the short way from a start to an end may lead to an equivalent of the
+end. Natural gradient descent on the divergence to the end finds it, since it heads for the nearest
+zero of that divergence.
 """
 
 from typing import Any, NamedTuple
@@ -33,13 +33,13 @@ class _Approach(NamedTuple):
     norm: Array
     """The length of `direction` in the metric."""
     is_equivalent: Array
-    """Whether the descent has come to rest at another name of the end."""
+    """Whether the descent has come to rest at an equivalent of the end."""
     radius: Array
     steps: Array
 
 
 def find_equivalent(source: Source, start: Array, end: Array) -> tuple[Array, Array]:
-    """Return whether the descent from `start` leads to another name of `end`, and that name."""
+    """Return whether the descent from `start` leads to an equivalent of `end`, and where."""
     metric_at_end = dense_metric(source, end)
 
     def offset(point: Array) -> Array:
@@ -86,7 +86,7 @@ def _is_smooth_step(before: _Approach, metric: Array, downhill: Array, norm: Arr
 
 @jax.custom_jvp
 def as_equivalent(source: Source, end: Array, equivalent: Array) -> Array:
-    """Return `equivalent` unchanged, with the derivatives that keep it a name of `end`."""
+    """Return `equivalent` unchanged, with the derivatives that keep it equivalent to `end`."""
     return equivalent
 
 

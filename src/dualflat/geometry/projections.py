@@ -63,8 +63,8 @@ def e_projection(p: F, constraints: Numbers, values: Numbers) -> F:
     """
     _check_single(p)
     directions = _read_directions(constraints, p.natural, "`constraints`")
-    q, ending = _solve_member(p, p, directions, _read_values(values, len(directions), directions))
-    _raise_unless_solved(ending)
+    q, status = _solve_member(p, p, directions, _read_values(values, len(directions), directions))
+    _raise_unless_solved(status)
     return q
 
 
@@ -94,8 +94,8 @@ def m_projection(p: F, base: F, directions: Numbers) -> F:
     base = check_same_family(p, base)
     _check_single(p, base)
     directions = _read_directions(directions, p.natural, "`directions`")
-    q, ending = _solve_member(p, base, directions, None)
-    _raise_unless_solved(ending)
+    q, status = _solve_member(p, base, directions, None)
+    _raise_unless_solved(status)
     return q
 
 
@@ -118,16 +118,16 @@ def _solve_member(p: F, base: F, directions: Array, values: Array | None) -> tup
 
     zero = jnp.zeros(frame.shape[1], p.dtype)
     target = zero if values is None else matmul(values - matmul(directions, p.expectation), frame)
-    z, ending = solve_gradient(cost, target, zero)
+    z, status = solve_gradient(cost, target, zero)
     q = member(z)
     if values is None:
-        return q, ending
-    # The frame leaves out dependent constraints, which may contradict the others.
+        return q, status
+    # The solver's basis leaves out dependent constraints, which may contradict the others.
     sizes = matmul(jnp.abs(directions), jnp.abs(p.expectation) + jnp.abs(q.expectation))
     errors = jnp.abs(matmul(directions, q.expectation) - values)
     missed = (errors > rounding_tolerance(z) * (sizes + epsilon(z))).any()
-    ending = jnp.where(missed, NewtonStatus.UNREACHABLE, ending)
-    return jax.tree.map(lambda a: poison(a, ~missed), q), ending
+    status = jnp.where(missed, NewtonStatus.UNREACHABLE, status)
+    return jax.tree.map(lambda a: poison(a, ~missed), q), status
 
 
 def _raise_unless_solved(ending: Array) -> None:
@@ -298,8 +298,8 @@ def _move_until(
     """Return the point x = origin + Σ zₖ directionsₖ at which ⟨directionsₖ, ∇ψ(x)⟩ = valuesₖ."""
     directions = _read_directions(directions, origin, name)
     values = _read_values(values, len(directions), origin)
-    x, ending = _solve_point(potential._prepared(origin), origin, directions, values)
-    _raise_unless_solved(ending)
+    x, status = _solve_point(potential._prepared(origin), origin, directions, values)
+    _raise_unless_solved(status)
     return x
 
 
@@ -314,8 +314,8 @@ def _solve_point(
             return origin + jnp.tensordot(z, directions, 1, precision="highest")
 
         start = jnp.zeros_like(values)
-        z, ending = solve_gradient(lambda z: potential._value(point(z)), values, start)
-        return point(z), ending
+        z, status = solve_gradient(lambda z: potential._value(point(z)), values, start)
+        return point(z), status
 
     # A point far smaller than the origin has lost digits, which a second solve from it restores.
     x, (first, second) = jax.lax.scan(solve_from, origin, length=2)

@@ -24,7 +24,7 @@ Chart = Callable[[Array], Distribution]
 
 
 def whitened_differential(chart: Chart, point: Array) -> Callable[[Array], Array]:
-    """Return the linear map A whose Fisher metric is AᵀA, without rows that are always 0."""
+    """Return the linear map A for which AᵀA is the Fisher metric, less rows that are always 0."""
     return whitened(*jax.linearize(chart, point), point)
 
 
@@ -44,7 +44,7 @@ def whitened(p: Distribution, push: Callable, like: PyTree) -> Callable[[PyTree]
 
 
 def fisher_root(chart: Chart, point: Array) -> Array:
-    """Return the matrix A, with a column for each parameter, whose Fisher metric is AᵀA."""
+    """Return the matrix A, with a column for each parameter, for which AᵀA is the Fisher metric."""
     return jacobian(whitened_differential(chart, point), point)
 
 
@@ -67,7 +67,7 @@ def natural_frame(p: ExponentialFamily, directions: Array) -> Array:
     """Return a matrix whose columns combine the rows of `directions` into orthonormal ones at p.
 
     The directions are in the natural parameters θ, whose Hessian can be singular to rounding, so a
-    solver works in this frame. Dependent directions give zero columns. The result is a constant.
+    solver works in this basis. Dependent directions give zero columns. It has no derivatives.
     """
     check_size(len(directions), max(directions.shape), "The metric", "Use fewer constraints.")
     p, directions = jax.lax.stop_gradient((p, directions))

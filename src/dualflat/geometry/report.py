@@ -12,7 +12,7 @@ from dualflat.numerics.linalg import epsilon
 
 
 def identity_tolerance(like: Array) -> float:
-    """Return the relative error allowed in an identity: above √ε, as a side may be iterated."""
+    """Return an identity's relative tolerance: above √ε, as a side may come from a solver."""
     return epsilon(like) ** 0.45
 
 
@@ -65,7 +65,7 @@ class Report:
 
         Args:
             identity: The identity, in words.
-            measure: A function that returns the errors and their allowances, as arrays that
+            measure: A function that returns the errors and their tolerances, as arrays that
                 broadcast. A `DomainError` or `ConvergenceError` in it counts as a failure.
         """
         try:

@@ -18,7 +18,7 @@ from dualflat.geometry.sources import Source, dense_metric
 from dualflat.numerics.linalg import matmul, or_one
 
 LEGS = 6
-"""The edges of a route. More could follow a winding domain better, but each must be measured."""
+"""A route's straight *legs*. More could follow a winding domain, but each must be measured."""
 _MAX_ROADMAPS = 12
 """The most roadmaps that are drawn while none gives a route. It bounds the time of a failure."""
 _POINTS = 32
@@ -41,7 +41,7 @@ def straight(start: Array, end: Array) -> Array:
 
 
 def point_at(route: Array, place: Array) -> Array:
-    """Return the point at a place on a route, given as the shares of the legs before and after it.
+    """Return a point of a route. `place` is (s, 1 − s), where s is the share of the legs before it.
 
     The point is measured from the nearer end, so it can come as close to either as rounding allows.
     """
@@ -97,8 +97,8 @@ def _scatter(source: Source, start: Array, end: Array) -> Array:
     # of the metric, which also extends along coordinates in which the points agree.
     step = end - start
     metrics = jax.vmap(lambda x: dense_metric(source, x))(jnp.stack([start, end]))
-    squares = jnp.diagonal(metrics, 0, 1, 2)
-    ball = jnp.sqrt(matmul(squares, step**2)[:, None] / squares).min(0)
+    diagonals = jnp.diagonal(metrics, 0, 1, 2)
+    ball = jnp.sqrt(matmul(diagonals, step**2)[:, None] / diagonals).min(0)
     sizes = jnp.tile(jnp.stack([jnp.abs(step), ball]), (_POINTS // 2, 1))
     rng = np.random.default_rng(0)
     shares = rng.random((_MAX_ROADMAPS, _POINTS, 1))

@@ -1,13 +1,14 @@
 """The choice among the geodesics that join two points.
 
-`shooting.shoot` finds a geodesic by moving its far end along a route, and different routes can lead
-to different geodesics. This module makes up to four attempts, and keeps the shortest result:
+`shooting.shoot` finds a geodesic by moving its far end, in *strides*, along a polygon or *route*.
+It returns *nodes*: positions and velocities at equal times. Different routes can lead to different
+geodesics, so this module makes up to four attempts, and keeps the shortest result:
 
 1. The straight line, if it stays in the domain.
-2. A detour, if the first attempt failed or found a geodesic that is longer than the detour.
-3. If both failed, the short way from the end of a geodesic that `aiming.aim` has found.
-4. If all failed, the straight line on terms not yet tried: although it seems to leave the domain,
-   or with conjugate points allowed.
+2. A detour through random points, if it is shorter than any geodesic found so far.
+3. If both failed, the line from the end of a geodesic that a random search has brought near.
+4. If all failed, the straight line even if it seems to leave the domain, and, except for a
+   distance, with conjugate points allowed.
 """
 
 from typing import Any
@@ -45,7 +46,7 @@ def connect(equation: GeodesicEquation, start: Array, end: Array) -> Array:
 def squared_distance(source: Source, start: Array, end: Array) -> Array:
     """Return the squared length of the shortest geodesic that is found, or NaN.
 
-    Periodic coordinates can give the end a second name, and both are tried. The result is NaN if no
+    An equivalent of the end, such as an angle plus 2π, is tried too. The result is NaN if no
     geodesic without conjugate points is found, or if one of the routes was shorter.
     """
     fixed, first, last = jax.lax.stop_gradient((GeodesicEquation(source), start, end))
@@ -99,13 +100,13 @@ def _search(
         detour, route_length = routes.detour(equation.source, start, end, wants_detour)
         wants_aim = (index == _AIM) & has_none & (bound < jnp.inf)
         guess = aiming.aim(equation, start, end, jnp.where(wants_aim, bound, jnp.inf))
-        has_untried_terms = ~is_line_inside | (is_levi_civita & (not is_distance))
+        can_relax = ~is_line_inside | (is_levi_civita & (not is_distance))
         # Each attempt's first stride is 0 if the attempt is not needed, which skips it.
         strides = [
             is_line_inside,
             (_LENGTH_MARGIN * route_length < length) * _FIRST_DETOUR_STRIDE,
             wants_aim,
-            has_none & has_untried_terms,
+            has_none & can_relax,
         ]
         candidate = shooting.shoot(
             equation,

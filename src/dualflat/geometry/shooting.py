@@ -45,7 +45,7 @@ _MAX_RETRIES = 8
 GUESS_STEPS = MAX_STEPS // 4
 """The integration steps that one piece of a given guess may take before polishing."""
 _ROUTE_STEPS = MAX_STEPS // 8
-"""That limit when no guess is given. It is lower, since a geodesic that needs more has usually
+"""That limit for a guess at rest. It is lower, since a geodesic that needs more has usually
 followed its route towards a singularity, where every further iteration is slow."""
 LOOSE_TOLERANCE = 1e-4
 """The relative error of integration before polishing. A smaller move of the far end is noise."""
@@ -78,7 +78,7 @@ class _Continuation(NamedTuple):
     is_polishing: Array
     checks_every_stride: Array
     """Whether the geodesics on the way are tested for conjugate points, like the last. Their loose
-    tolerance can fake one, so this is set only once a search has ended in a long way round."""
+    tolerance can fake one, so this is set only after the last geodesic has failed the test."""
     iterations: Array
     is_solved: Array
 
@@ -256,7 +256,7 @@ def _after_failure(
 def _residuals(nodes: Array, changes: Array, start: Array, end: Array) -> Array:
     """Return the equations that the nodes must solve, given each piece's change of state.
 
-    Row 0 holds the misses of the two given points, and row k the gap just before node k.
+    Row 0 holds the outer positions' errors, and row k the gap just before node k.
     """
     misses = jnp.stack([nodes[0, 0] - start, nodes[-1, 0] - end])
     return jnp.concatenate([misses[None], jnp.diff(nodes, axis=0) - changes])

@@ -31,7 +31,7 @@ from dualflat.numerics.tolerances import rank_tolerance
 _MAX_STEPS = 200
 """The most Newton steps at one level, and the most conjugate gradient steps within each."""
 _FIRST_STEPS = 20
-"""The Newton steps that the problem gets at its full size, and the extra steps for each easier try.
+"""The Newton steps that the unshrunk problem gets, and the extra steps for each easier level.
 With fewer, easy problems would be annealed needlessly. With more, hard ones would start late."""
 _MAX_DENSE = 4096
 """The most constraints whose Hessian is factorised. Beyond, conjugate gradients save its memory."""
@@ -73,7 +73,7 @@ def scale_logs(given: Array, targets: list[Array]) -> tuple[Array, Array]:
 
     def advance(now: _Annealing) -> _Annealing:
         # The level rises by 3 until one is solved, and then falls by 1 back to 0. Starting from the
-        # easiest would lose the ordinary entries beside a huge one that only forbids its cell.
+        # easiest would round away ordinary entries if one is hugely negative, to forbid its cell.
         level = jnp.where(now.is_met, now.level - 1, now.level + 3)
         factor = jnp.ldexp(jnp.ones_like(spread), -2 * level)
         is_last_chance = now.is_met | ~(spread * factor > 1)

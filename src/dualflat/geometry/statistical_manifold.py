@@ -25,8 +25,8 @@ class MetricSource(Source):
     metric: Map
     cubic: Map | None
     descent_towards: Callable[[Array, Array], tuple[Array, Array]]
-    """`LocalGeometry.descent_towards`, as a function of both points. It works in the coordinates
-    that the metric was given in, which show whether a later chart names a point twice."""
+    """Maps two points to g δ and g(δ, δ) at the first. Their difference δ is taken in the
+    coordinates that the metric was given in, so it is 0 across a period of a later chart."""
 
     def at(self, point: Array, replica: int = 0) -> LocalGeometry:
         return MetricLocal(self, point)
@@ -58,6 +58,7 @@ class MetricLocal(LocalGeometry):
         return self.metric().mv
 
     def secant(self, other: Array, alpha: float) -> Array:
+        """Return g v to second order, for the velocity v whose α-geodesic reaches `other`."""
         step = other - self.point
         return self.metric().mv(step) + self.connection(step, jnp.asarray(alpha, step.dtype)) / 2
 
@@ -65,6 +66,7 @@ class MetricLocal(LocalGeometry):
         return self.source.descent_towards(self.point, other)
 
     def connection(self, v: Array, alpha: Alpha) -> Array:
+        """Return Γ(v, v) with its index lowered. An α of `None` is 0."""
         source, t = self.source, self.point
         along = directional(lambda t: matmul(source.metric(t), v), v)(t)
         levi_civita = along - jax.grad(source.squared_speed)(t, v) / 2
@@ -76,7 +78,7 @@ class MetricLocal(LocalGeometry):
         return self._tensors_at(frame, jnp.zeros(frame.shape[1], frame.dtype))
 
     def curvature_terms(self, frame: Array) -> tuple[Tensors, Array]:
-        # With no divergence there is no ρ, so ∂ᵢΓ⁽⁺¹⁾[j, k, l] stands in for its fourth derivative.
+        # There is no divergence, so ∂ᵢΓ⁽⁺¹⁾[j, k, l] stands in for minus its fourth derivative.
         # The two differ by a part that is symmetric in i and j, which the curvature omits.
         def exponential(z: Array) -> tuple[Array, Tensors]:
             tensors = self._tensors_at(frame, z)
@@ -115,7 +117,7 @@ class MetricLocal(LocalGeometry):
 
 
 def in_frame(tensor: Array, frame: Array) -> Array:
-    """Return a tensor's components along the columns of a frame. Its indices must be lowered."""
+    """Return a covariant tensor's components along the columns of the matrix `frame`."""
     for _ in range(tensor.ndim):
         tensor = einsum("i...,ia->...a", tensor, frame)
     return tensor

@@ -2,7 +2,8 @@
 
 When a parameter tᵢ changes, optimal transport moves the mass at x with the velocity −∂ᵢF(x) / p(x),
 where F is the distribution function. The matrix is the second moment of these velocities under p.
-It is integrated in the variable s of a table of F, which maps the whole line onto the support.
+It is integrated in a variable s, with x(s) mapping the whole line onto the support. A *table* holds
+F at the ends of *panels*: the intervals of s that adaptive quadrature has chosen for the density.
 """
 
 from collections.abc import Callable

@@ -30,7 +30,7 @@ class BatchStatistics(eqx.Module):
     """The positions in its jaxpr of the sums that should run over the whole batch."""
 
     def insert_into(self, function: Staged, leaves: list[Array], inputs: PyTree) -> Staged:
-        """Return the function from `with_constant_statistics`, with this batch's statistics."""
+        """Return `function` with this batch's statistics in place of its first constant."""
 
         def statistics_of(example: PyTree) -> list[Array]:
             means = []

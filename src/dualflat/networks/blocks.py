@@ -1,8 +1,8 @@
 """The diagonal blocks of an approximate Fisher matrix, each for some leaves of the parameters.
 
-A block turns score vectors s into *statistics*, which stand for its part of Σ s sᵀ. From those it
-makes a `Metric` for `fisher`, or a damped inverse for an optimizer. The block itself holds no
-arrays. Its statistics and its inverse are plain pytrees, which can live in an optimizer's state.
+The Fisher matrix is Σ s sᵀ, over per-example gradients s called *scores*. A block turns them into
+*statistics*, which stand for its part of that sum, and those into a `Metric` or a damped inverse.
+It holds no arrays: its statistics and inverse are pytrees, which can live in an optimizer's state.
 """
 
 from abc import ABC, abstractmethod
@@ -28,8 +28,8 @@ def typical_over_mean(diagonal: Array, entries: Array) -> Array:
     """Estimate the ratio of a matrix's typical eigenvalue to its mean one, without decomposing it.
 
     The mean would set too high a damping if a few directions dominate. So this is the smaller of
-    two discounts. One removes a dominant eigenvalue, such as inputs with a large mean give. The
-    other, from the diagonal's geometric mean, removes coordinates that are in larger units.
+    two ratios. One leaves out a dominant eigenvalue, such as inputs with a large mean give. The
+    other, from the diagonal's geometric mean, discounts coordinates that are in larger units.
 
     Args:
         diagonal: The matrix's diagonal.
@@ -194,7 +194,7 @@ class LowRankBlock(Block):
     def _truncate(self, root: Array, diagonal: Array | float) -> tuple[Array, Array]:
         """Approximate rootᵀroot + diag(diagonal) by statistics (R, d) with the same diagonal."""
         _, values, vectors = jnp.linalg.svd(finite_part(root), full_matrices=False)
-        rows = values[:, None] * vectors + 0 * root.sum()  # This restores a NaN kept from the SVD.
+        rows = values[:, None] * vectors + 0 * root.sum()  # Restores a NaN hidden from the SVD.
         kept = jnp.pad(rows[: self.rank], [(0, max(self.rank - len(rows), 0)), (0, 0)])
         return kept, diagonal + jnp.sum(rows[self.rank :] ** 2, axis=0)
 

@@ -22,12 +22,12 @@ from dualflat.staging.indices import has_lookups, out_of_range
 T = TypeVar("T")
 
 # Larger chunks take fewer passes, and more memory.
-_CHUNK_ENTRIES = 2**24  # The numbers in one chunk's scores: 64 MB in float32.
+_CHUNK_ENTRIES = 2**24  # In one chunk's scores, or per-example gradients: 64 MB in float32.
 _CHUNK_EXAMPLES = 256  # The examples in one chunk of a check.
 
 
 def measure(layout: Layout, batch: Batch, weight: float) -> list[PyTree]:
-    """Return each block's statistics, for `weight` × the sum of the examples' Fisher matrices."""
+    """Return the arrays of each diagonal block of `weight` × the examples' summed Fisher matrix."""
     gradient_leaves = [leaf for block in layout.blocks for leaf in block.gradient_leaves]
 
     @jax.jit  # So that the trace which finds the size of the scores can be reused.
@@ -107,9 +107,8 @@ def _reduce_chunks(
     """
     count = len(jax.tree.leaves(rows)[0])
     devices = math.gcd(count, device_count(rows))
-    if (
-        full_chunks := (count // devices - 1) // size
-    ) == 0:  # All but the last, which may be short.
+    # The last chunk, which may be short, is not counted.
+    if (full_chunks := (count // devices - 1) // size) == 0:
         return function(rows)
     rows = jax.tree.map(lambda a: a.reshape(devices, -1, *a.shape[1:]), rows)
 

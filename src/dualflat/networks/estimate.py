@@ -91,7 +91,7 @@ def fisher(
         parts = automatically(lambda *args: _block_metrics(*read(*args), structure), *arguments)
         return TreeMetric(*parts, like)
     if has_explicit_axes(arguments):
-        # A batch that `automatically` returned would be gathered, so each product reads it anew.
+        # `automatically` would copy a returned batch to every device, so each product rereads it.
         product = eqx.Partial(_sharded_product, read, arguments)
         return matrix_free(product, Network(model, params, inputs), like)
     batch, factor = read(*arguments)
@@ -160,4 +160,5 @@ def _product(batch: Batch, factor: float, v: Array) -> Array:
 
 @eqx.filter_jit
 def _sharded_product(read: Callable[..., Any], arguments: tuple[PyTree, ...], v: Array) -> Array:
+    """Return `_product` for the batch and the factor that `read(*arguments)` gives."""
     return automatically(lambda arguments, v: _product(*read(*arguments), v), arguments, v)

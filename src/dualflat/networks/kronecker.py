@@ -5,8 +5,10 @@ is the second moment of the layer's inputs, and the right factor G is that of th
 outputs. Positions that share the weight, such as a convolution's patches or a sequence's tokens,
 count as separate rows. The product is then scaled to have the trace of the exact block.
 
-Arrays of inputs and of output gradients have the axes (example, score, stack, row, feature). An
-embedding's inputs are indices that stand for one-hot rows, so they lack the last axis.
+Inputs and output gradients have the axes (example, score, stack, row, feature). A *score* is one
+backward pass, and the *stack* lists the layers whose weights share an array, as under `scan`. An
+embedding's inputs are indices that stand for one-hot rows, so they lack the last axis. A *use* is
+a place where the model multiplies by the weight, and a *piece* is a diagonal block of a factor.
 """
 
 import math
@@ -177,11 +179,10 @@ def _scaled(factor: Factor, scales: Array) -> Factor:
 
 
 def _weights_and_scales(inputs: Array, outputs: Array, weights: Any) -> tuple[Any, Any, Array]:
-    """Return three things for one use, of which the first two are pairs for (inputs, outputs).
+    """Return one use's row weights, the *other* side's sum of squared norms, and its row count.
 
-    They are each row's weight in the second moment, the *other* side's sum of squared norms, and
-    the weighted count of rows. A row that has no effect on the prediction, as padding has none,
-    gets the weight 0. The outputs already include the examples' `weights`.
+    The first two are pairs, for (inputs, outputs). A row with no effect on the prediction, such as
+    padding, gets the weight 0. The outputs already include the examples' `weights`.
     """
     output_norms = jnp.sum(outputs**2, axis=(1, 4))[:, None]
     has_effect = (output_norms != 0).astype(outputs.dtype)
@@ -233,5 +234,5 @@ def _exact_trace(left: Array, right: Array) -> Array:
 
 def _sum_by_index(indices: Array, rows: Array) -> Array:
     """Add up the rows that have the same index, without an array as long as the vocabulary."""
-    slots = jnp.searchsorted(jnp.sort(indices), indices)
-    return jax.ops.segment_sum(rows, slots, len(rows))
+    segments = jnp.searchsorted(jnp.sort(indices), indices)
+    return jax.ops.segment_sum(rows, segments, len(rows))

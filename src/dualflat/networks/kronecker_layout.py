@@ -1,7 +1,7 @@
 """Deciding which parameters get a K-FAC block, given how the model uses them.
 
-A leaf gets Kronecker blocks if it is read only as the weight matrix of layers. A bias joins the
-block of its weight. Every other leaf gets a diagonal block.
+A leaf gets Kronecker blocks if it is read only as the weight matrix of layers. Each such reading is
+a *use*. A bias joins the block of its weight. Every other leaf gets a diagonal block.
 """
 
 import math
@@ -13,9 +13,9 @@ from dualflat.networks.blocks import Block, DiagonalBlock
 from dualflat.networks.kronecker import KroneckerBlock
 from dualflat.networks.layers import Layers, Use
 
-# A factor is cut into diagonal pieces if it is wider than both of these: a multiple of the other
-# factor's width, and a fixed width. Wider pieces are more exact, but a thin matrix's factors would
-# then take far more memory than the matrix itself.
+# A factor is cut into *pieces*, its diagonal blocks, if it is wider than both a multiple of the
+# other factor's width and a fixed width. Wider pieces are more exact, but a thin matrix's factors
+# would then take far more memory than the matrix itself.
 _MAX_ASPECT_RATIO, _UNCUT_WIDTH = 4, 256
 _MAX_PIECES = 8  # A factor that would need more, such as a vocabulary's, keeps only its diagonal.
 

@@ -33,7 +33,7 @@ class Use:
     view: View
     """How the leaf is rearranged into the matrix."""
     shape: tuple[int, int, int]
-    """The matrix's shape (stack, in, out). The stack includes layers that a scan runs over."""
+    """The shape (stack, in, out). `stack` counts the layers that a scan or a `vmap` runs over."""
     perturbation: jax.ShapeDtypeStruct
     """The shape of its outputs: the length of each enclosing scan, then (stack, rows, out)."""
     scans: tuple[int, ...]

@@ -46,9 +46,10 @@ class NaturalGradientState(NamedTuple):
     momentum: Array
     """The moving average of the normalized gradients, as one vector."""
     pace: StepRuleState
+    """The state of the rule that chooses the step size."""
     fisher: FisherState
     stretch: Array
-    """The logarithm of how far beyond the natural gradient a step may go."""
+    """The logarithm of a factor on the longest step, a multiple of the natural gradient."""
     kl: Array
     """The last step's KL divergence for one example, by the damped approximate Fisher matrix."""
 
@@ -122,6 +123,7 @@ def natural_gradient(
     def update(
         grads: list[Array], state: NaturalGradientState, batch: Batch, decays: list[Any]
     ) -> tuple[list[Array], NaturalGradientState]:
+        # The step rule works on *stacks*: arrays that each hold the leaves of one shape.
         stacks, dtype = stacks_of(grads), batch.network.dtype
         gradients, is_taken, pace = step_rule.normalize_gradients(
             jnp, state.pace, stacks.stack(jnp, grads, dtype)
@@ -147,9 +149,10 @@ def natural_gradient(
         momenta = stacks.stack(jnp, unravel(look_ahead), dtype)
         gradient_norms = [is_taken * norm(jnp, stack) for stack in gradients]
         momentum_norms = [is_taken * norm(jnp, stack) for stack in momenta]
+        # Leaves that share a block of the Fisher matrix are pooled, and get one step size.
         pool = pool_of(stacks, [block.leaves for block in layout.blocks] or [range(len(grads))])
         signals, pace = step_rule.signal_to_noise(jnp, pace, gradient_norms, momentum_norms, pool)
-        # Clipped gradients make the natural gradient too short, and then go on agreeing.
+        # Clipped gradients make the natural gradient too short. They then keep pointing one way.
         is_short = abs(step_rule.agreement(jnp, pace)) > step_rule.SIGNIFICANT_AGREEMENT
         stretch = jnp.clip(state.stretch + is_taken * (is_short - 0.5) / 2, 0, 30).astype(dtype)
         # The loss may be a mean, and not a sum, over the values that one example predicts.
@@ -239,7 +242,11 @@ def _transformation(
     weight_decay_mask: PyTree = True,
     total_steps: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Wrap `start` and `advance`, which work on lists of leaves, as an optax transformation."""
+    """Wrap two functions of lists of leaves as an optax transformation.
+
+    `start(leaves, fisher_state)` is its `init`, and `advance(grads, state, batch, decays)` is its
+    `update`, where `decays` says which leaves have weight decay.
+    """
     check_structure(preconditioner.structure)
     check_positive(preconditioner.damping, "damping")
     default = "sampled" if preconditioner.structure.is_averaged else "exact"

@@ -2,6 +2,7 @@
 
 Most structures keep a moving average of each block's statistics, and invert it from time to time,
 as K-FAC does. `SampleSpace` and `MatrixFree` keep nothing, and solve with each batch's own matrix.
+A block's *typical eigenvalue* is its mean one, discounted for a few dominant directions.
 """
 
 from collections.abc import Callable
@@ -40,7 +41,7 @@ _EARLY_OUTLIER_RATIO = 100
 # Statistics and inverses are renewed less often as they settle. Each pair is the least ratio of the
 # steps so far to the interval, and the longest interval. Longer ones are cheaper, but staler.
 _MEASURING, _INVERTING = (8, 16), (2, 64)
-_MIN_EXAMPLES_TO_HALVE = 32  # Of so large a batch only half is measured, which halves the cost.
+_MIN_EXAMPLES_TO_HALVE = 32  # From this size on, half of a batch is measured, at half the cost.
 _MAX_PRODUCTS = 50  # For conjugate gradients. Each costs a forward and a backward pass.
 
 

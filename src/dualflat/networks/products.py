@@ -24,7 +24,7 @@ AxisGroups = tuple[Sequence[int], Sequence[int], Sequence[int]]
 class Product(NamedTuple):
     """An operation as `rows @ matrix`, with the shapes (stack, rows, in) and (stack, in, out).
 
-    The stack has a length of 1, unless the operation has batch axes, as `vmap` over weights gives.
+    `stack` counts independent products: 1, unless there are batch axes, as from `vmap` of weights.
     """
 
     kind: str

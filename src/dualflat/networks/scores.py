@@ -45,7 +45,7 @@ class Scores(NamedTuple):
     gradients: dict[int, Array]
     """For some leaves, their part of each score vector."""
     inputs: list[Array]
-    """For each use of a weight, the layer's inputs. Their axis of scores has a length of 1."""
+    """The inputs of each layer, or `Use` of a weight. Their axis of scores has a length of 1."""
     outputs: list[Array]
     """The gradients at the layer's outputs. The weight's part of a score is inputsᵀ outputs."""
     weights: Any = None

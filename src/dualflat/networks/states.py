@@ -1,7 +1,8 @@
 """Opening optimizer states that were saved, by this release or an earlier one.
 
 Format 1 is that of dualflat 0.1.0, and format 2 that of 0.2.0. A file is read into the layout of
-its own format, whose classes end in that number, and is then converted.
+its own format, whose classes end in that number, and is then converted. Their fields must keep the
+names and the order under which they were saved.
 """
 
 from os import PathLike
@@ -56,7 +57,7 @@ def load_state(path: str | PathLike, like: PyTree) -> PyTree:
 
     Args:
         path: Equinox's file, or Orbax's folder.
-        like: A pytree with the structure that was saved, in which optimizers' states are new.
+        like: A pytree with the structure that was saved, with optimizers' states from `init`.
 
     Returns:
         The pytree `like`, with the saved values.
@@ -137,7 +138,7 @@ def _from_format_1(new: Any, old: Any) -> Any:
         return FisherState(*(getattr(old, name) for name in FisherState._fields))
     if not isinstance(new, NaturalGradientState):
         return old
-    # Format 1 holds a sum of gradients with the weights 0.85ᵏ. We hold their normalized mean.
+    # Format 1 holds a sum of gradients with the weights 0.85ᵏ, not their normalized mean.
     length = 0.15 * jnp.linalg.norm(old.momentum)
     counts = {"steps": old.fisher.steps, "skipped": old.fisher.skipped}
     return new._replace(

@@ -1,4 +1,4 @@
-"""The forms in which a Fisher matrix can be held. Each divides the parameters into blocks."""
+"""The forms in which a Fisher matrix can be stored. Each divides the parameters into blocks."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -111,8 +111,8 @@ class Kronecker(Structure):
     parameters get diagonal blocks. `block_summary` shows which are which.
 
     Args:
-        max_width: A wider factor is cut into diagonal pieces. So is one that is wider than both 256
-            and four times the other factor. Past eight pieces, only its diagonal is kept.
+        max_width: A wider factor is made block-diagonal. So is one that is wider than both 256 and
+            four times the other factor. If that takes over eight blocks, only its diagonal is kept.
 
     Examples:
         It is exact for one linear layer with unit noise, whose mean Fisher matrix is XᵀX / n.

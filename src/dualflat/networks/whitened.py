@@ -34,10 +34,12 @@ from dualflat.staging.tracing import full_precision
 
 
 class WhitenedGradientState(NamedTuple):
-    """The state of `whitened_gradient`: that of the step rule, and each stack's statistics."""
+    """The state of `whitened_gradient`."""
 
     pace: StepRuleState
+    """The state of the rule that chooses the step size."""
     whitenings: list[Whitening]
+    """The gradients' statistics for each *stack*, an array that holds the leaves of one shape."""
 
     @property
     def skipped(self) -> Array:
@@ -120,8 +122,8 @@ def whitened_gradient(
         pace = state.pace
         stacks = stacks_of(leaves)
         gradients = stacks.stack(jnp, leaves, pace.rate.dtype)
-        travels = [course.travel for course in pace.courses]
-        check_shapes(gradients, travels, "The state was made for other parameters")
+        displacements = [stack_state.travel for stack_state in pace.courses]
+        check_shapes(gradients, displacements, "The state was made for other parameters")
         states = jax.lax.cond(
             whitening.are_bases_due(pace.steps + pace.skipped),
             lambda: [*map(_with_new_bases, state.whitenings)],
@@ -175,6 +177,7 @@ def _from_real(tree: PyTree, like: PyTree) -> PyTree:
 
 
 def _with_new_bases(state: Whitening) -> Whitening:
+    """Refresh the approximate eigenvectors of the Kronecker factors."""
     with full_precision():
         return whitening.update_bases(jnp, state, _orthogonalise)
 
@@ -192,7 +195,7 @@ def _orthogonalise(matrices: Array) -> Array:
 
 @jax.jit
 def _cholesky_qr(matrices: Array) -> Array:
-    def divide(a: Array, gram: Array) -> Array:
+    def divide(a: Array, gram: Array) -> Array:  # a R⁻¹, where RᵀR = gram.
         return solve_lower(jnp.linalg.cholesky(gram, symmetrize_input=False), a.mT).mT
 
     return cholesky_qr.orthogonalise(jnp, matrices, divide)

@@ -1,7 +1,7 @@
 """The Q of many QR factorisations at once, by shifted Cholesky QR (arXiv:1809.11085).
 
 A GPU forms Householder's Q for one matrix after another. This needs only products, Cholesky factors
-and triangular solves, which it does for a whole stack together.
+and triangular solves, which it does for a whole *stack* of matrices together.
 """
 
 from collections.abc import Callable
@@ -26,10 +26,8 @@ def is_quicker(shape: Shape) -> bool:
 def orthogonalise(xp: Any, matrices: Array, divide: Callable[[Array, Array], Array]) -> Array:
     """Return each square matrix's Q, or the identity if it is singular.
 
-    The products must be at full precision.
-
-    Args:
-        divide: Maps A and G to A R⁻¹, where R is triangular and RᵀR = G. It must not raise.
+    `xp` is the array library, whose products must be at full precision. `divide` maps A and G to
+    A R⁻¹, where R is triangular and RᵀR = G. It must not raise.
     """
     precision = xp.finfo(matrices.dtype)
     identity = xp.eye(matrices.shape[-1], dtype=matrices.dtype, device=device(matrices))
@@ -38,7 +36,7 @@ def orthogonalise(xp: Any, matrices: Array, divide: Callable[[Array, Array], Arr
         """Return a bound on the largest eigenvalue."""
         return xp.max(xp.sum(xp.abs(a), axis=-1, keepdims=True), axis=-2, keepdims=True)
 
-    # A shifted pass multiplies the condition number by about √eps. Together they undo 1e7.
+    # A shifted pass multiplies the condition number by about √eps. Together they handle 1e7.
     for shift in [_SHIFT * precision.eps] * (3 if precision.bits < 64 else 1) + [0]:
         matrices = matrices / xp.linalg.vector_norm(matrices, axis=-2, keepdims=True)
         gram = matrices.mT @ matrices

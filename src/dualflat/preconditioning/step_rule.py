@@ -12,9 +12,10 @@ In one step, the entries of a leaf move by rate × signal × size × decay, as a
   has travelled, up to a limit.
 - The *decay* (`linear_decay`) falls linearly to the end of the run.
 
-A step calls `normalize_gradients`, and then these parts in turn. All work on stacks of matrices.
-The constants were chosen on the tuning tasks in `benchmarks/suite`. Users store the states, so
-their fields keep their names and their order.
+A step calls `normalize_gradients`, and then these parts in turn. A *leaf* is one array of
+parameters, seen as a matrix. A *stack* holds the leaves of one shape on its first axis, and `xp` is
+the array library. The constants were chosen on the tuning tasks in `benchmarks/suite`. Users store
+the states, so their fields keep their names and their order.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -166,7 +167,7 @@ def adapt_rate(
         pull_squared=blend(state.pull_squared, pull**2, weight),
     )
     # If the loss still falls along the way travelled, the optimum is at least that far away.
-    # The part of the pull that noise could explain is left out.
+    # The part of ⟨gradient, travel⟩ that noise could explain is left out.
     pull = (state.pull - NOISE_AGREEMENT * xp.sqrt(state.pull_squared)) / (1 - NOISE_AGREEMENT)
     lower_bound = state.rate * quotient(xp, pull * (state.slope > 0), state.slope)
     distance = xp.maximum(state.reach, lower_bound)
@@ -257,6 +258,8 @@ def scale_directions(
     """Scale each leaf's direction to rate × signal × size × multiplier, and record the step.
 
     Args:
+        gradients, is_taken: The results of `normalize_gradients`.
+        directions: The preconditioned momenta, of any length.
         multipliers: For each stack, the user's multiplier times the decay.
         max_gain: The most that a direction may be multiplied by, if its norm has a meaning.
         active_rows: For each stack, `None` or a 1 for each row that moves. The other rows count

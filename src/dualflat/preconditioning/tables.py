@@ -21,7 +21,7 @@ a rare row memorises its few examples. With more, it learns much more slowly tha
 
 
 class TableRows(NamedTuple):
-    """Which matrices of a stack are sparse tables in this step, and which rows are active."""
+    """Which of some matrices of one shape are sparse tables in this step, and their active rows."""
 
     is_sparse: Array
     """For each matrix, 1 if it is a sparse table and 0 if it is not."""
@@ -30,12 +30,12 @@ class TableRows(NamedTuple):
 
 
 def is_sparse(touched: Any, height: int) -> Any:
-    """Whether a matrix of `height` rows is a sparse table, if `touched` have a gradient."""
+    """Whether a matrix of `height` rows is a sparse table, if `touched` rows have a gradient."""
     return 2 * touched < height
 
 
 def rows_of(xp: Any, gradient: Array, height: int) -> TableRows:
-    """Return the `TableRows` for a stack of gradients. It may leave out rows that are zero."""
+    """Classify gradients of shape (matrices, rows, columns), which may omit rows that are zero."""
     is_touched = xp.any(gradient != 0, axis=2, keepdims=True)
     sparse = is_sparse(xp.sum(is_touched, axis=1, keepdims=True), height)
     return TableRows(

@@ -33,7 +33,7 @@ class GaussNewton(torch.optim.Optimizer):
 
     Args:
         params: The parameters or parameter groups, as for any PyTorch optimizer.
-        lr: A number in [0, 1] that multiplies the chosen step. A group with 0 is held fixed.
+        lr: A number in [0, 1] that multiplies the chosen step. A group with 0 is frozen.
         balance: Whether each tensor of residuals is weighted so that its part of the Gauss-Newton
             matrix has the same trace. The units of the equations then do not matter. Without it,
             the loss is the plain sum of all squares, as a regression with a penalty needs.
@@ -212,7 +212,7 @@ class _TorchMetric(GaussNewtonMetric):
     """The Gauss-Newton matrix in PyTorch, on the Jacobian's device."""
 
     def gram(self, columns: Tensor) -> Tensor:
-        """Fill the lower triangle in four strips, since PyTorch has no symmetric product."""
+        """Return columnsᵀ columns' lower triangle, in strips: PyTorch has no symmetric product."""
         size = columns.shape[1]
         lower = columns.new_zeros(size, size)
         for start, end in pairwise(size * i // 4 for i in range(5)):
@@ -220,6 +220,7 @@ class _TorchMetric(GaussNewtonMetric):
         return lower
 
     def cholesky(self, matrix: Tensor, shift: float) -> Solve | None:
+        """Return b ↦ (matrix + shift I)⁻¹b, or `None` if the factorisation fails."""
         shifted = matrix.clone()
         shifted.diagonal().add_(shift)
         lower, has_failed = torch.linalg.cholesky_ex(shifted)

@@ -1,5 +1,6 @@
 """The entries of `optimizer.state`, laid out so that a step works on whole stacks of matrices.
 
+A *stack* holds matrices of one shape on its first axis, and an *entry* is one parameter's dict.
 `optimizer.state` is the only record of a run. Its tensors are views of stacks, which a step updates
 in place. Whenever someone replaces, adds or removes an entry or a parameter, the stacks are built
 again from the entries. Under FSDP2 the entries are shards, and the stacks exist only in a step.
@@ -23,7 +24,7 @@ from dualflat.torch import ranks
 Entry = dict[str, Any]
 
 _CPU_ENTRIES = 2**21
-"""The most entries of a stack on a CPU. Larger temporaries are mapped afresh, which is slow."""
+"""The most numbers in a stack on a CPU. Larger temporaries get fresh memory, which is slow."""
 
 
 @dataclass
@@ -36,6 +37,7 @@ class ParameterStack:
     height: int
     """The number of rows of each matrix."""
     course: LeafState
+    """Its part of the state of the rule that chooses the step size."""
     whitening: Whitening
 
     def gradients(self) -> Tensor:
@@ -62,6 +64,7 @@ class StackedState:
 
     Attributes:
         calls: The number of steps, skipped ones included. It is on the CPU, as AdamW's `step` is.
+        pace: The state of the rule that chooses the step size.
         entries: The new entries. Their scalars are the same tensors for all parameters.
     """
 
@@ -129,7 +132,7 @@ def _first_stack(
 
 
 def _stacked(layout: Stacks, tensors: Sequence[Tensor | None], like: Tensor) -> Tensor:
-    """Stack whole, real copies of the tensors, with zeros for each `None`."""
+    """Stack unsharded, real copies of the tensors, with zeros for each `None`."""
     leaves = [
         like.new_zeros(shape)
         if tensor is None
@@ -162,7 +165,7 @@ def _restore(tensors: Mapping[str, Tensor], parameter: Tensor, entry: Entry) -> 
 def _upgraded(entry: Entry) -> Entry:
     """Return the entry in the present format.
 
-    Format 2 has `calls` for `step`, a stack's number, and no past length of the gradient.
+    An older format has `calls` for `step`, an extra `stack`, and no `past_length`.
     """
     if "usual_length" not in entry:
         raise ValueError(f"The state is that of another optimizer: it holds {sorted(entry)}.")
