@@ -1,4 +1,4 @@
-"""Refitting a bounded problem whose verdict may be an artefact of the bounds' coordinates.
+"""Refitting a bounded problem whose outcome may be an artefact of the bounds' coordinates.
 
 Those coordinates (the chart) never quite meet a bound, and resolve the distance to it only relative
 to the start's. In a · exp(−b t), an amplitude a that belongs on a bound of 0 then stays just above
@@ -29,7 +29,7 @@ value would refit problems whose estimate is on the bound for every statistical 
 
 
 class _ChartedRun(NamedTuple):
-    """A run, the chart that it used, and the sides of the bounds that this chart holds fixed."""
+    """A solver's run and its chart. `sides` is −1 or 1 for a parameter fixed on a bound, else 0."""
 
     run: Run
     inverse: Inverse
@@ -38,7 +38,7 @@ class _ChartedRun(NamedTuple):
 
 
 def bounded_ending(objective: Bounded, run: Run, inverse: Inverse) -> Endpoint:
-    """Return the ending of a run, or that of a refit if the run's verdict is suspect."""
+    """Return where a run ended, after a refit if it found no optimum or lacked digits."""
     z = run.state.point
     outcome = _ChartedRun(run, inverse, objective.chart, namespace(z).zeros(z.size, "int32"))
     is_suspect = _is_unresolved(objective, run) | _has_no_optimum(run)
@@ -94,7 +94,7 @@ def _with_bounds_held(objective: Bounded, first: _ChartedRun) -> _ChartedRun:
     """Refit with the parameters fixed that have reached their bounds.
 
     The refit replaces the first run if it is as low, satisfies the Karush-Kuhn-Tucker conditions,
-    and leaves some parameter with no effect, which explains the first verdict.
+    and leaves some parameter with no effect, which explains why the first run found no optimum.
     """
     run, limits, z = first.run, objective.chart.limits, first.run.state.point
     sides = objective.sides(z, first.inverse.diagonal)

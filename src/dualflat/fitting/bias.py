@@ -2,6 +2,8 @@
 
 The bias is −½ G⁻¹ tr(G⁻¹ Γ), for the Fisher metric G and the mixture connection Γ (Cox and Snell,
 1968). Firth's estimate is the root of the score plus ½ tr(G⁻¹ Γ), and has no bias of that order.
+
+A `frame` is a square root of the metric's inverse: G⁻¹ = frame frameᵀ.
 """
 
 from typing import Any, NamedTuple, cast
@@ -49,8 +51,7 @@ move out by about 5. A smaller share allows leaps into saturation, and a larger 
 def with_mixture_connection(objective: Any) -> Objective:
     """Return the objective with the mixture connection as its `connection`.
 
-    Least squares and exponential families have it already. For other families it is derived from
-    KL.
+    Least squares and exponential families have it already. Other families get it from KL.
     """
     rows = objective.terms[0]
     if not isinstance(rows, RowSum):
@@ -78,7 +79,7 @@ def _with_expected_information(objective: Any) -> Objective:
 
 
 def connection_trace(objective: Objective, point: Array, frame: Array) -> Array:
-    """Return tr(G⁻¹ Γ) as a covector, for G⁻¹ = frame frameᵀ."""
+    """Return tr(G⁻¹ Γ) as a covector."""
     return map_rows(lambda axis: objective.connection(point, axis), frame.T).sum(0)
 
 
@@ -105,7 +106,6 @@ class FirthState(NamedTuple):
     decrement: Array
     """The length of `natural` in the metric."""
     frame: Array
-    """A root of the metric's inverse, at the point."""
     inverse_jacobian: Array
     """Broyden's estimate of the map from `natural` to Newton's step."""
     length: Array
@@ -266,7 +266,7 @@ class JeffreysPenalised(PlainModule, Objective):
         return (matrix + matrix.T) / 2
 
     def is_stationary_at(self, point: Array) -> Array:
-        """Return whether the loss's true slope is 0. It is `gradient` only for a canonical link."""
+        """Return whether `loss` has the slope 0. Only a canonical link makes `gradient` exact."""
         step = difference_step(point) * matmul(self.frame, generic(point.shape, point.dtype))
         change = abs(self.loss(point + step) - self.loss(point - step)) / difference_step(point)
         return change < acceptance_tolerance(point) ** 0.5

@@ -30,8 +30,8 @@ _LEAST_ROOM = 0.1
 """A straight step must leave about this share of the distance to a bound. A longer one stays
 straight in z, and so turns back at the bound. A larger share gives up straight steps sooner."""
 _LEAST_SHARE = 0.1
-"""A bound is active if the turn gives more than this share of its coordinate's curvature. The share
-is 0 between the bounds and 1 on them, but only 1/3 at a rate or a probability of 0."""
+"""A bound is active if the chart's second derivative gives more than this share of the curvature in
+z. The share is 0 between the bounds and 1 on them, but only 1/3 at a rate or a probability of 0."""
 _NEGLIGIBLE_CHANGE = 1e-3
 """The most that the log-likelihood may change when a parameter is put on the bound it reached."""
 _SHORT_STEP = 0.01
@@ -150,23 +150,27 @@ class Bounded(PlainModule, Objective):
         return cls(objective, limits.chart(start)), start * ~limits.is_limited
 
     def at(self, z: Array) -> tuple[Objective, Array, Array, Array, Array]:
-        """Return the objective, the parameters, their two derivatives, and 1 for each fixed one."""
+        """Return what the chain rule needs at z.
+
+        That is the inner objective, the parameters, their first and second derivatives in z, and a
+        mask that is 1 for each fixed parameter.
+        """
         return self.objective, *self.chart(z), self.chart.limits.is_fixed.astype(z.dtype)
 
     def parameters_at(self, z: Array) -> Array:
         return self.chart(z)[0]
 
     def loss(self, z: Array) -> Array:
-        objective, point, _, _, held = self.at(z)
-        return objective.loss(point) + (held * z**2).sum() / 2
+        objective, point, _, _, is_fixed = self.at(z)
+        return objective.loss(point) + (is_fixed * z**2).sum() / 2
 
     def gradient(self, z: Array) -> Array:
-        objective, point, slope, _, held = self.at(z)
-        return _chain(slope, objective.gradient(point)) + held * z
+        objective, point, slope, _, is_fixed = self.at(z)
+        return _chain(slope, objective.gradient(point)) + is_fixed * z
 
     def slope(self, z: Array, v: Array) -> Array:
-        objective, point, slope, _, held = self.at(z)
-        return objective.slope(point, slope * v) + (held * z * v).sum()
+        objective, point, slope, _, is_fixed = self.at(z)
+        return objective.slope(point, slope * v) + (is_fixed * z * v).sum()
 
     def expand(self, z: Array, *, robust: bool) -> Expansion:
         return self._expand(z, robust, abs)
@@ -193,9 +197,9 @@ class Bounded(PlainModule, Objective):
     def _expand(self, z: Array, robust: bool, positive: Callable[[Array], Array]) -> Expansion:
         """Expand the loss in z. `positive` makes the chart's term of the Hessian nonnegative."""
         xp = namespace(z)
-        objective, point, slope, second_derivative, held = self.at(z)
+        objective, point, slope, second_derivative, is_fixed = self.at(z)
         inner = objective.expand(point, robust=robust)
-        extra = positive(_chain(second_derivative, inner.gradient)) + held
+        extra = positive(_chain(second_derivative, inner.gradient)) + is_fixed
         metric = cast(Any, inner.metric)
         if isinstance(metric, DenseMetric):
             metric = DenseMetric(_chain(slope * slope[:, None], metric.matrix) + xp.diag(extra))
@@ -205,8 +209,8 @@ class Bounded(PlainModule, Objective):
             metric = RootMetric(
                 xp.concatenate([_chain(slope, metric.root), xp.diag(xp.sqrt(extra))])
             )
-        loss = inner.loss + (held * z**2).sum() / 2
-        gradient = _chain(slope, inner.gradient) + held * z
+        loss = inner.loss + (is_fixed * z**2).sum() / 2
+        gradient = _chain(slope, inner.gradient) + is_fixed * z
         return inner._replace(loss=loss, gradient=gradient, metric=metric)
 
     def connection(self, z: Array, v: Array) -> Array:
@@ -231,8 +235,8 @@ class Bounded(PlainModule, Objective):
     def point_for_errors(self, z: Array, sides: Array, exact: Array) -> Array:
         """Return the point at which to compute standard errors.
 
-        That is the run's own, just inside the bounds, since derivatives may not exist on them. It
-        is the `exact` one on the bounds if other parameters have no effect there.
+        It is the point at z, just inside the bounds, since derivatives may not exist on them. But
+        it is `exact`, the point on the bounds, if some other parameter loses all effect there.
         """
         objective, point, *_ = self.at(z)
         is_off = when(sides.any(), lambda: switched_off(objective, exact, point).any(), sides.any())
@@ -254,8 +258,8 @@ class Bounded(PlainModule, Objective):
 
     def second_order(self, z: Array) -> tuple[Array, Array, Array]:
         """Return the parameters, their slopes, and the chart's diagonal term of the Hessian."""
-        objective, point, slope, second_derivative, held = self.at(z)
-        return point, slope, _chain(second_derivative, objective.gradient(point)) + held
+        objective, point, slope, second_derivative, is_fixed = self.at(z)
+        return point, slope, _chain(second_derivative, objective.gradient(point)) + is_fixed
 
     def sharpness(self, z: Array, offset: Array) -> Array:
         objective, point, slope, _, _ = self.at(z)
@@ -268,9 +272,9 @@ class Bounded(PlainModule, Objective):
     def sides(self, z: Array, variances: Array) -> Array:
         """Return −1 for each active lower bound, 1 for each active upper bound, and otherwise 0.
 
-        A bound is active if it has been reached, and the chart's turn gives a fair share of the
-        curvature that the other parameters leave. `variances` are those of the coordinates. A bound
-        that can only be reached together with other parameters is left to `faces.py`.
+        A bound is active if it has been reached, and the chart's second derivative gives more than
+        `_LEAST_SHARE` of 1 / `variances`, the marginal precision of z. A bound that can only be
+        reached together with other parameters is left to `faces.py`.
         """
         xp, limits = namespace(z), self.chart.limits
         objective, point, slope, second_derivative, _ = self.at(z)

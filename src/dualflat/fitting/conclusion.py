@@ -40,15 +40,15 @@ class Statistics(NamedTuple):
 
     log_likelihood: ArrayLike
     spent: Any
-    """The effective number of parameters, or `None` if the loss is no likelihood."""
+    """The effective number of parameters, or `None` if the loss is not a likelihood."""
     dispersion: ArrayLike = 1.0
     """The factor by which the inverse metric becomes the covariance."""
     freedom: ArrayLike = np.inf
     """The degrees of freedom with which that factor is known."""
     gain: ArrayLike = 0.0
     """The amount that the information criteria add to the log-likelihood. It is 0 unless the
-    likelihood integrates over directions that they count as parameters, such as a smooth's straight
-    line."""
+    likelihood integrates over directions that they count as parameters, such as a spline's linear
+    part."""
 
 
 class Mixed(NamedTuple):
@@ -88,10 +88,9 @@ class Endpoint(NamedTuple):
     frame: Any
     """A square root of the inverse metric, or `None` if it is too large."""
     product: Product | None = None
-    """The inverse metric as a linear map, if it has no frame."""
+    """The inverse metric as a linear map, if `frame` is `None`."""
     certified: "Endpoint | None" = None
-    """The ending as the convergence test saw it, before `on_active_set`. It is `None` after
-    Ctrl-C."""
+    """The endpoint that the convergence test saw, before `on_active_set`. `None` after Ctrl-C."""
     mixed: "Mixed | None" = None
 
     @property
@@ -137,20 +136,20 @@ class Endpoint(NamedTuple):
         if not isinstance(objective, Bounded):
             return cls(estimator, z, direction, inverse, sides, objective, run, inverse.frame)
 
-        _, point, slope, _, held = objective.at(z)
+        _, point, slope, _, is_fixed = objective.at(z)
         limits = objective.chart.limits
         sides = objective.sides(z, inverse.diagonal) * (run.cause == Cause.NONE)
         point = limits.on_sides(sides, point)
         free = xp.where(sides == 0, slope, 0)
         frame = None if frame is None else free[:, None] * frame
-        rank = inverse.rank - held.sum().astype(xp.int32)
+        rank = inverse.rank - is_fixed.sum().astype(xp.int32)
         converted = Inverse(free**2 * inverse.diagonal, frame, rank, inverse.unidentified)
         return cls(
             estimator, point, slope * direction, converted, sides, objective, run, inverse.frame
         )
 
     def on_active_set(self) -> "Endpoint":
-        """Return the same ending, with the active bounds held and the inactive ones ignored.
+        """Return the endpoint with parameters fixed on active bounds, and other bounds ignored.
 
         The coordinates of the bounds add a term to the metric that is 0 only at the exact optimum.
         What is left of it would give dependent parameters a standard error, and spoil those of
@@ -224,8 +223,8 @@ def conclude(
     Args:
         ending: Where the fit has ended.
         sandwich: The covariance for intervals and tests, in place of the model-based one.
-        clusters: The rows' clusters. Only a likelihood of rows that have none gets information
-            criteria, and a model-based covariance to report beside the sandwich.
+        clusters: The rows' clusters. A fit that has them gets no information criteria, and no
+            model-based covariance beside the sandwich.
     """
     estimator, point, direction, inverse, sides, objective, run, *_ = ending
     xp, mixed = namespace(point), ending.mixed

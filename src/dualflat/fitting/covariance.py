@@ -142,8 +142,7 @@ class MatrixCovariance(Covariance):
 class ImplicitCovariance(Covariance):
     """A covariance that is too large to store, known by its diagonal and perhaps a `Product`.
 
-    The product holds a factorisation and the data. It is no part of the pytree, so it is neither
-    mapped nor saved.
+    The product holds a factorisation and the data. It lies outside the pytree, and is not saved.
     """
 
     def with_product(self, product: Product) -> Covariance:

@@ -30,7 +30,7 @@ DIFFERENTIATED = "params", "loss", "log_likelihood", "uncertainty", "aic", "bic"
 
 
 class Anchor(NamedTuple):
-    """The parts of a dense fit's ending that its derivatives need, in the solver's coordinates."""
+    """What the derivatives of a dense fit need of its optimum, in the solver's coordinates."""
 
     point: Array
     """The optimum."""
@@ -90,7 +90,8 @@ def dense_minimum(
 ) -> tuple[Array, Array, Array]:
     """Return the estimate, its loss and its log-likelihood, as differentiable functions.
 
-    Their derivatives are NaN unless the fit has converged and every parameter is identified.
+    The `Anchor` is the known optimum, and `start` gives fixed parameters their values. The
+    derivatives are NaN unless the fit has converged and every parameter is identified.
     """
     objective, z = estimator, device_put(anchor.point)
     if limits is not None:

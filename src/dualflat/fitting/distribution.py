@@ -109,8 +109,8 @@ def fit_distribution(
     if loss not in ("kl", "wasserstein"):
         raise ValueError(f'`loss` must be "kl" or "wasserstein", got {loss!r}. `fit` takes others.')
     dtype = solver_dtype(dtype)
-    beside = {f"`{name}`": a for name, a in fixed.items() if np.shape(a) == np.shape(data)}
-    table = check_data(read_data(None, data, weights, ("", "data"), dtype, beside=beside))
+    per_row_options = {f"`{name}`": a for name, a in fixed.items() if np.shape(a) == np.shape(data)}
+    table = check_data(read_data(None, data, weights, ("", "data"), dtype, beside=per_row_options))
     rows, can_pad = len(table), is_plain(jax.tree.leaves(table.arrays))
     padding = -rows % padding_multiple(rows, _WORK * max(table.y.size // rows, 1)) if can_pad else 0
     x = to_device(with_exact_integers(table.y, dtype, "`data`"), dtype, padding)
@@ -145,7 +145,7 @@ def fit_distribution(
 
 
 def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:
-    """Check the parameters that the user holds, and add the trials or categories that `x` has."""
+    """Check the parameters that the user fixes, and add the trials or categories that `x` has."""
     if family is Categorical:
         categories = fixed.get("categories")
         if categories is None:
@@ -281,7 +281,8 @@ def _fit_numerically(
     """Run `method` in coordinates that have no unit and are 0 at a rough `guess`.
 
     A location moves in units of the scale, and a positive parameter by its logarithm. The result is
-    converted back to the family's own parameters.
+    converted back to the family's own parameters. `method` takes the function from coordinates to
+    a distribution, their start, the sample and its weights.
     """
     guess = guess | fixed
     has_origin = issubclass(family, LocationScale | Normal)

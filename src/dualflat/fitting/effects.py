@@ -74,7 +74,10 @@ class Description(NamedTuple):
 
 
 class Effects(NamedTuple):
-    """The fit of one random leaf, as in `result.effects[name]`. A field that it lacks is `None`."""
+    """The fit of one leaf of `params` that holds random effects, as in `result.effects[name]`.
+
+    A field that does not apply is `None`.
+    """
 
     mode: Array
     """The conditional modes of the effects. In a linear mixed model they are the BLUPs."""
@@ -99,13 +102,13 @@ class Effects(NamedTuple):
 
 
 class MonteCarlo(NamedTuple):
-    """The Monte Carlo standard errors of a fit whose log-determinant comes from random probes."""
+    """The Monte Carlo errors of a fit whose log-determinant is estimated from random `probes`."""
 
     probes: int
     shift: float
     """The error of the estimate, in its own standard errors."""
     spreads: float
-    """The root mean square of the relative errors in the effects' spreads."""
+    """The root mean square of the relative errors in `Effects.spread`."""
     deviations: tuple[float, ...]
     """For each batch of probes, how far its log-likelihood lies from the reported one."""
 

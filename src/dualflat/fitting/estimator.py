@@ -1,7 +1,8 @@
-"""The pipeline that `fit` and `least_squares` share: minimise, certify, and find the errors.
+"""The pipeline that `fit` and `least_squares` share: minimise, and find the standard errors.
 
 An estimator is an objective whose minimum is the estimate. `estimate` solves it over flat
-parameters, and then gives the result the user's shape, its message and its derivatives.
+parameters, and then gives the result the user's shape, its message and its derivatives. To
+*certify* a minimum is to run the solver's convergence test on it.
 """
 
 from collections.abc import Callable
@@ -152,6 +153,7 @@ class Estimator(Sum):
 
     @property
     def route(self) -> str:
+        """The name of the linear algebra, for `Result.route`."""
         return "dense"
 
     def check_memory(self, dimension: int) -> None:
@@ -205,6 +207,7 @@ class Estimator(Sum):
         return certified.on_active_set()._replace(certified=certified)
 
     def sandwich(self, ending: Endpoint, clusters: Array | None) -> Covariance:
+        """Return the robust covariance, for an integer code of each row's cluster if any."""
         return dense_sandwich(ending, clusters)
 
     @property
@@ -358,9 +361,8 @@ def estimate(
         )
         message = mixed.message if mixed else ""
         if has_failed(flat) and not message:
-            explain = (
-                explain if is_concrete(given) else explain_cause
-            )  # Traced data are unreadable.
+            # Traced data are unreadable.
+            explain = explain if is_concrete(given) else explain_cause
             message = explain(shaped(flat, parameters), problem.estimator)
     result = present(replace(flat, message=message), parameters)
     if iterates:

@@ -37,7 +37,7 @@ class Face(NamedTuple):
 
 
 def active_face(objective: Bounded, point: Array, sides: Array, has_converged: Array) -> Face:
-    """Return the face that holds the quadratic model's minimum, given the `sides` known active."""
+    """Return the face that has the quadratic model's minimum, from the active `sides` so far."""
     limits = objective.chart.limits
     face = Face(point, sides, inverse_metric(*objective.holding(sides, point)))
     has_inactive_bound = (limits.is_limited & ~limits.is_fixed & (sides == 0)).any() & has_converged

@@ -22,8 +22,7 @@ class FamilyCovariance(NamedTuple):
     """The covariance of a distribution's flattened parameters, and which of them are identified."""
 
     covariance: Covariance
-    """A parameter that is held has the variance 0, and one on the boundary of its domain has
-    NaN."""
+    """A fixed parameter has the variance 0, and one on the boundary of its domain has NaN."""
     rank: Array
     is_identified: Array
 

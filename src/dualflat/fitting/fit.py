@@ -41,8 +41,8 @@ from dualflat.numerics.sharding import outside_mesh
 from dualflat.staging.tracing import Staged
 
 _ALWAYS_DENSE_WITH_PRIOR = 256
-"""Up to this many parameters, a penalised fit never uses sample space. The dense solve is as quick
-there, and more accurate."""
+"""Up to this many parameters, a penalised fit uses the dense solve even if it has fewer samples
+than parameters. That solve is as quick there, and more accurate."""
 _EXCLUDED = {
     "survey_weights": ({"weights"}, "Multiply them, if rows are both repeated and sampled."),
     "random": (

@@ -97,6 +97,7 @@ class SumOfSquares(Estimator):
 
     @property
     def corrections(self) -> int:
+        """How often a step may be corrected towards its geodesic, if the Jacobian is costly."""
         return 3 * self.terms[0].is_large
 
     def excess(self, point: Array, expansion: Expansion, displacement: Array) -> Array:

@@ -32,7 +32,7 @@ class ForeignResponse(Exception):
 class Foreign(eqx.Module):
     """Another library's distribution, reduced to the log-probability of its row's response.
 
-    It has the two methods of a `Distribution` that a fit calls.
+    It has the two methods of a `Distribution` that a fit calls. `rough` is a cheap approximation.
     """
 
     value: Array
@@ -180,7 +180,7 @@ def stage_scalar(function: Callable[[PyTree], Array], parameters: Parameters, na
 
 
 def stage_flat(function: Callable[[Array], PyTree], start: Array, name: str) -> Staged:
-    """Trace a function of the flat parameters, check its indices, and mend its derivatives."""
+    """Trace a function of the flat parameters, with index checks and solver derivatives."""
     with with_clear_errors(start):
         return with_solver_derivatives(stage_checked(function, start, name=name, holds_data=True))
 

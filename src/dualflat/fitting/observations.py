@@ -64,7 +64,7 @@ class Observation(eqx.Module):
         return jnp.zeros((), point.dtype)
 
     def sharpness(self, point: Array, row: Rows, offset: Array) -> Array:
-        """Return two measures of how far rounding moves this row's prediction, in its spreads.
+        """Return two measures of how far rounding moves this row's prediction, over its spread.
 
         The first is for a change of the parameters by `offset`, and is 0 if the spread is a known
         constant. The second is for a change of the prediction's own last digits.
@@ -150,7 +150,7 @@ class Likelihood(Observation):
 
 
 class ObservedLikelihood(Observed, Likelihood):
-    """The negative log-likelihood of a modified, ordinal or foreign response, with its Hessian."""
+    """The negative log-likelihood with its Hessian, as for a censored or ordinal response."""
 
 
 def _approximation(p: Distribution) -> Distribution:

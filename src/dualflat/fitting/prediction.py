@@ -30,6 +30,7 @@ class Predictor(NamedTuple):
     point: Array
     data: Data
     rows: PyTree
+    """The inputs of `data`, in the form that the model takes."""
 
     @classmethod
     def of(
@@ -39,7 +40,7 @@ class Predictor(NamedTuple):
         x: PyTree,
         columns: Labels,
     ) -> "Predictor":
-        """Read the rows `x`, whose frames must have the `columns` that the fit's had."""
+        """Read the rows `x`, whose data frames must have the `columns` that the fit's had."""
         point = parameters.start
         data = check_data(read_data(x, None, None, ("x", ""), point.dtype))
         for fitted, given in zip(columns, data.tables, strict=False):

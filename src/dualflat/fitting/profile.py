@@ -55,8 +55,7 @@ class _Bracketing(NamedTuple):
     inner_root: Array
     """The signed root of the likelihood ratio at `inner`."""
     trend: Array
-    """The derivative of that minimum in the distance, which predicts the start of the next
-    refit."""
+    """The derivative of `inner` in the distance, which predicts the start of the next refit."""
     outer: Array
     """The smallest distance that is known to lie outside the interval, or ∞."""
     is_doubtful: Array
@@ -82,7 +81,7 @@ def profile_ends(problem: Optimum, covariance: Array, critical: Array) -> Array:
 
 
 def _ends(problem: Optimum, covariance: Array, critical: Array) -> Array:
-    """Follow each profile both ways, and then allow for parameters that others switch off."""
+    """Follow each profile both ways, and then allow for parameters that can lose all effect."""
     xp, point, size = namespace(problem.point), problem.point, problem.point.size
     limits = problem.limits or Limits.none(point)
     lowest = problem.objective.loss(point)
@@ -172,8 +171,7 @@ def _switched_off_after_refit(
 ) -> Array:
     """Return which parameters have no effect at the minimum from `start`, if it is below `highest`.
 
-    The minimum is needed because, far outside the confidence region, an effect may merely
-    underflow.
+    The minimum is needed because an effect may merely underflow far outside the confidence region.
     """
     charted, z = Bounded.of(objective, limits, start)
     run, _ = run_method(LevenbergMarquardt(charted), z, _MAX_STEPS)

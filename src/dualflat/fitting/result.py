@@ -40,8 +40,7 @@ class FitData(NamedTuple):
     optimum: profile.Optimum
     refitting: Refitting
     conditional: Any
-    """In a mixed model that has converged, the random effects' distribution given the data. Else
-    `None`."""
+    """The random effects' distribution given the data, or `None` unless a mixed fit converged."""
 
 
 class Result(Outcome):
@@ -53,8 +52,8 @@ class Result(Outcome):
     rule has no `log_likelihood` or `aic`, so those are NaN.
 
     Profiles, predictive distributions, the bootstrap, and a mixed model's residuals and tests of
-    effects need the data. Only the result as it was returned holds those, and a saved or mapped one
-    refuses them.
+    effects need the data. Only the result as it was returned holds the data. One that has been
+    saved, or has passed through `jit`, `vmap` or `jax.tree.map` ("mapped"), refuses them.
 
     Examples:
         The estimated rate is the mean count, and its logarithm has the standard error 1 / √Σy:
@@ -83,6 +82,7 @@ class Result(Outcome):
     optional: dict[str, PyTree]
     """The arrays that only some fits have, by name. For example, "sides" marks the active bounds,
     "model_based" is the covariance beside a sandwich, and "effects" describes the random effects.
+    "vanished" marks the parameters at a variance of 0, and "pinned" the effects that it fixes.
     """
     observations: Any = 0
     """The number of observations of nonzero weight."""

@@ -5,6 +5,8 @@ s (the meat). Without `clusters`, each row is one. It estimates a variance from 
 clusters. If one cluster alone determines a direction, as a single treated cluster does, then the
 fit sets its score to 0 and no scatter is left to see. Such a direction has a leverage of 1, and
 whatever depends on it gets NaN in place of a standard error that is too small.
+
+A `frame` is a matrix whose columns are a basis of the parameters, orthonormal in the metric.
 """
 
 from dataclasses import replace

@@ -42,8 +42,8 @@ class Scored(Observation):
     """The loss of one row under a scoring rule."""
 
     score: Staged | None
-    """The score, as a function of the model's output and of `y`. It is `None` for a `Foreign`
-    output, which is the negative score itself."""
+    """The score, as a function of the model's output and of `y`. It is `None` for another
+    library's distribution, whose `Foreign` output is the negative score itself."""
 
     is_likelihood: ClassVar[bool] = False
 

@@ -6,7 +6,7 @@ in coordinates in which the estimates of those parameters are standard normal. S
 (1946) degrees of freedom are then 2 / |s|².
 
 Maximum likelihood also underestimates the variances, by the vector b in those coordinates, since
-it ignores what the coefficients take. So v is divided by 1 − b·s, and the degrees of freedom are
+it ignores that the coefficients are estimated. So v is divided by 1 − b·s, and 2 / |s|² is
 multiplied by it. Both steps are exact in a normal linear model, and in a balanced mixed one.
 """
 
@@ -94,9 +94,9 @@ class VarianceComponents(SmallSample):
     """A mixed model, in which s comes from finite differences of a root of the covariance."""
 
     places: tuple[int, ...] = eqx.field(static=True)
-    """The parameters that `root` covers. A function that reads another gets the normal limit."""
+    """The indices that `root` covers. A function of other parameters gets the normal limit."""
     root: Array
-    """A matrix R for which R Rᵀ is their covariance, at known variances."""
+    """A matrix R for which R Rᵀ is the covariance at `places`, at known variances."""
     changes: Array
     """For each coordinate of the variance parameters, the difference quotient of `root`."""
     steps: Array
@@ -152,7 +152,7 @@ def of_normal_response(rows: Any, point: Array, variances: Array, rank: Any) -> 
 
 @over_rows
 def _scale_sums(rows: Any, point: Array, direction: Array) -> tuple[Array, Array, Array]:
-    """Sum over the rows what shows how the parameters move a normal response.
+    """Return the sums over the rows that show which parameters move the means and the scales.
 
     Returns:
         Σ (1, a, a²) for the slopes a of the log-scales along `direction`; the gradient of an

@@ -47,8 +47,8 @@ def summarise(result: Any, opening: str, columns: dict[str, np.ndarray]) -> Text
         notes.append(f"A variance is 0, and taken as known, at the limit of {listing(vanished)}.")
     notes += effects_notes(result.effects) if result.converged else []
     notes += _missing_errors(result, names)
-    held = [(name, side) for name, side in result.active_bounds.items() if name not in vanished]
-    if bounds := [f"{name} ({side})" for name, side in held]:
+    active = [(name, side) for name, side in result.active_bounds.items() if name not in vanished]
+    if bounds := [f"{name} ({side})" for name, side in active]:
         notes.append(f"At a bound, and taken as known for the other errors: {listing(bounds)}")
     if result.converged and result.unidentified:
         notes.append(

@@ -1,4 +1,9 @@
-"""The terms of a fit's objective: a sum over the rows of the data, and a penalty."""
+"""The terms of a fit's objective: a sum over the rows of the data, and a penalty.
+
+A *root* of a metric G is a matrix A with G = AᵀA, and its rows are called *samples*. A *frame* is a
+matrix whose columns are a basis of the parameters. A metric's `form` is the "matrix" G, any "root",
+or the root that has all its "rows".
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -47,7 +52,7 @@ _GRAM_ENTRIES = 2**17
 """The same for a chunk that is multiplied by itself, which gains more from size than from the
 cache."""
 STRIDE = 13
-"""A warm start fits every so many rows. A larger stride is cheaper, and ends further from the true
+"""A warm start fits one row in this many. A larger stride is cheaper, and ends further from the
 estimate. It is a prime, so as not to fall in step with data that repeat a pattern."""
 _ROWS_PER_PARAMETER = 100
 """The rows per parameter that such a sample must keep. With fewer, it too often has no maximum, or
@@ -138,6 +143,7 @@ class RowSum(DataTerm):
         return self.total(lambda loss: loss(point))
 
     def total(self, function: Callable[[Callable[[Array], Array]], Array]) -> Array:
+        """Apply a linear operator such as `jax.grad` to the loss, one chunk of rows at a time."""
         return self._sum(lambda rows: function(lambda point: self.losses(point, rows).sum()))
 
     def expand(self, point: Array, form: Form) -> Expansion:
@@ -352,7 +358,7 @@ def stacked_root(triangle: Array, root: Array) -> Array:
 
 
 class Penalty(Term):
-    """A negative log-prior. Its metric is its Hessian, which in sample space must be diagonal."""
+    """A negative log-prior. Its metric is its Hessian, taken as diagonal in the form "rows"."""
 
     log_prior: Staged
 

@@ -1,4 +1,4 @@
-"""Fitting a distribution to a sample by the least 2-Wasserstein distance.
+"""Fitting a member of a family of distributions to a sample, by least 2-Wasserstein distance.
 
 On the line, the squared distance is ∫ (Q(u) − Qₙ(u))² du, for the quantile functions Q of the
 member and Qₙ of the sample. The step function Qₙ is projected once onto the polynomials of a fixed
@@ -61,8 +61,7 @@ class _QuantileRule(NamedTuple):
 
     edges: np.ndarray
     tails: np.ndarray
-    """Each node's min(u, 1 − u), which keeps its digits in both tails. `is_upper` says which it
-    is."""
+    """Each node's min(u, 1 − u), which keeps its digits in both tails. `is_upper` marks u > ½."""
     is_upper: np.ndarray
     weights: np.ndarray
     is_outer: np.ndarray
@@ -169,7 +168,7 @@ def fit_quantiles(
     Returns:
         A result whose `loss` is the squared distance, and whose standard errors are the sandwich's.
     """
-    values, rest = _project(x, w)
+    values, offset = _project(x, w)
     roots = np.sqrt(_rule(x.dtype).weights)
     values = poison(values, ~on_host(is_point))  # So that the solver ends at once.
     result = least_squares(
@@ -194,8 +193,8 @@ def fit_quantiles(
     unknown = jax.device_put(np.full((), np.nan, x.dtype))
     return replace(
         result,
-        loss=_distance(result.loss, rest),
-        history=2 * result.history + on_host(rest),
+        loss=_distance(result.loss, offset),
+        history=2 * result.history + on_host(offset),
         cause=cause,
         message=message,
         log_likelihood=unknown,
@@ -208,6 +207,7 @@ def fit_quantiles(
 
 @lazy_jit
 def _distance(half_squares: Array, rest: Array) -> Array:
+    """Return the squared distance, from the least-squares loss and the constant c of `_project`."""
     return 2 * half_squares + rest
 
 
@@ -215,7 +215,8 @@ def _distance(half_squares: Array, rest: Array) -> Array:
 def _sandwich(chart: Staged, point: Array, x: Array, w: Array) -> tuple[Array, Array]:
     """Return the sandwich covariance, and whether it is finite under the fitted member.
 
-    The loss is no sum over rows, so a row's score is the derivative of the gradient in its weight.
+    `chart` maps the flat parameters to the member. The loss is not a sum over rows, so a row's
+    score is the derivative of the gradient in its weight.
     """
     rule = _rule(x.dtype)
 

@@ -1,8 +1,7 @@
 """Warm starts for large fits, so good that the exact metric of all rows is needed only once.
 
 A search direction needs only a rough metric: that of a sample of the rows, or a closed form in
-place of a quadrature. From near a sample's minimum, BFGS goes the rest of the way on gradients
-alone.
+place of a quadrature. From near the sample's minimum, BFGS goes on with gradients alone.
 """
 
 from collections.abc import Callable
@@ -74,7 +73,9 @@ class _FullStepBFGS(Method):
 
     objective: Objective
     frame: Any
+    """Columns that are orthonormal in the sample's metric or Hessian, from which BFGS starts."""
     unit: Array
+    """The length of one standard error in that metric."""
 
     def init(self, start: Array) -> _BFGSState:
         identity = np.eye(len(start), dtype=start.dtype)

@@ -2,7 +2,8 @@
 
 Small independent groups are checked by adaptive quadrature, which can also take over. Other
 designs are checked by importance sampling, which only reports. Where the log-determinant comes from
-random probes, their Monte Carlo error is measured too.
+random probe vectors, their Monte Carlo error is measured too. A `point` holds the outer parameters,
+which are those that are not integrated out.
 """
 
 from collections.abc import Callable
@@ -28,19 +29,20 @@ from dualflat.solve.certificate.rays import MARGIN
 _MIN_DRAWS, _MAX_DRAWS, _DRAWN_ROWS = 32, 1000, 2e7
 """Importance sampling evaluates about `_DRAWN_ROWS` rows in all, within these numbers of draws."""
 _MAX_NOISE_IN_ESTIMATE, _MAX_NOISE_IN_SPREADS = 0.015, 0.03
-"""The Monte Carlo errors, in standard errors and relative, above which more probes are taken."""
+"""More probes are taken above these Monte Carlo errors: that of the estimate, in standard errors,
+and the relative error of the effects' conditional standard deviations."""
 _STEP = 1e-2
 """The length of a finite difference, in standard errors."""
 _CHEAP_ROWS = 2e5
-"""So many rows times nodes cost little. A check takes that many, to see a distant second mode."""
+"""A check uses up to this many rows × nodes, which cost little, to see a distant second mode."""
 _TARGET_ERROR = MAX_INTEGRATION_ERROR / 5
 """Once quadrature is needed it aims this low, so that it still passes at the new estimate."""
 
 
 def choose_rule(marginal: Marginal, point: np.ndarray, method: str) -> tuple[Integral, Accuracy]:
-    """Return the marginal's own integral if it is accurate enough at `point`, or else a finer one.
+    """Return the current integral if it is accurate enough, or else a finer one, and its accuracy.
 
-    `method` is the user's "auto", "laplace" or "quadrature". The result's accuracy comes with it.
+    `method` is the user's "auto", "laplace" or "quadrature".
     """
     joint, noise = marginal.integral.joint, None
     if isinstance(joint.plan, Probing):
@@ -56,7 +58,8 @@ def choose_rule(marginal: Marginal, point: np.ndarray, method: str) -> tuple[Int
 def _probing_error(marginal: Marginal, point: np.ndarray, probes: int) -> MonteCarlo:
     """Return the Monte Carlo errors of the probes, from the scatter among their batches.
 
-    The slope along one standard error on every axis has the variance of the whole gradient.
+    The estimate's error is that of the whitened gradient. One slope stands in for that gradient:
+    the slope along a step of ±1 standard error on every axis, which has the same total variance.
     """
     evaluation, root = marginal.at(point), _covariance_root(marginal, point)
     joint, factor = evaluation.joint, evaluation.factor

@@ -2,6 +2,8 @@
 
 In a parameter such as a log standard deviation, that boundary lies at infinity, and the likelihood
 flattens on the way. Gradients then say nothing, so each such parameter is searched in long strides.
+Those are measured in the *log SNR*, the log of the data's information on an effect over its prior
+precision.
 """
 
 from collections.abc import Callable
@@ -21,12 +23,13 @@ from dualflat.solve.objective import Sum
 NEGLIGIBLE = 1e-8
 """A change of the log-likelihood that is not worth following."""
 _WELL_INFORMED = 2.5
-"""The information on a log variance above which it is clear of 0. It is that of five effects that
-the data decide. More would search again in more fits, and less would miss more local maxima."""
+"""A variance is clear of 0 if the information on its logarithm exceeds this, which five well
+observed effects give. More would search again in more fits, and less would miss more maxima."""
 _COLLAPSED = 1e-4
-"""The share of a fitted spread that rounding may take. Past it, modes can no longer be found."""
+"""No mode can be found once a prediction's rounding exceeds this share of its spread."""
 _MAX_STRIDES = 40
 _MAX_RETREATS = 5
+"""How often a search may quarter its stride because the loss is not finite."""
 
 
 def has_collapsed(marginal: Marginal, point: np.ndarray) -> bool:
@@ -90,7 +93,7 @@ def _along_axis(scale: Scale | None, index: int, limits: Limits, point: Any, str
 
 
 def _rescaled(marginal: Marginal, covariance: FreeCovariance, point: Any, stride: float) -> Any:
-    """Return the point with a covariance matrix multiplied by exp(`stride`), or NaN if none has."""
+    """Return the point with a covariance multiplied by exp(`stride`), or NaN if none exists."""
     whole, outer = marginal.integral.start.copy(), marginal.integral.joint.outer
     whole[outer] = point
     moved = covariance.with_root(whole, np.exp(stride / 2) * covariance.root(whole))

@@ -4,6 +4,7 @@ It is the Gaussian of Henderson's mixed-model equations, which is exact in a lin
 Predictions, residuals, the bootstrap and Satterthwaite's degrees of freedom all read it.
 
 A *root* of a covariance C is a matrix R with C = R Rᵀ. R times standard normal numbers is a draw.
+The *inner* parameters are those that are integrated out, and the *outer* ones are the rest.
 """
 
 from collections.abc import Iterator
@@ -48,11 +49,11 @@ class Conditional:
     marginal: Marginal
     evaluation: Evaluation
     outer_root: np.ndarray
-    """A root of the covariance of the outer parameters. Those that are held have rows of zeros."""
+    """A root of the covariance of the outer parameters. Fixed ones have rows of zeros."""
 
     @cached_property
     def is_coefficient(self) -> np.ndarray:
-        """Which parameters are free coefficients of the mean. A foreign response shows none."""
+        """Which parameters are free coefficients of the mean, as far as the response shows it."""
         joint = self.evaluation.joint
         structure, is_free = joint.structure, np.zeros(joint.size, bool)
         is_free[joint.outer] = self.outer_root.any(1)
@@ -72,12 +73,12 @@ class Conditional:
 
     @cached_property
     def variance_root(self) -> np.ndarray:
-        """A root of the covariance of the outer parameters that are no coefficients."""
+        """A root of the covariance of the outer parameters other than coefficients."""
         return self.root_among(~self.is_coefficient)
 
     @cached_property
     def coefficient_root(self) -> np.ndarray:
-        """A root, over all parameters, for the outer coefficients and the effects' response."""
+        """A root, over all parameters, for the outer coefficients and the modes that follow."""
         evaluation = self.evaluation
         columns = evaluation.mode_jacobian @ self.root_among(self.is_coefficient)
         if not columns.size:
@@ -97,7 +98,7 @@ class Conditional:
         return self.coefficient_root @ normals[:count] + of_inner
 
     def draw(self, key: Array) -> np.ndarray:
-        """Return one draw of the flat parameters, with the user's effects u in place of any w."""
+        """Return one draw of the flat parameters, with the effects in the user's coordinates."""
         normals = np.asarray(jax.random.normal(key, (self.dimension, 1)))
         point = self.evaluation.mode.point[:, None] + self.deviations(normals)
         return self.evaluation.joint.structure.random.frames.multiply(point)[:, 0]

@@ -22,7 +22,7 @@ from dualflat.numerics.tolerances import rounding_tolerance
 
 _MAX_STEPS = 10
 _TOLERANCE, _STALLED_TOLERANCE = 1e-5, 1e-4
-"""The relative error to which a Cholesky factor is matched, and that once the steps stall."""
+"""The relative error to which a Cholesky factor is matched, and the most if the steps stall."""
 _THINNEST = 1e-4
 """About the least standard deviation of a whitened effect given the others, as a share of its own.
 Any thinner, and the rounding of the inverse would cost more than the step gains."""
@@ -31,7 +31,10 @@ _THINNEST_AS_GIVEN = 1e-6
 
 
 class FreeCovariance(NamedTuple):
-    """A leaf whose effects can have any covariance matrix Σ. Points hold all the parameters."""
+    """The unrestricted covariance matrix Σ of the effects within each group of one random leaf.
+
+    A `point` holds all the flat parameters.
+    """
 
     covariance: Callable[[np.ndarray, np.ndarray], Any]
     """A function of a point and a matrix. It returns a square root of Σ there, and the derivative
@@ -163,7 +166,7 @@ def _triangular(root: np.ndarray) -> np.ndarray:
 def with_isotropic_covariances(
     joint: Joint, point: np.ndarray, indices: np.ndarray, log_snr: float
 ) -> tuple[np.ndarray, list[FreeCovariance]]:
-    """Give every combination of correlated effects that log SNR, by the parameters at `indices`.
+    """Set each whitened covariance to exp(`log_snr`) I, by moving the parameters at `indices`.
 
     Returns:
         The moved point, and the leaves that can have any covariance. Others are left alone.

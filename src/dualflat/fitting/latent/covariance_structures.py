@@ -41,7 +41,10 @@ class CovarianceStructure(eqx.Module):
 
     @abstractmethod
     def precision(self, theta: Array, shape: Shape) -> Array:
-        """Return the precision's values on its `pattern`, or a covariance's Cholesky factor."""
+        """Return the precision's values on its `pattern`.
+
+        For correlated effects, `Unstructured` returns their covariance's Cholesky factor instead.
+        """
 
     @abstractmethod
     def describe(self, theta: Array, shape: Shape) -> Description:

@@ -1,7 +1,7 @@
 """Detects parameters of a mixed model that are not identified, because they can change together.
 
 Examples are a copied column of the design, or the variance of effects that have one row each, which
-is confounded with the noise. One parameter of each such direction is held during the fit.
+is confounded with the noise. One parameter of each such direction is held fixed during the fit.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from dualflat.numerics.tolerances import acceptance_tolerance, rank_tolerance
 
 
 class Dependence(NamedTuple):
-    """Directions among the outer parameters along which the likelihood does not change."""
+    """Directions along which the marginal likelihood does not change."""
 
     is_redundant: np.ndarray
     """The parameters to hold: one for each direction, chosen by a pivoted QR factorisation."""
@@ -53,7 +53,7 @@ def dependent_coefficients(
     """Find coefficients that depend linearly on each other, or on effects with a flat prior.
 
     A null direction of the information counts only if the loss is also flat far along it. One that
-    is null only here, as on a plateau, is left to the optimizer's certificate.
+    is null only here, as on a plateau, is left to the optimizer's convergence test.
     """
     joint, whole = marginal.integral.joint, marginal.at(point).mode.point
     structure, root = joint.structure, marginal.information_root(point)

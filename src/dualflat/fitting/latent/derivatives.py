@@ -63,7 +63,7 @@ def _backward(
 
 
 def _pull_back(problem: FitProblem, of_point: Any, of_loss: Any, is_wanted: list[bool]) -> Any:
-    """Return the gradient of of_point · estimate + of_loss × loss, in the wanted leaves.
+    """Return the gradient of `of_point` · estimate + `of_loss` × loss, in the wanted leaves.
 
     It is NaN if the fit has failed, or if its estimate is not unique.
     """
@@ -120,8 +120,8 @@ class _DataGradient:
     def __init__(self, problem: FitProblem, marginal: Marginal, is_wanted: list[bool]):
         self._integral, self._colours = marginal.integral, _colouring(marginal.integral.joint)
         self._is_wanted, (self._leaves, layout) = is_wanted, jax.tree.flatten(problem)
-        # The kernels see only the rows, the penalty and the effects' distribution, so that their
-        # traces serve every fit of this model. `_read` has the numbers of those leaves.
+        # Compiled code sees only the rows, the penalty and the effects' distribution, so that it
+        # serves every fit of this model. `_read` has the indices of those leaves.
         numbered = jax.tree.unflatten(layout, range(len(self._leaves))).estimator
         self._read, self._layout = jax.tree.flatten((numbered.terms, numbered.arrays[0]))
 
@@ -198,7 +198,7 @@ def _joint_loss(
 
 
 def _terms_at_nodes(terms: Any, prior: Prior, *batch: Array) -> Array:
-    """Return the joint loss, summed over a batch of nodes with their posterior weights."""
+    """Return the joint loss, summed over quadrature nodes with their posterior weights."""
     return jax.vmap(partial(_joint_loss, terms[0], prior))(*batch).sum()
 
 

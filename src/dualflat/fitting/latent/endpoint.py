@@ -1,8 +1,9 @@
-"""Turns the end of the search in the outer parameters into an `Endpoint` over all parameters.
+"""Turns the maximum of the marginal likelihood into an `Endpoint` over all parameters.
 
-The covariance of the inner parameters is H⁻¹ + J C Jᵀ, for their Hessian H, the derivative J of
-their mode, and the covariance C of the outer ones (Kass and Steffey, 1989). It is given for the
-user's effects u, also where the flat parameters hold w = frame⁻¹ u.
+The *inner* parameters, which are integrated out, have the covariance H⁻¹ + J C Jᵀ, for their
+Hessian H, the derivative J of their mode, and the covariance C of the other, *outer* ones (Kass and
+Steffey, 1989). It is given for the user's effects u, also where the fit works with orthogonalised
+effects w.
 """
 
 from dataclasses import replace
@@ -77,7 +78,7 @@ def mixed_endpoint(
         inner = evaluation.solve(random.frames.multiply(v, is_transposed=True))
         return propagated @ (propagated.T @ v) + random.frames.multiply(inner)
 
-    # A variance of 0 was estimated, although it is held here. So were REML's coefficients.
+    # A variance of 0 was estimated, although it is fixed here. So were REML's coefficients.
     is_estimated = held.is_on_boundary | (ranges.is_reached & held.variances.is_redundant)
     rank = outer.inverse.rank + is_estimated.sum() + len(joint.inner) - len(random.indices)
     at_limit = embed_outer((held.sides != 0) | ranges.is_reached)

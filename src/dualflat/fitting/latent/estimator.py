@@ -49,6 +49,7 @@ class MixedEstimator(SparseEstimator):
 
     @serial_numpy()
     def minimise(self, start: Any, limits: Limits | None, settings: Settings) -> Endpoint:
+        """Fit the model without its effects, and maximise the marginal likelihood from there."""
         limits = limits or Limits.none(start)
         pooled = pooled_start(self.joint.structure, start, limits, settings.geodesic)
 
@@ -67,7 +68,7 @@ class MixedEstimator(SparseEstimator):
             return minimise_with(self.joint.with_plan(self.joint.block.elimination))
 
     def _search(self, joint: Joint, start: Any, pooled: Any, limits: Limits) -> MarginalSearch:
-        """Return a search from the pooled fit with large variances, or from a better `start`."""
+        """Return a search from `pooled`, the fit without effects, or from `start` if better."""
         structure, outer_limits = joint.structure, limits.among(joint.outer)
         if not structure.has_full_precision(pooled):  # A matrix's weight is too small to count.
             generic = np.clip(structure.generic_point, limits.lower, limits.upper)
@@ -104,7 +105,7 @@ class MixedEstimator(SparseEstimator):
 def _without_dependent_coefficients(joint: Joint, point: np.ndarray) -> Joint:
     """Leave one coefficient of each linear dependence out of REML's integral, which would diverge.
 
-    It becomes an outer parameter, which the search then holds.
+    The search then holds that coefficient fixed.
     """
     structure = joint.structure
     coefficients = np.flatnonzero(~structure.is_effect[joint.inner])

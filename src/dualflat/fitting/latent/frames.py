@@ -29,7 +29,7 @@ _SAMPLED_ROWS = 256
 """The number of rows in which collinearity is measured. A rough frame serves, so few will do."""
 _ORTHOGONAL_ENOUGH = 0.1
 """A leaf gets no frame if this share of each covariate's length is orthogonal to the ones before
-it. It then loses two digits at most, and saves a second trace of the model."""
+it. The fit then loses two digits at most, and saves a second trace of the model."""
 
 
 class EffectFrames(eqx.Module):
@@ -96,7 +96,7 @@ class EffectFrames(eqx.Module):
 @lazy_jit
 @marked(Mark.BY_ROWS)
 def apply_frame(w: Array, matrix: Array) -> Array:
-    """Return u = matrix w for each group. The mark tells the sparsity analysis that none mix."""
+    """Return u = matrix w for each group. The mark declares that groups do not mix."""
     return matmul(w, matrix.T)
 
 

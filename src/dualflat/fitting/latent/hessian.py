@@ -18,10 +18,11 @@ _STEP = 1e-3
 _LEAST_EIGENVALUE = 1e-6
 """Central differences cannot tell a smaller eigenvalue, relative to the metric, from 0."""
 _GRADIENT_ROUNDING = 30
-"""A gradient's error in the metric, as a multiple of the loss's. The largest seen was 16."""
+"""A gradient's rounding error in the metric, over that of the loss. The largest seen was 16."""
 _MAX_RATIO = 30
 """Forward differences are accurate enough while the Hessian is within this factor of the metric."""
 _MAX_RESCALINGS = 5
+"""How often the axes may be shortened to bring the Hessian within `_MAX_RATIO` of the metric."""
 _TOLERANCE = 0.01
 """The metric stands in for the Hessian along directions in which they differ by less than this
 share. That saves gradients, and changes a standard error by half as much."""

@@ -1,7 +1,8 @@
 """The integral over the random effects, by the Laplace approximation or by adaptive quadrature.
 
-Its gradient in the outer parameters is exact. It comes from the implicit function theorem at the
-mode and the selected inverse of the Hessian there, as in TMB (Kristensen et al., 2016).
+The *inner* parameters are integrated out, and the gradient in the other, *outer* ones is exact. It
+comes from the implicit function theorem at the mode and the selected inverse of the Hessian there,
+as in TMB (Kristensen et al., 2016). The effects u have the mean μ and the precision matrix Q.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The joint loss −log p(y, u) of data and random effects, and its mode in the inner parameters."""
+"""The joint loss −log p(y, u) of data and random effects, and its mode in the effects u."""
 
 from collections.abc import Iterable
 from copy import copy
@@ -20,7 +20,7 @@ _SHORTEST_STEP = 1e-4
 """A step this short, in conditional standard deviations, that gains nothing has met a kink."""
 _BLEND_RATIO = 4
 """Where the loss is not convex, each step may be up to this much longer than the last. A larger
-ratio would leave a shoulder sooner, but could leap past the nearest mode."""
+ratio would leave such a region sooner, but could leap past the nearest mode."""
 _SETTLED_LOG_DET = 1e-2
 """The most that the last Newton step may change the Hessian's log-determinant. On the way to a
 mode at infinity, as under separation, the gradient fades but each step changes that by 1."""
@@ -47,7 +47,7 @@ class Quadratic(NamedTuple):
 
 
 class Cotangents(NamedTuple):
-    """The partial derivatives of −log ∫ exp(−joint loss) du, in what the rule reads at the mode."""
+    """The partial derivatives of −log ∫ exp(−joint loss) du, in the inputs of its approximation."""
 
     point: np.ndarray
     """The derivatives in all the flat parameters, with the Hessian and the precision held."""
@@ -95,7 +95,7 @@ class Joint:
         self._is_outside_columns = ~np.isin(rows, read) & ~np.isin(columns, read)
 
     def with_more_probes(self) -> "Joint":
-        """Return a copy with less Monte Carlo error, or none if a direct factor is now cheaper."""
+        """Return a copy with more random probes, or with a direct factor if that is now cheaper."""
         assert isinstance(self.plan, Probing)
         return self.with_plan(self._cheaper_plan(self.plan.refined()))
 

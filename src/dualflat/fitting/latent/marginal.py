@@ -16,7 +16,11 @@ from dualflat.solve.objective import Expansion, Objective
 
 @dataclass(frozen=True, eq=False)
 class Marginal(Objective):
-    """The loss −log ∫ p(y, u) du − log prior, in the outer parameters. It is NaN without a mode."""
+    """The loss −log ∫ p(y, u) du − log prior, in the *outer* parameters, which are not integrated.
+
+    It is NaN where the effects u have no mode. An effect's *log SNR* is the log of the data's
+    information on it over its prior precision.
+    """
 
     integral: Integral
     penalty: Objective | None
@@ -27,7 +31,7 @@ class Marginal(Objective):
     """The parameters among which the Hessian is computed."""
     uses_hessian: bool = False
     """Whether the metric is the Hessian with its eigenvalues made positive, which costs a gradient
-    for each free parameter. Otherwise it is the approximate information, at a solve for each."""
+    per free parameter. Otherwise it is the approximate information, which costs a solve each."""
     _last_hessian: list[Hessian] = field(default_factory=list, init=False)
 
     dtype = np.dtype(float)
@@ -62,7 +66,7 @@ class Marginal(Objective):
         return Expansion(loss, gradient, metric, magnitude, np.float64(1), np.False_)
 
     def _damped(self, point: np.ndarray) -> np.ndarray:
-        """Return the `information_root`, damped so that no log SNR moves by more than a stride.
+        """Return the `information_root`, damped so that no log SNR moves by more than `STRIDE`.
 
         A small variance has almost no information, so its undamped step would be huge.
         """

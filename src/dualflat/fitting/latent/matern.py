@@ -69,7 +69,7 @@ class Matern(CovarianceStructure):
     """
 
     distances: Array
-    """The distance between each pair of places, in the order of a lower triangle, over `unit`."""
+    """Each pair of places' distance divided by `unit`, in the order of `np.tril_indices`."""
     unit: Array
     """The range at which the search starts: a quarter of the mean distance."""
     size: int = eqx.field(static=True)

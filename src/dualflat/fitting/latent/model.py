@@ -49,8 +49,8 @@ class MixedModel(Estimator):
     """The model of one row, as a function of the flat parameters."""
     random: RandomEffects = eqx.field(kw_only=True)
     arrays: tuple[Staged, EffectSpecification, EffectFrames] = eqx.field(kw_only=True)
-    """The `function`, `source` and `frames` of `random`. It is no pytree, so its arrays would
-    otherwise be hidden from JAX's transformations."""
+    """The `function`, `source` and `frames` of `random`. `random` is not a pytree, so JAX's
+    transformations would otherwise miss its arrays."""
     reml: bool = eqx.field(static=True, kw_only=True)
     integration: str = eqx.field(static=True, kw_only=True)
     needs_small_sample: bool = eqx.field(static=True, kw_only=True, default=True)
@@ -123,6 +123,7 @@ class MixedModel(Estimator):
         return MixedEstimator.of(plain, structure.rows, joint, random.parameters, *options)
 
     def solve_traced(self, problem: FitProblem) -> FlatFit:
+        """Solve each member of a batch on the host. One that cannot start gives `_failure`."""
         failure = self._failure(problem.start.size, problem.settings.max_steps)
 
         def solve(problem: FitProblem) -> Result:
@@ -142,6 +143,7 @@ class MixedModel(Estimator):
         return FlatFit(each_on_host(solve, (problem.without_progress(),), failure))
 
     def differentiable(self, problem: FitProblem, fit: FlatFit) -> Result:
+        """Return the result with derivatives, whose backward pass repeats the fit on the host."""
         refit = problem._replace(estimator=replace(self, needs_small_sample=False))
         point, loss = mixed_minimum(refit, (fit.result.params, fit.result.loss))
         log_likelihood = sum(penalty.loss(point) for penalty in self.terms[1:]) - loss

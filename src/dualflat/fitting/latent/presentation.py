@@ -22,8 +22,8 @@ from dualflat.solve.implicit import constant
 def for_user(random: RandomEffects, flat: Result) -> Result:
     """Describe each leaf's fitted covariance, and drop the parameters that structures have added.
 
-    Those still count in `rank` and `aic`, and their uncertainty stays in the covariance. Effects
-    that are stored as w become u = frame w. Their errors are those of u already.
+    Those, such as an `AR1`'s scale, still count in `rank` and `aic`, and their uncertainty stays in
+    the covariance. Effects return to the user's coordinates, which their errors already have.
     """
     source = constant(random.source) if is_concrete(flat.params) else random.source
     point, descriptions = _describe(source, random.frames, flat.params)
@@ -63,7 +63,7 @@ def _describe(
 
 
 def _has_variance(effects: Effects) -> Array:
-    """Return where a correlation or a range is defined, as the effects that it relates vary."""
+    """Return where a correlation or a range is defined: its effects must have some variance."""
     scale, spread = on_host(effects.scale), on_host(effects.spread)
     if not scale.ndim:
         return ~(on_host(effects.degrees_of_freedom) < NO_VARIANCE * spread.size)

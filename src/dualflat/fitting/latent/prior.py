@@ -35,6 +35,7 @@ class Prior(PlainModule):
     """The indices of u."""
     rows: Array
     columns: Array
+    """The row and the column of each stored value of Q."""
     dtype: jnp.dtype = eqx.field(static=True)
 
     @classmethod
@@ -77,7 +78,7 @@ class Prior(PlainModule):
 
         Pass the `precision` that was found at the mode if the terms are to be compared with what
         was computed there. Near a singular covariance, the rounding in the user's function decides
-        Q, and it differs between compiled kernels.
+        Q, and it differs between compiled functions.
         """
         means, computed = self.function(point)
         precision = computed if precision is None else precision

@@ -26,7 +26,7 @@ domain ends there."""
 
 @dataclass(frozen=True, eq=False)
 class Profiles:
-    """The profile likelihoods of the outer parameters."""
+    """The profile likelihoods of the *outer* parameters, which are not integrated out."""
 
     stage: Stage
     """The last stage of the search, from which the profiles start."""

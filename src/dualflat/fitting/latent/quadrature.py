@@ -33,6 +33,8 @@ a group of zeros under zero-inflation, the Hessian alone goes to 0 and would sca
 
 
 class _PriorByGroup(PlainModule):
+    """The quadratic form in the effects' log-density, summed within each of `count` groups."""
+
     prior: Prior
     term_groups: Array
     """The group of each term of the prior."""
@@ -65,7 +67,7 @@ class Groups:
     """
 
     def __init__(self, joint: Joint, labels: np.ndarray, row_groups: np.ndarray):
-        """`labels` has the group of each inner parameter."""
+        """`labels` has the group of each effect."""
         self.joint, structure, count = joint, joint.structure, int(labels.max()) + 1
         members = np.argsort(labels, kind="stable").reshape(count, -1)
         self.members, self.width = joint.inner[members], members.shape[1]
@@ -175,9 +177,9 @@ class Rule(NamedTuple):
 @cache
 def _product_rule(order: int, width: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the nodes and log-weights in equal batches, padded with nodes of weight 0."""
-    line, weights = np.polynomial.hermite_e.hermegauss(order)
+    abscissae, weights = np.polynomial.hermite_e.hermegauss(order)
     picks = np.array([*product(range(order), repeat=width)])
-    logs = (np.log(weights / weights.sum()) + line**2 / 2)[picks].sum(1)
+    logs = (np.log(weights / weights.sum()) + abscissae**2 / 2)[picks].sum(1)
     padding = 0, -len(picks) % batch_size
-    nodes = np.pad(line[picks], [padding, (0, 0)]).reshape(-1, batch_size, width)
+    nodes = np.pad(abscissae[picks], [padding, (0, 0)]).reshape(-1, batch_size, width)
     return nodes, np.pad(logs, padding, constant_values=-np.inf).reshape(-1, batch_size)

@@ -2,7 +2,7 @@
 
 The flat parameter vector of a mixed model holds the user's parameters, followed by those that
 covariance structures such as `AR1` add. A leaf of correlated effects u may be stored in it as w,
-where u = frame w (see `frames.py`).
+where u = frame w for a constant triangle that orthogonalises their covariates.
 """
 
 from collections import OrderedDict
@@ -34,7 +34,7 @@ from dualflat.staging.tracing import Staged
 
 _CHEAP_FRAME = 8
 """Up to this many effects in a group, a frame costs little. With a frame, a row that reads one of
-a group's effects reads them all, which is slow in a long series whose covariance is written out."""
+a group's effects reads them all, which is slow for a long series with a dense covariance."""
 
 
 class MeansAndPrecision(NamedTuple):
@@ -54,7 +54,7 @@ class RandomEffects:
         rows: The row of each entry in the lower triangle of the precision matrix.
         columns: The column of each such entry.
         correlated: The leaves that have a covariance matrix over their last axis.
-        added: For each leaf with a covariance structure, the indices of the parameters that adds.
+        added: For each leaf with a covariance structure, the indices of its added parameters.
         given: The user's parameters.
         parameters: All the flat parameters with their start, under the names that messages use.
     """

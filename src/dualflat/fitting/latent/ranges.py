@@ -18,10 +18,11 @@ _FLAT_STDERR = 10
 """The standard error of a log range from which the likelihood counts as flat in it. A factor of e
 then changes the log-likelihood by less than 0.005."""
 _STEP = 0.01
+"""The most that `RangeLimits.step` moves the unconstrained scale or range of a series or field."""
 
 
 class RangeLimits(NamedTuple):
-    """The series and fields that are at a limit. Both arrays are over the outer parameters."""
+    """The series and fields that are at a limit. The arrays omit integrated parameters."""
 
     is_reached: np.ndarray
     """The scale and the range parameters of those series and fields."""
@@ -42,7 +43,7 @@ class RangeLimits(NamedTuple):
             evaluation: The evaluation at the estimate.
             variances: The variances of all parameters, at fixed outer ones.
             root: A square root of the covariance of the outer parameters that were not held.
-            held: The parameters that the search held.
+            held: The parameters that the search held fixed.
         """
         joint, random = evaluation.joint, evaluation.joint.structure.random
         precisions, confounded = (

@@ -17,9 +17,11 @@ STRIDE = 4.0
 """A long step in the log SNR, which multiplies a standard deviation by e². A longer one would
 reach a variance of 0 sooner, but could step over a maximum."""
 _MAX_MOVES = 5
+"""How often a parameter may be moved towards its target log SNR."""
 _NEAR_TARGET = 0.5
 """A mean log SNR this near its target is good enough for a start."""
 _DIFFERENCE = 1e-3
+"""The step of the central differences that find a `Scale`."""
 
 
 class Scale(NamedTuple):
@@ -42,7 +44,7 @@ class Scale(NamedTuple):
 
 
 Scales = dict[int, Scale]
-"""The `Scale` of each parameter that has one, by its index among the outer parameters."""
+"""The `Scale` of each parameter that has one, by its index among those not integrated out."""
 
 
 def with_log_snr(
@@ -57,12 +59,12 @@ def with_log_snr(
     """
     snr, scales = _SignalToNoise(joint, point), {}
     is_free = joint.structure.is_variance[joint.outer] & ~limits.is_fixed
-    for place in map(int, np.flatnonzero(is_free)):
-        index, bounds = joint.outer[place], (limits.lower[place], limits.upper[place])
+    for i in map(int, np.flatnonzero(is_free)):
+        index, bounds = joint.outer[i], (limits.lower[i], limits.upper[i])
         for _ in range(_MAX_MOVES):
             if (scale := snr.scale_of(index)) is None:
                 break
-            scales[place], gap = scale, target - snr.logs[scale.is_affected].mean()
+            scales[i], gap = scale, target - snr.logs[scale.is_affected].mean()
             value = np.clip(scale.moved(snr.point[index], gap), *bounds)
             if abs(gap) < _NEAR_TARGET or not snr.move(index, value, scale.is_affected):
                 break
@@ -109,7 +111,7 @@ class _SignalToNoise:
         return scale if abs(changes[is_affected].mean() + STRIDE) < STRIDE / 3 else None
 
     def move(self, index: int, value: float, is_affected: np.ndarray) -> bool:
-        """Set a parameter, unless that leaves some effect no finite log SNR. Return whether so."""
+        """Set a parameter if its effects keep a finite log SNR, and return whether it was set."""
         point, information, logs = self._trial(index, value)
         if is_finite := bool(np.isfinite(logs[is_affected]).all()):
             self.point, self._information, self.logs = point, information, logs

@@ -3,8 +3,8 @@
 The search is a sequence of stages, each of which is one run of an ordinary optimizer:
 
 - *Scoring*: Fisher scoring with the average information, which is cheap, comes near the maximum.
-- *Newton*: Levenberg-Marquardt with the Hessian converges, and gives the standard errors. It holds
-  the variances that are 0 and the parameters that the likelihood does not determine.
+- *Newton*: Levenberg-Marquardt with the Hessian converges, and gives the standard errors. It fixes
+  (*holds*) the variances that are 0 and the parameters that the likelihood does not determine.
 
 Whenever a stage stops, its assumptions are checked at the point that it has reached, in this order:
 
@@ -13,7 +13,7 @@ Whenever a stage stops, its assumptions are checked at the point that it has rea
 3. The parameters to hold are found again. If they have changed, a Newton stage follows.
 4. The integral is compared with a finer rule. If it is too rough, scoring goes on with that rule.
 
-Once a Newton stage passes all four, the optimizer's own certificate gives the verdict.
+Once a Newton stage passes all four, the optimizer's own convergence test decides.
 """
 
 from dataclasses import replace
@@ -51,14 +51,14 @@ _LARGE_GAIN = 0.1
 """A gain in log-likelihood which shows that a point was not near the maximum."""
 _SCORING_TOLERANCE, _NEWTON_TOLERANCE = 2e-3, 1e-5
 """The distances from the maximum, in standard errors, at which the two kinds of stage stop. The
-first is so small that one Hessian, the dearest part of a fit, serves all of Newton's steps."""
+first is so small that one Hessian, the costliest part of a fit, serves all of Newton's steps."""
 _NEWTON_DAMPING = 1e-12
 """The first damping of a Newton stage, which starts so near the maximum that it needs none."""
 _MAX_RESTART_STEPS = 100
 
 
 class Held(NamedTuple):
-    """The outer parameters that a stage does not move, besides those that the user has fixed."""
+    """The parameters that a stage does not move, besides those that the user has fixed."""
 
     coefficients: Dependence
     """Coefficients that depend linearly on each other."""
@@ -77,7 +77,7 @@ class Held(NamedTuple):
 
     @property
     def is_on_boundary(self) -> np.ndarray:
-        """The parameters at a variance of 0, and those that such a variance leaves no effect."""
+        """The parameters at a variance of 0, and those that have no effect because of one."""
         return (self.sides != 0) | self.is_inert
 
     @property
@@ -108,7 +108,7 @@ class Stage(NamedTuple):
 
     @property
     def point(self) -> np.ndarray:
-        """The outer parameters."""
+        """The parameters that are not integrated out."""
         return self.method.objective.at(self.state.point)[1]
 
     @property
@@ -148,12 +148,13 @@ class MarginalSearch(Method):
         state, cause, findings = stage.method.step(stage.state, is_running)
         stage = stage._replace(state=state, has_missed_mode=integral.failed_modes > failed_before)
         if cause == RUNNING and stage.was_premature(state.loss):
-            cause = code(STOPPED, cause)  # What it holds may no longer belong where it is.
+            cause = code(STOPPED, cause)  # The held parameters may no longer be the right ones.
         if np.isfinite(state.loss) and has_collapsed(stage.marginal, stage.point):
             cause = code(Cause.COLLAPSE, cause)
         return Step(stage, cause, findings)
 
     def certify(self, last: Step) -> Step:
+        """Make the four checks on a stopped stage, and start the next or test for convergence."""
         stage, cause, findings = last
         if cause == STOPPED:
             next_stage = self._next_stage(stage)

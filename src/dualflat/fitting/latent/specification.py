@@ -47,7 +47,7 @@ class EffectSpecification(eqx.Module):
         """Return each leaf's mean, and the values of its precision matrix on its `Pattern`.
 
         A leaf of correlated effects gives the Cholesky factor of their covariance in place of those
-        values. If the leaf is reparametrised as u = frame w (see `frames.py`), a user's function
+        values. If the leaf is orthogonalised as u = frame w (see `frames.py`), a user's function
         describes u, and a covariance structure describes w.
         """
 

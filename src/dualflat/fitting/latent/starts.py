@@ -1,7 +1,7 @@
 """Starting values for a mixed model that do not depend on the units of its data.
 
-The model is first fitted without its random effects. Each variance is then set from the
-signal-to-noise ratio of its effects (see `scales.py`).
+The model is first fitted without its random effects: the *pooled* fit. Each variance is then set
+from its effects' *log SNR*, the log of the data's information on them over their prior precision.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ LARGE_VARIANCE, SMALL_VARIANCE = 1.5, -2.5
 _MAX_STEPS = 1000
 _POOLED_TOLERANCE = 0.1
 """How far each row's distribution may be left from the pooled optimum's, in its Fisher metric.
-Nearer is no use, since the effects will move it further, and it risks following a runaway."""
+Nearer is no use, since the effects will move it further, and a parameter may be running to ∞."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class Start(NamedTuple):
 
 
 def start_with_log_snr(joint: Joint, origin: np.ndarray, limits: Limits, log_snr: float) -> Start:
-    """Return a start at which all effects have about that log SNR, within the outer `limits`."""
+    """Return a start at which all effects have about that log SNR, within the `limits`."""
     point, scales = with_log_snr(joint, origin, limits, log_snr)
     unbounded = joint.outer[joint.structure.is_variance[joint.outer] & ~limits.is_limited]
     point, covariances = with_isotropic_covariances(joint, point, unbounded, log_snr)

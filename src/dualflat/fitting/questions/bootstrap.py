@@ -25,7 +25,7 @@ class Refitting(NamedTuple):
     """A fit's rows and estimate, with the function that repeats it on other responses."""
 
     rows: Any
-    """The fit's `RowSum`."""
+    """The fit's `RowSum`: its model and its data."""
     point: np.ndarray
     """The estimate, as the flat parameters that the rows' model reads."""
     refit: Callable[[Any], Any]

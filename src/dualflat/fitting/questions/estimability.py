@@ -36,7 +36,7 @@ class Collinearity(NamedTuple):
 
     @classmethod
     def of(cls, result: Any) -> "Collinearity":
-        """Analyse a dense fit. In any other, or if those parameters have bounds, it finds none."""
+        """Find them in a dense fit. Find none in other fits, or if any of them has a bound."""
         optimum, is_unidentified = result.kept.optimum, ~np.asarray(result.is_identified)
         none = cls(np.zeros_like(is_unidentified), np.zeros(len(is_unidentified)))
         is_dense = result.kept.conditional is None and isinstance(
@@ -91,13 +91,13 @@ def check_estimable(
     def changes(offsets: Any) -> np.ndarray:
         """Return how far each field of each row's distribution moves, with ∞ for an invalid one."""
         moved = fields(offsets)
-        return np.where(moved == centre, 0, np.nan_to_num(abs(moved - centre), nan=np.inf))
+        return np.where(moved == fitted, 0, np.nan_to_num(abs(moved - fitted), nan=np.inf))
 
     def reads(direction: np.ndarray) -> Any:
         nudge = _NUDGE * or_one(abs(point)) * abs(generic(point.shape, point.dtype))
         return changes(direction * nudge).any((0, 2))
 
-    centre = fields(0)
+    fitted = fields(0)
     in_draws = changes(deviations)
     is_refused = reads(is_unidentified)
     if is_refused.any() and collinearity.is_dependent.any():

@@ -149,7 +149,7 @@ def _added_variances(small: dict[str, Effects], large: dict[str, Effects]) -> in
 
 
 def _chi_squared(statistic: float, count: int, small: Any, large: Any) -> float:
-    """Return the χ² value whose P-value is that of the statistic under the F distribution.
+    """Return the χ² value with the statistic's P-value under F, for `count` added parameters.
 
     In a normal linear model with n observations and ν residual degrees of freedom, the statistic
     for q coefficients is n log(1 + q F / ν). A balanced mixed model obeys that in each of its
@@ -176,14 +176,14 @@ def _chi_squared(statistic: float, count: int, small: Any, large: Any) -> float:
 
 def _wald(small: Any, large: Any, places: list[int]) -> float:
     """Return Wald's statistic for those parameters, against their values in `small` or else 0."""
-    point, held = large.flat_params(), dict(zip(small.names, small.flat_params(), strict=True))
-    values = point[places] - [held.get(large.names[place], 0) for place in places]
+    point, null = large.flat_params(), dict(zip(small.names, small.flat_params(), strict=True))
+    values = point[places] - [null.get(large.names[place], 0) for place in places]
     gradients = unit_vectors(point.size, np.array(places)).T
     return joint_test(values, gradients, large.uncertainty, large.small_sample).statistic
 
 
 def _estimated(result: Any) -> dict[str, int]:
-    """Return the place of each parameter that the fit has estimated, by its name."""
+    """Return the flat index of each estimated parameter other than an effect, by its name."""
     is_estimated = ~is_effect(result.direction, result.effects) & (
         result.uncertainty.standard_errors() > 0
     )

@@ -31,6 +31,6 @@ def quantile_residuals(p: Distribution, y: Array, key: Array) -> Array:
     smaller = jnp.minimum(below, above)
     z = jax.scipy.special.ndtri(jnp.exp(jnp.maximum(smaller, jnp.log(jnp.finfo(y.dtype).tiny) + 1)))
     for _ in range(6):  # Newton's method goes on where the probability itself would underflow.
-        tail = log_tails(standard := Normal(0 * z, 0 * z + 1), z)[0]
-        z += (smaller - tail) * jnp.exp(tail - standard.log_density(z))
+        log_cdf = log_tails(standard := Normal(0 * z, 0 * z + 1), z)[0]
+        z += (smaller - log_cdf) * jnp.exp(log_cdf - standard.log_density(z))
     return jnp.where(below < above, 1, -1) * jnp.where(smaller == -jnp.inf, -jnp.inf, z)

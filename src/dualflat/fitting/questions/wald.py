@@ -53,13 +53,13 @@ class AtLimits(NamedTuple):
     def leaves_no_error(self, gradients: Array, nearby: Array, errors: Array) -> Array:
         """Return which functions get NaN as their standard error, from their gradients as rows.
 
-        Their intervals would have no width, or would ignore how large a variance that is estimated
-        as 0 may be. `nearby` are the gradients a little inside the bounds.
+        Their intervals would have no width, or would ignore the uncertainty of a variance that is
+        estimated as 0. `nearby` are the gradients a little inside the bounds.
         """
         is_read = nearby != 0
-        is_held = (is_read & (self.sides != 0)).any(1) & (errors == 0)
+        is_on_bound = (is_read & (self.sides != 0)).any(1) & (errors == 0)
         is_pinned = (is_read & self.is_pinned).any(1) & ~((gradients != 0) & ~self.is_pinned).any(1)
-        return is_held | is_pinned | (is_read & self.is_vanished).any(1)
+        return is_on_bound | is_pinned | (is_read & self.is_vanished).any(1)
 
 
 class Derived(NamedTuple):

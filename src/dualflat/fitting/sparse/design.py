@@ -17,9 +17,10 @@ _LEAST_EIGENVALUE = 1e-3
 
 
 class DesignPattern:
-    """The entries of J that are not 0 in every row of the data.
+    """The entries of J that are nonzero in some row of the data.
 
-    A row reads the shared parameters, and then one looked-up parameter in each of some *slots*.
+    Every row reads the *shared* parameters, such as slopes. It also *looks up* a few others by an
+    index, such as its group's level. Each such read is a *slot*.
 
     Attributes:
         is_read: Whether each predictor reads each of those, with the shape (predictors, reads).

@@ -34,8 +34,8 @@ def sparse_sandwich(ending: Endpoint, clusters: Any) -> Covariance:
         return bread(scores.T @ (scores @ bread(v)))
 
     variances = _variances(product, size, rows.slots.shared)
-    is_held, has_prior = ending.inverse.diagonal == 0, len(ending.estimator.terms) > 1
-    has_error = ((scores != 0).sum(0) > 1) | is_held | has_prior
+    is_fixed, has_prior = ending.inverse.diagonal == 0, len(ending.estimator.terms) > 1
+    has_error = ((scores != 0).sum(0) > 1) | is_fixed | has_prior
     return _implicit(variances, ending.is_known & has_error, freedom, product)
 
 
@@ -87,7 +87,7 @@ def _cluster_scores(ending: Endpoint, clusters: Any) -> tuple[Any, float]:
 
 
 def _variances(product: Product, size: int, shared: np.ndarray) -> Any:
-    """Return the diagonal, at one product for each entry. In a huge fit, only `shared` get one."""
+    """Return the diagonal, at one product each. A huge fit gets only the entries at `shared`."""
     wanted = np.arange(size) if size**2 <= MAX_DENSE_ENTRIES else shared
     variances = np.full(size, np.nan)
     batch = max(_BATCH_ENTRIES // size, 1)

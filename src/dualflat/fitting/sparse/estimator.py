@@ -58,7 +58,7 @@ def sparse_rows(
 
 @dataclass(frozen=True, eq=False)
 class SparseEstimator(Objective):
-    """An estimator that takes its matrices from `rows`, and all else from the plain `whole` one."""
+    """An estimator that takes sparse matrices from `rows`, and all else from the dense `whole`."""
 
     whole: Estimator
     rows: SparseRows
@@ -68,6 +68,7 @@ class SparseEstimator(Objective):
 
     @classmethod
     def of(cls, estimator: Estimator, rows: SparseRows, *more: Any) -> Self:
+        """Build it from a dense estimator. `more` has the further fields of a subclass."""
         # A `SampleSpaceEstimator` takes only the diagonal of a penalty's Hessian, as we need.
         whole = SampleSpaceEstimator((rows.whole, *estimator.terms[1:]), estimator.dtype)
         return cls(whole, rows, *more)

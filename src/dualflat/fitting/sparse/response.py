@@ -27,7 +27,7 @@ from dualflat.staging.tracing import Staged, kernel
 
 T = TypeVar("T")
 Blocks = tuple[Array, ...]
-"""The predictors of some rows, in the arrays that the model holds them in, with the rows last."""
+"""The predictors of some rows, split into the model's own arrays, with a last axis of rows."""
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -99,7 +99,7 @@ def _joined(blocks: Blocks, like: np.ndarray) -> np.ndarray:
 
 
 class _Kernels(PlainModule):
-    """The traced functions behind the methods of `RowLosses` that have the same names."""
+    """The compiled functions behind the methods of `RowLosses` that have the same names."""
 
     observation: Observation
     rows: Rows

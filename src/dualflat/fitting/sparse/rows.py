@@ -53,7 +53,7 @@ class _Chunk(NamedTuple):
             yield self.response.second(eta, predictor, among)
 
     def first(self, point: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the losses and gradients. The Hessian's kernel serves, to compile no other."""
+        """Return the losses and gradients. They reuse the Hessian's compiled function."""
         return next(self.second(point, np.unique(self.design.pattern.lookup_predictors)))[:2]
 
 
@@ -75,7 +75,7 @@ class SparseRows:
         pairs: tuple[np.ndarray, np.ndarray] = (_NONE, _NONE),
         shared: np.ndarray = _NONE,
     ):
-        """The pattern gets room for a prior too: entries at `pairs`, and dense columns `shared`."""
+        """The pattern also gets a prior's entries: (rows, columns) `pairs`, and dense `shared`."""
         size, self.slots = rows.dimension, slots
         length, width = slots.looked_up.shape
         shared, remedy = np.union1d(slots.shared, shared), "Index each large leaf before using it."
@@ -245,7 +245,7 @@ def _root_products(root: np.ndarray, moves: np.ndarray) -> list[np.ndarray]:
 def _chunks(rows: RowSum, slots: Slots, places: np.ndarray) -> list[_Chunk]:
     """Split the model at its linear predictors, and the rows into chunks that share one trace.
 
-    `places` has each row's position in the sparse matrix, for each pair of slots.
+    `places` has each row's position in the sparse matrix, for each pair of its lookups.
     """
     table, (length, width) = rows.table, slots.looked_up.shape
     x, reads = jax.device_get((table.x, slots.nonzeros)), len(slots.shared) + width
