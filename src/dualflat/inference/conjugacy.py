@@ -134,7 +134,7 @@ def conjugate_update(
     """
     pair = _find_pair(prior, family)
     given = {f"`{name}`": value for name, value in known.items()}
-    # A known vector is labelled by the columns of the data, and any other series by their rows.
+    # A known pandas vector is matched to the data's columns, and any other series to its rows.
     for_each_row = {} if family is d.MultivariateNormal else given
     rows = read_data(None, data, weights, ("", "data"), beside=for_each_row, may_be_empty=True)
     x, *values = map(jnp.asarray, as_floats({"`data`": data} | given, jnp.zeros((), prior.dtype)))

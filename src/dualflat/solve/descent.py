@@ -48,7 +48,7 @@ class Attempt(NamedTuple):
     run: Run
     end: LastPoint
     positions: list[Array]
-    """The flattened leaves after each step, if they were asked for."""
+    """The flattened parameters after each step, if they were asked for."""
 
 
 def descend(
@@ -125,7 +125,7 @@ def _may_be_on_edge(first: Attempt, space: MirrorSpace) -> bool:
 
 
 def _is_decisive(second: Attempt, first: Attempt) -> bool:
-    """Return whether the interior-point run has a verdict that mirror descent's does not refute."""
+    """Return whether the interior-point run has a verdict that the first run does not refute."""
     (state, cause, *_), gap, tolerance = second.run, second.end.gap, second.problem.tolerance
     if cause != Cause.NONE:
         is_endless = status_of(cause) == Status.NO_OPTIMUM and gap == float("inf")
@@ -136,6 +136,6 @@ def _is_decisive(second: Attempt, first: Attempt) -> bool:
 
 @kernel
 def _gap(problem: Problem, position: Array) -> Array:
-    """Return the duality gap at a position."""
+    """Return the Frank-Wolfe duality gap at a primal position, in a `MirrorSpace`."""
     space: Any = problem.space
     return space.gap(position, jax.grad(problem.function)(position))

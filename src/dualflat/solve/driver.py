@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
     state: Any
     cause: Array
-    """`RUNNING`, `STOPPED` or a `Cause`."""
+    """`RUNNING`, `STOPPED` if the steps have ended and await `certify`, or the final `Cause`."""
     findings: Any = None
     """By-products, such as a factorised metric, that `step` hands to `certify`, or `certify` to the
     caller of `solve`. They are not carried from step to step."""
@@ -51,7 +51,7 @@ class Method(PlainModule):
     def certify(self, last: Step) -> Step:
         """Judge the point where the steps have ended, or return a `RUNNING` state to resume from.
 
-        The default has no test, so it reports a run that has merely `STOPPED` as stalled.
+        The default has no test, so it turns `STOPPED` into `ROUNDING`, a stall.
         """
         is_unproven = last.cause == STOPPED
         return last._replace(
@@ -153,7 +153,7 @@ def check_max_steps(max_steps: object) -> int:
 
 
 def start_for(problem: PyTree, start: Any, throw: bool) -> Any:
-    """Return the start as a NumPy array if the problem is concrete, and otherwise as JAX's."""
+    """Return the start as a NumPy array, or as a JAX one if anything is traced."""
     start = jax.device_put(start)  # Under `jit`, even this gives a traced array.
     if is_concrete((problem, start)):
         return np.asarray(start)

@@ -60,10 +60,10 @@ class Term(PlainModule):
         return jnp.zeros_like(v)
 
     def sharpness(self, point: Array, offset: Array) -> Array:
-        """Return two measures of how far rounding moves a prediction, in units of its spread.
+        """Return two measures of how far rounding moves a prediction, in standard deviations.
 
         The first is the largest move when the parameters change by `offset`, their last digits. It
-        leaves out a known spread, which cannot collapse. The second is the largest move when the
+        leaves out a known scale, which cannot go to 0. The second is the largest move when the
         prediction's own last digits change.
         """
         return jnp.zeros(2, point.dtype)
@@ -113,7 +113,7 @@ class Objective(ABC):
         return 0 * v
 
     def sharpness(self, point: Any, offset: Any) -> Any:
-        """Return how far rounding moves a prediction, in units of its spread (`Term.sharpness`)."""
+        """Return how far rounding moves a prediction, in standard deviations (`Term.sharpness`)."""
         return namespace(point).zeros(2, point.dtype)
 
     def sensitivity(self, point: Any) -> Any:
@@ -125,7 +125,7 @@ class Objective(ABC):
         return point
 
     def straightened(self, point: Any, displacement: Any) -> Any:
-        """Return the step that starts as `displacement` and is straight in the user's terms."""
+        """Return the step that starts as `displacement` and is straight in user coordinates."""
         return displacement
 
     def step_off_bounds(self, point: Any, noise: Any, *, robust: bool) -> Any:
@@ -142,7 +142,7 @@ class Objective(ABC):
         return lambda v: matmul(frame, matmul(v, frame))
 
     def excess(self, point: Any, expansion: Expansion, displacement: Any) -> Any:
-        """Return the nonlinear part of a displacement d: ½ Γ(d, d) and all higher orders."""
+        """Return the covector ½ Γ(d, d) plus all higher orders, for a displacement d."""
         raise NotImplementedError
 
 

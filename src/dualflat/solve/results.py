@@ -93,7 +93,7 @@ R = TypeVar("R", bound=Outcome)
 
 
 def shared_fields(run: Run) -> dict[str, Any]:
-    """Return the fields of an `Outcome`, but for `params`."""
+    """Return the fields of an `Outcome` that a finished run determines."""
     loss = jax.device_put(run.state.loss)
     return {"loss": loss, "cause": run.cause, "steps": run.steps, "history": run.history}
 
@@ -111,7 +111,10 @@ def has_failed(result: Outcome) -> bool:
 
 
 def deliver(result: R, throw: bool) -> R:
-    """Finish a concrete result: trim its history, make its counts plain, and raise if `throw`."""
+    """Trim the history, convert the counts to Python's, and raise a failure if `throw`.
+
+    A traced result is returned as it is.
+    """
     if not is_concrete(result):
         return result
     cause, steps = Cause(int(result.cause)), int(result.steps)

@@ -2,8 +2,10 @@
 
 The E-step computes each row's responsibilities, and the M-step matches each component to its
 weighted moments. In information geometry these are the e-projection and the m-projection (Amari,
-1995). The likelihood is unbounded if a component can shrink onto a point, so spreads have a lower
-bound, the *floor*.
+1995). A component's moments are its *centre*, or mean, and its *spread*, such as a variance. The
+likelihood is unbounded if a component can shrink onto a point, so spreads have a lower bound, the
+*floor*. A component at the floor has *collapsed*. *Members* are a batch of components, and a
+*held* spread is one that the user has fixed.
 """
 
 from functools import partial
@@ -30,7 +32,7 @@ from dualflat.numerics.sharding import on_one_device
 from dualflat.staging.tracing import kernel
 
 _FLOOR_POWER = 0.625
-"""The default floor over the data's spread, as a power of the machine epsilon. A lower floor would
+"""The default floor is the data's spread times this power of the machine epsilon. A lower one would
 hide fewer narrow clusters, but this one leaves an inverse covariance 3/8 of its digits.
 """
 FAR_NARROWER = 100
@@ -57,15 +59,17 @@ class Iterate(NamedTuple):
     divergence: Array
     """The length of the step, as the KL divergence for one row and its label."""
     collapsed: Array
-    """Whether each component of `successor` is held at the floor."""
+    """Whether each component of `successor` is at the floor, or is invalid."""
     floor: Any
-    """The floor that the step suggests, which is lower if it holds up a real, narrow cluster."""
+    """The floor to use next. It is lowered if a real cluster is narrower than the present one."""
 
 
 class EM(NamedTuple):
     """The rows, the family and the settings that define a step of EM."""
 
     table: Any
+    """The rows and their weights, in memory or streamed."""
+
     components: Components
     mean: Array
     """The centre of all the data."""
@@ -324,7 +328,7 @@ def smoothed(em: EM, p: Mixture) -> Mixture:
 
 @lazy_jit
 def with_growth(em: EM, p: Mixture, probe: Iterate) -> Mixture:
-    """Return p with those probabilities changed that EM moves further away from 0 or 1.
+    """Return p with each probability that EM moves away from 0 or 1 set to its value after EM.
 
     `probe` is a step of EM from `smoothed(p)`. Where that step carries the smoothing further, p was
     stuck at the boundary.
@@ -345,7 +349,7 @@ def with_growth(em: EM, p: Mixture, probe: Iterate) -> Mixture:
 
 @kernel
 def _rescaled(em: EM, p: Mixture) -> tuple[Array, Array, Array]:
-    """Return the reference, the floor and the unit of gains that suit p's mean spread."""
+    """Return the `reference`, the `floor` and the `gain_unit` that suit p's mean spread."""
     components = em.components
     within = components.by_column(average(moments_of(p).spread, p.weights))
     share = within / components.by_column(em.reference)

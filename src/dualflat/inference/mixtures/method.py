@@ -67,7 +67,7 @@ class EmState(NamedTuple):
     first_divergence: Array
     """The divergence of the first of those small steps."""
     floor: Array | None
-    """The current lower bound on the components' spread, which `certify` may lower."""
+    """The current lower bound on the components' variances, which `certify` may lower."""
 
 
 class ExpectationMaximisation(Method):
@@ -80,11 +80,12 @@ class ExpectationMaximisation(Method):
 
     @property
     def negligible(self) -> Array:
-        """The gain below which the steps stop. It is 0 for hard steps, which end by themselves."""
+        """The gain below which the steps stop. It is 0 for hard EM, which ends by itself."""
         parameters = len(self.start.weights) * self.em.component_size
         return _NEGLIGIBLE * parameters * self.em.gain_unit * ~self.em.is_hard
 
     def init(self, one: Array) -> EmState:
+        """Return the state at `start`. `one` is a scalar 1, for the dtype and the array library."""
         return _restarted(self.em.step(self.start), np.inf * one, self.em.floor)
 
     def step(self, state: EmState, is_running: Array) -> Step:
@@ -107,7 +108,10 @@ class ExpectationMaximisation(Method):
         return Step(state, first_that_holds(cases, RUNNING))
 
     def certify(self, last: Step) -> Step:
-        """Declare convergence, unless a lower floor, a revived probability or a move gains more."""
+        """Declare convergence, unless one of three changes lets EM gain more.
+
+        They are to lower the `floor`, to raise a probability from 0, and to split and merge.
+        """
         state, claim, _ = last
         if state.floor is not None:
             is_held = (claim == STOPPED) & (state.iterate.floor < state.floor).any()
@@ -203,7 +207,7 @@ def _lbfgs_step(
     """Return the mixture that L-BFGS proposes within `radius`, and the length of that step.
 
     The step is a combination of the stored vectors, so the two-loop recursion runs on their
-    coefficients, with their Gram matrix as the inner product. Invalid members take EM's step.
+    coefficients, with their Gram matrix as inner product. An invalid component takes EM's step.
     """
     point, unravel = ravel_pytree(mixture)
     count = _MEMORY - 1

@@ -100,7 +100,7 @@ class MixtureFit(Outcome):
             An array of shape (rows, components). For a hard fit its entries are 0 or 1.
 
         Raises:
-            ValueError: If `data` is a frame whose columns differ from those that were fitted.
+            ValueError: If `data` is a data frame with other columns than the fitted ones.
         """
         p = self.params
         check_columns(self.columns, columns_of(data))
@@ -241,7 +241,7 @@ def _method_from_search(
 def _read_family(
     family: Any, fixed: dict[str, Any], dataset: Dataset, dtype: jnp.dtype
 ) -> tuple[Components, Any, jax.ShapeDtypeStruct]:
-    """Return the components' family, the held spread or `None`, and the shape of a row."""
+    """Return the components' family, any fixed (co)variance, and the shape of a row."""
     fixed, first, held = dict(fixed), dataset.first.y, None
     if (name := _SPREAD_NAMES.get(family)) in fixed:
         (held,) = as_floats({f"`{name}`": fixed.pop(name)}, like=np.ones((), dtype))
@@ -278,7 +278,7 @@ def _count_components(start: object) -> int:
 
 
 def _read_start(start: Mixture, components: int | None, em: EM, one: Array) -> tuple[EM, Mixture]:
-    """Check a user's start, and return it with EM whose floor suits the start's spreads."""
+    """Check a user's start, and return EM with a floor that suits its spreads, and the start."""
     like = jax.eval_shape(Components.members, em.components, em.mean, em.reference)
     given = start.components
     kinds = [(type(getattr(p, "entries", p)).__name__, p.event_shape) for p in (given, like)]

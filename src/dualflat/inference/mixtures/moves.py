@@ -32,7 +32,7 @@ from dualflat.staging.tracing import kernel
 
 _STEPS_ALONG_DIRECTION, _STEPS_AT_WORST_ROW = 4, 2
 """The steps of partial EM for each kind of split. More would tighten the bounds, at a pass each. A
-cluster around the worst row shows sooner.
+cluster around the row of least likelihood shows sooner.
 """
 
 
@@ -86,7 +86,10 @@ class Extremes(NamedTuple):
     is_found: Array
     """Whether any row is assigned to the component."""
     scores: Array
+    """A row's position along the split's direction, or else its negative log-density."""
+
     centres: Array
+    """The rows, as statistics whose average is a component's mean."""
 
 
 def evaluate_moves(em: EM, p: Mixture, direction: Array) -> Moves:
@@ -197,7 +200,7 @@ def _seed_splits(
 
 
 def _typical_spread(em: EM, p: Mixture) -> Array:
-    """Return the components' spread in each column, as a weighted geometric mean."""
+    """Return the components' variance in each column, as a weighted geometric mean."""
     logs = jnp.log(em.components.by_column(moments_of(p).spread))
     return jnp.exp(jnp.tensordot(p.weights, logs, 1, precision="highest"))
 
@@ -231,11 +234,11 @@ def _partial_em_step(
 def _regularised_halves(
     em: EM, parents: Mixture, old: Mixture, moments: Moments, gains: Array, is_first: Array
 ) -> Splits:
-    """Run the M-step for the halves, with a few pseudo-rows from before it to prevent collapse."""
+    """Run the M-step for the halves. A few pseudo-rows with the old moments prevent collapse."""
     before = moments_of(jax.tree.map(partial(jnp.where, is_first), _join(parents, parents), old))
-    rows = em.components.min_rows(moments.centre) * em.row_weight
+    pseudo_rows = em.components.min_rows(moments.centre) * em.row_weight
     _, centre, spread = em.components.merge(
-        moments, before._replace(mass=jnp.full_like(before.mass, rows))
+        moments, before._replace(mass=jnp.full_like(before.mass, pseudo_rows))
     )
     mass = _by_half(moments.mass + em.row_weight / 2)
     weights = (parents.weights * mass / mass.sum(0)).ravel()

@@ -7,6 +7,9 @@ Split-and-merge EM is the SMEM algorithm of Ueda, Nakano, Ghahramani and Hinton 
 3. Run EM briefly from more k-means++ starts, and follow the best of them. This is the "emEM"
    strategy of Biernacki, Celeux and Govaert (2003).
 4. Try the most promising of the other moves, each followed by EM, until they stop gaining.
+
+A *trial* is a short run of EM. A move is *sure* if it gains significantly even before its trial.
+The *floor* is the lower bound on a component's variances, and one that reaches it has *collapsed*.
 """
 
 from typing import NamedTuple
@@ -135,7 +138,7 @@ def _restart(em: EM, old: Candidate, restarts: int | None, key: Array) -> tuple[
 
 
 def _significant_gain(em: EM) -> Array:
-    """Return the least gain that counts: one nat, or more than a trial may leave ungained."""
+    """Return the least gain that counts: one nat, or three times a trial's tolerance if more."""
     return namespace(em.row_weight).maximum(em.gain_unit, 3 * trial_tolerance(em))
 
 
@@ -144,7 +147,6 @@ def _has_gained(em: EM, old: Candidate, new: Candidate) -> Array:
 
 
 def _has_sure_move(em: EM, moves: Moves) -> Array:
-    """Whether some move gains significantly even without EM after it."""
     return moves.lower_bounds.max() > _significant_gain(em)
 
 

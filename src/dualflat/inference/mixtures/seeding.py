@@ -34,7 +34,8 @@ def k_means_start(em: EM, key: Array, index: Array, count: int) -> Mixture:
 def scaled_to_clusters(em: EM, start: Mixture) -> tuple[EM, Mixture]:
     """Return EM with a reference spread and a floor that suit the clusters, and the start refitted.
 
-    A far outlier can make the data's spread so large that its floor would hide all the clusters.
+    The floor is the lower bound on a component's variances, and starts are shrunk towards the
+    reference. Both come from the data's spread, which a far outlier can inflate.
     """
     if em.reference is None:
         return em, start

@@ -1,7 +1,8 @@
 """Trials: short runs of plain EM on the sample, by which the search compares mixtures.
 
 A trial may begin with a few steps of deterministic annealing (Ueda and Nakano, 1998). Its score
-gives no credit for a component that has collapsed, since that likelihood is unbounded.
+gives no credit for a component that has *collapsed* to the *floor*, the lower bound on its
+variances, since that likelihood is unbounded.
 """
 
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ _TOLERANCE, _PATIENCE = 3e-4, 2
 """A trial ends when `_PATIENCE` steps in a row gain less than `_TOLERANCE` nats for each row. A
 smaller tolerance would tell closer maxima apart, and lengthen every trial."""
 _HORIZON = 30
-"""A trial also ends if at its present pace it would not reach the score to beat in this many steps,
+"""A trial also ends if at its present rate it would not reach the score to beat in this many steps,
 or in three times its own limit if that is less. A longer horizon would give slow runs more time."""
 _ANNEALING_STEPS = 6
 """The steps at a raised temperature. More would free more rows, and blur the start."""
@@ -82,7 +83,7 @@ def better(em: EM, old: Candidate, new: Candidate) -> Candidate:
 
 
 def one_step(em: EM, start: Mixture) -> Iterate:
-    """Return `em.step(start)` without its divergence, by the code that trials compile anyway."""
+    """Return `em.step(start)` without its divergence, reusing the trials' compiled code."""
     xp = namespace(em.row_weight)
     return _run_em(em, start, xp.int32(1), xp.asarray(-xp.inf, em.dtype), xp.int32(0))[0]
 
@@ -128,8 +129,8 @@ def _run_em(
 def widened(em: EM, p: Mixture, collapsed: Array) -> Mixture:
     """Return p with each collapsed component widened, which takes away its gain from collapse.
 
-    In every direction, its spread becomes at least a hundredth of its columns' spreads. For a
-    column that is at the floor, the reference spread stands in.
+    In every direction, its variance becomes at least a hundredth of its columns' variances. For a
+    column near the floor, `em.reference` stands in.
     """
     components = em.components
     _, centre, spread = moments_of(p)

@@ -85,7 +85,7 @@ class Surrogate(Source):
         terms = self.weights * self.advantages
         gradient = pullback(terms)[0]
         response = probe_outputs(lambda v: pullback(terms * v)[0], terms)
-        # If the terms cancel, what is left is rounding, which a step would blow up to the limit.
+        # If the terms cancel, what is left is rounding, which a step would scale to `max_kl`.
         rounding = jnp.maximum(epsilon(terms) * response.size, response.rounding)
         has_cancelled = (response.is_lost | (jnp.abs(gradient) <= 32 * rounding)).all()
         is_noise = response.is_lost | has_cancelled  # The first marks parameters without effect.

@@ -1,8 +1,9 @@
 """NUTS chains for one mode of a posterior: their warm-up, their length and their diagnostics.
 
 As in Stan, the warm-up refits the mass matrix after windows of growing length, and tunes the step
-size by dual averaging. The mass matrix, or preconditioner, is a Gaussian fitted to draws and
-scores.
+size by dual averaging. The mass matrix, or preconditioner, is a Gaussian fitted to the draws and
+the gradients of log p there. A draw is an unconstrained vector u, with `others` for any unknowns
+that have no such coordinates. q is the variational approximation.
 """
 
 import math
@@ -38,7 +39,7 @@ _LEAST_MOVES = 0.2
 _ACCEPTANCES = (0.8, 0.95, 0.99)
 """The acceptance rates to aim for. The next is tried if the chains diverge or stick."""
 _MAX_R_HAT, _LEAST_SIZE = 1.01, 400
-"""The limits that Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021) recommend."""
+"""The limits on R-hat and on the effective sample size that Vehtari et al. (2021) recommend."""
 _MAX_OVERRUN = 5
 """Chains give up early if they would need this many times the limit on evaluations. A lower factor
 would refuse sooner, and more often on a noisy forecast.

@@ -1,7 +1,7 @@
 """Unconstrained coordinates for q's continuous factors, in which q is about standard normal.
 
-A chart maps a factor's value x to unconstrained coordinates v, as Stan's transforms do. Whitening
-by q's moments then maps v to u.
+q is the variational approximation. A chart maps a factor's value x to unconstrained coordinates v,
+as Stan's transforms do. Whitening by q's moments then maps v to u.
 """
 
 import math
@@ -97,13 +97,13 @@ class CholeskyChart(SupportChart):
 class WhitenedChart(eqx.Module):
     """A factor's chart, with the flat coordinates u for which v = loc + root u.
 
-    A Gaussian factor is whitened by its parameters, and any other by the moments of its draws.
+    A Gaussian factor p is whitened by its parameters, and any other by the moments of `draw()`.
     """
 
     chart: SupportChart = eqx.field(static=True)
     loc: Any
     root: Any
-    """A matrix for each member of a `MultivariateNormal`, and otherwise a scale for each entry."""
+    """A Cholesky factor for each `MultivariateNormal` of a batch, or a scale for each entry."""
     log_volume: Any
     """The logarithm of |dv/du|."""
 

@@ -1,8 +1,8 @@
 """Second-order checks of the ELBO, for ridges and saddle points.
 
 At both, the natural gradient is small although much is left to gain. The Fisher metric has no terms
-between q's members, so only the Hessian of the ELBO at fixed draws reveals them. Each check returns
-a new estimate, and whether the fit must go on from it.
+between the independent parts of the approximation q, so only the Hessian of the ELBO at fixed draws
+reveals them. Each check returns a new estimate, and whether the fit must go on from it.
 """
 
 from typing import NamedTuple
@@ -17,11 +17,11 @@ from dualflat.numerics.linalg import finite_part, generic, namespace, norm, or_o
 from dualflat.numerics.tolerances import difference_step
 
 _MAX_TRIALS = 50
-"""The most Newton steps in one check. If they do not suffice, the next stage goes on."""
+"""The most Newton steps in one check. If they do not suffice, the fit goes on with new draws."""
 _MAX_PRODUCTS = 12
 """The most Hessian-vector products in a solve. Each costs one or two estimates of the gradient."""
 _BATCHES = 8
-"""The number of batch means behind a variance. It must not exceed a stage's number of blocks."""
+"""The number of batch means behind a variance. It must not exceed the blocks of draws in use."""
 _CORRECTIONS = 3
 """The gradient steps that follow each Newton step. More allow longer steps on a curved ridge."""
 _INVERSE_ITERATIONS = 3

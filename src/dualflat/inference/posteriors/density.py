@@ -1,8 +1,8 @@
 """The posterior as a density of one unconstrained vector u, in which q is about standard normal.
 
-Factors that have no chart, such as the discrete ones, are no part of u. Their values are passed
-beside it in the dict `others`, by the factor's position in q. A *score* is the gradient of log p
-with respect to u.
+q is the variational approximation. A *chart* maps a factor's support to unconstrained coordinates
+v, which whitening maps to u. Factors without one, such as discrete ones, are passed beside u in the
+dict `others`, by their position in q. A *score* is the gradient of log p with respect to u.
 """
 
 from collections.abc import Callable, Iterator
@@ -200,7 +200,7 @@ def concatenate_rows(parts: list[Any]) -> Any:
 
 
 def _in_blocks(kernel: Callable[..., Any], size: int, *rows: Any) -> Any:
-    """Apply a kernel to blocks of one size, so that it is traced once. The results are float64."""
+    """Call `kernel` on blocks of `size` rows, so that it is traced once. Results are float64."""
     count = len(rows[0])
     blocks = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
     results = concatenate_rows([kernel(*rows_of(rows, block)) for block in blocks])

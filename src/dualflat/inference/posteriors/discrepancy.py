@@ -1,4 +1,4 @@
-"""Diagnostics of how far q is from the posterior, by importance sampling.
+"""Diagnostics of how far the approximation q is from the posterior p, by importance sampling.
 
 They are the Pareto k of the weights p/q (Yao, Vehtari, Simpson and Gelman, "Yes, but did it work?",
 2018), and the changes that those weights make to q's means and standard deviations.

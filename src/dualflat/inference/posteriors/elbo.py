@@ -1,7 +1,9 @@
 """Monte Carlo estimates of the evidence lower bound (ELBO) and of its natural gradient.
 
 Draws come in numbered blocks, each with a key of its own, so that the same draws can be used again
-at another q (common random numbers). The spread among blocks gives the standard error.
+at another q (common random numbers). The spread among blocks gives the standard error. The
+approximation q is a list of independent factors, whose *members* are the entries of a batch or the
+components of a mixture. A factor's natural gradient is a regression of log p − log q on its scores.
 """
 
 import math
@@ -43,6 +45,7 @@ class Draws(NamedTuple):
     first: Array
     """The number of the first block."""
     blocks: Array
+    """How many blocks there are."""
 
     def following(self, blocks: Array | int) -> "Draws":
         """Return the range of this many blocks that begins where this one ends."""
@@ -64,7 +67,7 @@ class Estimate(NamedTuple):
     gradient: Array
     """The natural gradient, as one flat vector for all factors."""
     sample_gradient: Array
-    """The gradient at the draws' sample moments, whose noise Newton's method does not magnify."""
+    """The gradient for a q with the draws' moments. Newton's method does not magnify its noise."""
     metric: Array
     """The diagonal of the Fisher metric, for such flat vectors."""
     noise: Array
@@ -188,6 +191,7 @@ class Elbo(eqx.Module):
         """Return each factor's regression sums and the ELBO's estimate, from one block of draws.
 
         Mixtures are sampled by strata: one for each choice of a component in every mixture.
+        `anchor` is the expansion point of the minibatches' control variate, if any.
         """
         weights = [p.weights if isinstance(p, Mixture) else jnp.ones(1, self.dtype) for p in q]
         strata = np.indices([len(w) for w in weights]).reshape(len(q), -1).T

@@ -23,7 +23,7 @@ _DISTANCES = np.geomspace(3, 100, 20)
 """Where the marginal density is computed, in standard deviations of the draws from their mean.
 More points would make the trapezoid rule more exact, and each costs some hundred evaluations."""
 _NEGLIGIBLE = 1e-4
-"""The tail ends where a standard deviation's length holds less than this share of the variance."""
+"""The tail is cut off where it adds less than this share of the variance per standard deviation."""
 _MAX_SHORTFALL = 0.1
 """The most by which a standard deviation may be too low. A lower limit would also refuse good
 chains for their Monte Carlo error in a long tail."""
@@ -32,7 +32,7 @@ chains for their Monte Carlo error in a long tail."""
 def check_neck(
     sample: PosteriorSample, density: Density, summit: np.ndarray | None, rng: np.random.Generator
 ) -> PosteriorSample:
-    """Return the sample, with a `fault` if it misses a tail that leads to the point `summit`."""
+    """Return the sample, with a `fault` if it misses the tail to `summit`, the highest point."""
     if sample.fault or summit is None or density.uncharted or density.size < 2:
         return sample
     weights, v = sample.weights[sample.weights > 0], density.unwhiten(sample.u[sample.weights > 0])

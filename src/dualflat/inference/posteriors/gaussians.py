@@ -1,6 +1,7 @@
 """Gaussians with a diagonal plus low-rank covariance, and their fit to the scores of a density.
 
-They serve as proposals for importance sampling, and as mass matrices for NUTS.
+A *score* is the gradient of the log-density. The Gaussians serve as proposals for importance
+sampling, and as mass matrices for NUTS.
 """
 
 import math
@@ -13,7 +14,7 @@ from dualflat.numerics.linalg import matmul, namespace
 _RANK = 40
 """The most directions that are stretched. More would fit better, and slow each leapfrog step."""
 _MARGIN = 1.5
-"""The most that a proposal's variance exceeds the draws'. Too narrow costs more than too wide."""
+"""The largest ratio of a proposal's variance to the draws'. Too narrow costs more than too wide."""
 FREEDOM = 2
 """The degrees of freedom of the Student t that accompanies each Gaussian in a proposal. Fewer reach
 farther tails, and waste more draws there.
@@ -71,8 +72,8 @@ class Gaussian(NamedTuple):
     def covering(cls, u: np.ndarray, weights: np.ndarray) -> "Gaussian":
         """Return the Gaussian with the moments of weighted rows, widened where they are widest.
 
-        Where the rows spread more than q does, q's tails are too light, and the rows show only
-        part of what is missing. The weights must have sum 1.
+        The variational approximation has variance 1 in u. Where the rows spread more, its tails are
+        too light, and they show only part of what is missing. The weights must have sum 1.
         """
         offsets = u - (mean := weights @ u)
         values, axes = np.linalg.eigh(offsets.T * weights @ offsets)

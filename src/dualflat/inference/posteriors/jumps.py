@@ -24,7 +24,7 @@ _WIDTHS = (1, 1.5, 2, 3, 4)
 
 @row_kernel
 def largest_jump(elbo: Elbo, here: Estimate, checks_tails: Array) -> Array:
-    """Return the mean jump of log p between two draws from q, in nats.
+    """Return the mean jump of log p between two draws from the approximation q, in nats.
 
     With `checks_tails`, wider draws are tested too. A jump that they cross is discounted by how
     much lower q's density is there, and the largest result is returned.

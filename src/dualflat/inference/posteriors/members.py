@@ -1,8 +1,9 @@
 """The approximation q as a list of independent factors, and vectors that move all of them.
 
 A factor is a batch of distributions or a mixture. Its *members* are the entries of the batch, or
-the components of the mixture. The functions here apply the rule of a factor's family to all its
-members at once. A tangent vector is flat, and holds one `Part` for each factor.
+the components of the mixture. A family's *rule* estimates one member's natural gradient by a
+regression, and takes its step. The functions here apply it to all members at once. A tangent vector
+is flat, and holds one `Part` for each factor.
 """
 
 import math
@@ -84,7 +85,7 @@ def members(p: Distribution, label: Any = None) -> Any:
 
 
 def draw(p: Distribution, label: Any, key: Array, pairs: int) -> tuple[Array, Any]:
-    """Return a factor's pairs of draws, and the source that `regress` needs."""
+    """Return pairs of draws and the `source` for `regress`. `label` picks a mixture's component."""
     x, source = rule_of(p).draw(members(p, label), key, pairs)
     return x.reshape(pairs, 2, *p.batch_shape, *p.event_shape), source
 
@@ -116,7 +117,7 @@ def solve(p: Distribution, regression: Regression, means: Array) -> tuple[Part, 
 
 
 def _narrowing_part(p: Distribution) -> Part:
-    """Return a factor's part of the narrowing step. It also serves as the template of a part."""
+    """Return a factor's part of `narrowing`. It also serves as the template of a `Part`."""
     logits = jnp.zeros_like(p.weights) if isinstance(p, Mixture) else None
     return jax.vmap(rule_of(p).narrowing)(members(p)), logits
 
@@ -177,13 +178,16 @@ def _move_factor(
 
 
 def move_members(each: Any, rows: Array, *, is_shift: bool) -> tuple[Distribution, Array]:
-    """Move each member of a batch by its row, and return which steps were shortened too."""
+    """Return a batch with each member moved by its row, and which steps were shortened.
+
+    With `is_shift`, a row changes a Gaussian's mean directly, and not its natural parameters.
+    """
     plainly = partial(rule_for(each).move, is_shift=is_shift)
     return jax.vmap(partial(_move_inside, plainly))(each, rows)
 
 
 def widened(p: Distribution, factor: Array) -> Distribution:
-    """Return the factor with each member about `factor` times as wide."""
+    """Return p with each member about `factor` times as wide."""
     wide = rule_of(p).widened(family_of(p), factor)
     return eqx.tree_at(lambda p: p.components, p, wide) if isinstance(p, Mixture) else wide
 

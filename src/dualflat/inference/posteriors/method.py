@@ -3,7 +3,8 @@
 The fit runs in stages (Burroni, Domke and Sheldon, 2024). Within a stage the random draws are
 fixed, so that the ELBO is a deterministic function and steps can be compared exactly. Once the
 gradient is no larger than its Monte Carlo noise, the next stage takes new draws, and more of them.
-The fit has converged when new draws find nothing left to gain.
+The fit has converged when new draws find nothing left to gain. q is the approximation, and draws
+come in *blocks* of at least 64.
 """
 
 from functools import partial, reduce
@@ -39,7 +40,7 @@ _MAX_SMALL_STEPS = 10
 _MAX_SHORTENED = 100
 """The target is improper if this many steps in a row must be shortened to stay in the family."""
 _MAX_STALLS = 4
-"""The fit fails after this many stages in a row whose clear gradient gave no acceptable step."""
+"""The fit fails after this many stages in a row with a gradient above its noise, but no step up."""
 _MAX_NON_FINITE = 3
 """The fit fails after this many stages with a draw at which the target is not finite."""
 _MAX_NARROWINGS = 20
@@ -85,6 +86,7 @@ class NaturalGradientInference(Method):
     elbo: Elbo
     start: Factors
     tolerance: float
+    """The increase of the ELBO, in nats, that counts as nothing."""
 
     def init(self, zero: Array) -> AscentState:
         """Estimate the ELBO at the start from one block of draws. `zero` is a step of length 0."""
@@ -100,7 +102,7 @@ class NaturalGradientInference(Method):
     def certify(self, last: Step) -> Step:
         """At the end of a stage, declare convergence or failure, or begin the next stage.
 
-        The `findings` of the result are the largest jump of the log-density, in nats. The gradient
+        The result's `findings` holds the largest jump of the log-density, in nats. The gradient
         is blind to a jump, so a jump that matters overrides any other verdict.
         """
         state, cause, _ = when(last.cause == STOPPED, lambda: self._next_stage(last.state), last)
@@ -127,7 +129,7 @@ class NaturalGradientInference(Method):
         # resolution within reach of the tolerance.
         resolution = xp.clip(after.noise, tolerance / 25, 400 * tolerance)
         is_small = after.increase_over(before) < resolution
-        expected_gain = outcome.predicted > _SIGNAL_TO_NOISE * xp.maximum(tolerance, before.noise)
+        expects_gain = outcome.predicted > _SIGNAL_TO_NOISE * xp.maximum(tolerance, before.noise)
         state = state._replace(
             estimate=after,
             memory=outcome.memory,
@@ -135,7 +137,7 @@ class NaturalGradientInference(Method):
             shortened_in_a_row=in_a_row,
             spreading=(state.spreading + 1) * ((in_a_row > 0) | (growth > _FAR_WIDER)),
             small_steps=state.small_steps + is_small,
-            stalls=(state.stalls + 1) * (is_rejected & expected_gain),
+            stalls=(state.stalls + 1) * (is_rejected & expects_gain),
         )
         is_solved = is_small & (after.predicted_increase < resolution / 4)
         is_solved |= after.predicted_increase < epsilon(resolution) * tolerance

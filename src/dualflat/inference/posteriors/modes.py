@@ -2,7 +2,8 @@
 
 Each round climbs from scattered starts, and fits a Gaussian at each new peak. A hierarchical model
 has its highest density where it has almost no mass. So peaks are compared by the ELBO of their
-Gaussians and not by their height, and half of the searches climb a smoothed density.
+Gaussians and not by their height, and half of the searches climb a smoothed density. Points are
+unconstrained vectors u, in which the variational approximation q is about standard normal.
 """
 
 from functools import partial
@@ -21,7 +22,7 @@ _MODES_PER_ROUND = 3
 """For every three modes, one more round must find nothing new before the search ends. Where there
 are many modes, more are likely to be hidden."""
 _CANDIDATES = 62
-"""The points drawn at each width, to choose starts from. With 32 starts, they fill one block."""
+"""The points drawn at each width, to choose starts from. For 32 starts, one call evaluates all."""
 _NEGLIGIBLE = 10
 """A mode is dropped if its ELBO is this many nats below the best. A higher limit would keep modes
 whose Gaussians fit poorly, and spend draws on ones without mass."""
@@ -42,8 +43,8 @@ def find_modes(
 ) -> tuple[list[LocalFit], np.ndarray | None]:
     """Return a Gaussian for each mode, and the highest point reached, if there was a search.
 
-    The first mode is q's. Each round climbs from `starts` points. The factors outside u stay at one
-    draw from q.
+    The first mode is q's. Each round climbs from `starts` points. Unknowns outside u, such as
+    discrete ones, stay at one draw from q.
     """
     if not starts or not density.size:
         return [LocalFit(Gaussian.standard(density.size), 0)], None
@@ -71,7 +72,7 @@ class _ModeSearch:
         self.highest_point, self.greatest_height = np.zeros(density.size), -np.inf
 
     def scattered_starts(self, count: int) -> np.ndarray:
-        """Return q's centre, and starts around the known modes and around the charts' origin.
+        """Return q's centre, and starts around the known modes and the unwhitened origin.
 
         Half have q's shape, made up to 1,000 times as wide. A quarter have the unknowns' own
         magnitudes, which finds changes of sign and of labels. The rest have magnitudes of 1 to 10.
@@ -126,7 +127,7 @@ class _ModeSearch:
         self.discoveries += 1
 
     def fit_at(self, centre: np.ndarray, width: float) -> LocalFit | None:
-        """Fit a Gaussian, from draws within `width` of q's conditional deviations of `centre`."""
+        """Fit a Gaussian, from draws around `centre` of `width` times q's conditional spread."""
         return self.matcher.fit(lambda z: centre + width * self.density.jitter(z))
 
     def _smoothed(self, is_smoothed: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ Draws never show such an outcome, and the metric gives such a component almost n
 estimated gradient vanishes there, whether or not the ELBO is at a maximum. One step of coordinate
 ascent variational inference (CAVI) tells the two cases apart. It multiplies the odds of each
 outcome by exp(s), where s is how much higher the mean of log p − log q is at that outcome.
+A factor of the approximation q has *members*: its batch's entries, or its mixture's components.
 """
 
 import math
@@ -32,7 +33,7 @@ _LOG_RARE = math.log(0.05)
 are drawn often enough for the ordinary steps.
 """
 _PAIRS = 16
-"""The pairs of draws of the other unknowns, at all of which each outcome is evaluated."""
+"""Each outcome is evaluated at this many pairs of draws of the other unknowns."""
 
 
 class CoordinateStep(NamedTuple):
@@ -171,7 +172,7 @@ def _neighbours(p: ExponentialFamily, x: Array) -> Array:
 
 
 def _update_components(p: Mixture, gradient: Part) -> tuple[Array, tuple[Array, Array]]:
-    """Return the ELBO's increase from reviving each light component, and the step that does so.
+    """Return the ELBO's increase from reviving each rare component, and the step that does so.
 
     A component's own natural-gradient step counts too, as it may deserve weight only after that.
     """

@@ -187,6 +187,6 @@ def _read_limit(q: Factors, size: int, max_draws: int | None) -> int:
     least = -(-size // BLOCK) * BLOCK
     if max_draws is not None and check_count(max_draws, "max_draws") < least:
         raise ValueError(f"`max_draws` must be at least {least:,} here, got {max_draws:,}.")
-    entries = 2 * sum(math.prod(p.batch_shape + p.event_shape) for p in q)  # With coordinates.
+    entries = 2 * sum(math.prod(p.batch_shape + p.event_shape) for p in q)  # Twice, for x and u.
     check_size(least, entries, "The weighted draws", "Ask for fewer, or use `sample`.")
     return max_draws or _EVALUATIONS_PER_DRAW * size

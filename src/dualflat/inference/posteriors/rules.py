@@ -5,8 +5,9 @@ scores of q (Salimans and Knowles, "Fixed-form variational posterior approximati
 stochastic linear regression", 2013). Estimating both sides of the normal equations from the same
 draws makes it exact whenever the model is conjugate.
 
-Gradients and steps are vectors in a frame that is orthonormal in q's Fisher metric. A rule handles
-one member of a batch at a time, except in `draw`, `least_pairs` and `widened`.
+Gradients and steps are vectors in a *frame*, a basis that is orthonormal in q's Fisher metric. A
+rule handles one *member*, a single distribution of a batch, at a time, except in `draw`,
+`least_pairs` and `widened`. In the code, the argument `p` is a factor of q, not the posterior.
 """
 
 import math
@@ -73,7 +74,8 @@ class FactorRule(ABC):
     def draw(self, p: Any, key: Array, pairs: int) -> tuple[Array, Any]:
         """Return pairs of draws, along (pair, side, member), and their source for `regress`.
 
-        The source tells how the draws were made. Its first axes are (member, pair).
+        The source is the noise behind the draws, or the draws with their derivatives. Its first
+        axes are (member, pair).
         """
 
     @abstractmethod
@@ -147,13 +149,15 @@ class GaussianRule(FactorRule):
         return Regression(gram, cross, gradients.mean((0, 1)))
 
     def solve(self, halves: Regression) -> Solution:
-        (gram, cross, linear), gap = _mean_and_half_difference(halves)
+        (gram, cross, linear), difference = _mean_and_half_difference(halves)
         inverse = _product(frame := _orthonormal_frame(gram), frame.T)
         square = -symmetric(_product(inverse, cross))
-        error = symmetric(_product(inverse, gap.cross + _product(gap.gram, square)))
+        error = symmetric(_product(inverse, difference.cross + _product(difference.gram, square)))
         control_variate = -jnp.sum(square * (gram - identity_like(gram))) / 2
         gradient = _tangent_vector(linear, square)
-        return Solution(gradient, _tangent_vector(gap.mean, error), control_variate, gradient)
+        return Solution(
+            gradient, _tangent_vector(difference.mean, error), control_variate, gradient
+        )
 
     def move(self, p: Any, v: Array, *, is_shift: bool) -> ExponentialFamily:
         size = p.loc.size
@@ -241,13 +245,13 @@ class ExponentialFamilyRule(FactorRule):
         return Regression(matmul(gram, frame), cross, scores.mean(0))
 
     def solve(self, halves: Regression) -> Solution:
-        (gram, cross, mean), gap = _mean_and_half_difference(halves)
+        (gram, cross, mean), difference = _mean_and_half_difference(halves)
         ridge = epsilon(gram) ** 0.7 * identity_like(gram)  # An outcome may not have been drawn.
         inverse = jnp.linalg.inv(gram + ridge)
         slope = poison(
             matmul(inverse, cross), not self.is_smooth or jnp.abs(inverse).max() < _MAX_INVERSE
         )
-        error = matmul(inverse, gap.cross - matmul(gap.gram, slope))
+        error = matmul(inverse, difference.cross - matmul(difference.gram, slope))
         sample_gradient = (cross if self.is_smooth else slope) - mean
         return Solution(slope, error, matmul(slope, mean), sample_gradient)
 
@@ -335,8 +339,8 @@ def rule_for(p: ExponentialFamily) -> FactorRule:
 
 def _mean_and_half_difference(halves: Regression) -> tuple[Regression, Regression]:
     """Return (a + b) / 2 and (a − b) / 2, for the averages a and b over two halves of the draws."""
-    mean, gap = (Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))
-    return mean, gap
+    mean, difference = (Regression(*((a[0] + sign * a[1]) / 2 for a in halves)) for sign in (1, -1))
+    return mean, difference
 
 
 def _natural_frame(p: ExponentialFamily) -> Array:

@@ -1,8 +1,8 @@
 """Local Gaussian approximations of a density by iterated score matching, and their ELBOs.
 
-Each iteration draws from the current Gaussian, and fits the next to the density's scores at those
-draws, as in Gaussian score matching variational inference (Modi et al., 2023). It is exact in one
-iteration for a Gaussian density.
+Each iteration draws from the current Gaussian, and fits the next to the scores (the gradients of
+log p) at those draws, as in Gaussian score matching variational inference (Modi et al., 2023). It
+is exact in one iteration for a Gaussian density.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _MAX_ITERATIONS, _LEAST_GAIN = 8, 0.1
 """A fit ends after this many iterations, or once one raises the ELBO by fewer nats than this. The
 fits only have to locate mass, so more accuracy would not pay."""
 _MAX_BLOCKS = 5
-"""The most blocks of draws in an iteration. More would fit correlations among more unknowns."""
+"""The most draws in an iteration, in `GRADIENT_BLOCK`s. More would fit more correlations."""
 
 WithScores = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps rows to their log-densities and gradients. The former is −∞ outside the support."""

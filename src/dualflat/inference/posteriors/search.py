@@ -14,7 +14,7 @@ from dualflat.numerics.control import select, when, while_loop
 from dualflat.numerics.linalg import epsilon, namespace
 
 _MAX_TRIALS = 11
-"""The most trials of one search. The last is about 10⁻²⁰ times as long as the first."""
+"""The most trials of one search. The last is about 10⁻¹⁴ times as long as the first."""
 _MAX_TRIALS_IN_NOISE = 3
 """The most trials where the gradient is within its noise. New draws then help more than trials."""
 

@@ -87,7 +87,7 @@ def _distinct_modes(strata: list[Chains]) -> list[Chains]:
     """
     kept: list[Chains] = []
     for k, chains in enumerate(strata):
-        # Equal modes give a constant share, and the same compiled code as the real strata.
+        # A stratum among equal modes is the whole posterior, and reuses the strata's compiled code.
         chains.stratum = Stratum.of([chains.preconditioner] * len(strata), 0)
         chains.adapt()
         if same := next((other for other in kept if _overlap(chains, other) > _OVERLAP), None):
@@ -137,7 +137,8 @@ def _estimate_masses(
 ) -> _Masses:
     """Estimate each stratum's mass by bridge sampling, with its preconditioner as the proposal.
 
-    The preconditioner was fitted to the warm-up, so it is independent of the draws.
+    The preconditioner, a Gaussian, was fitted to the warm-up, so it is independent of the draws.
+    `borders` are the Gaussians that define the strata.
     """
     estimates = []
     for k, chains in enumerate(strata):

@@ -37,6 +37,8 @@ class Target(eqx.Module):
     log_likelihood: Staged | None
     """The log-likelihood, as a function of a point and one row."""
     table: Table | None
+    """The rows of data and their weights."""
+
     smooth: tuple[bool, ...] = eqx.field(static=True)
     """For each factor of q, whether to differentiate in its value."""
     batch_size: int | None = eqx.field(static=True)
@@ -53,7 +55,7 @@ class Target(eqx.Module):
         return add(prior, self._from_minibatches(draws, key, anchor))
 
     def exactly(self, draws: Point, batch: tuple[int, ...]) -> Evaluation:
-        """Evaluate on all the data, at draws whose first axes are `batch`."""
+        """Evaluate on all the data, at draws whose leading axes have the shape `batch`."""
         size = max(1, _CHUNK_ENTRIES // self.log_density.footprint)
         prior = map_batch(self.with_gradients(self.log_density), batch, draws, chunk=size)
         if self.table is None:
@@ -70,7 +72,7 @@ class Target(eqx.Module):
         return replace(self, smooth=(False,) * len(draws)).evaluate(draws, None, None)[0]
 
     def anchor(self, q: Factors) -> Anchor:
-        """Evaluate the log-likelihood of all rows at the centre of q, if minibatches are used."""
+        """Evaluate the log-likelihood of all rows near the mean of q, if minibatches are used."""
         if self.table is None or self.batch_size is None:
             return None
         draws = [p.sample(jax.random.key(0), 64) for p in q]

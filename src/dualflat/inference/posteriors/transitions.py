@@ -1,7 +1,8 @@
 """Compiled transitions of one Markov chain, built from BlackJAX's kernels.
 
 The No-U-Turn Sampler (NUTS; Hoffman and Gelman, 2014) moves the unconstrained vector u. Each
-discrete unknown then takes one Metropolis-Hastings step, as in Metropolis-within-Gibbs.
+discrete unknown then takes one Metropolis-Hastings step, as in Metropolis-within-Gibbs. `others`
+holds those unknowns, a *score* is the gradient of log p, and q is the variational approximation.
 """
 
 import math
@@ -176,10 +177,10 @@ def _sweep(
 def _sweep_factor(
     p: Any, log_p: Callable[[Others], Array], others: Others, i: int, key: Array
 ) -> Array:
-    """Update each member of factor i by Metropolis-Hastings, and return the factor's new value.
+    """Update each batch entry of factor i by Metropolis-Hastings, and return its new value.
 
     Counts take a random walk, which reaches tails that q's draws would not. Bernoulli and
-    categorical members get uniform proposals, and any others get independent draws from q.
+    categorical entries get uniform proposals, and any others get independent draws from q.
     """
     is_finite = isinstance(p, Bernoulli | Categorical)
     is_walk = p.support.is_counts and not is_finite

@@ -1,7 +1,8 @@
 """Defensive importance sampling of a posterior (Hesterberg, 1995), and its diagnostics.
 
-The proposal is a mixture of q, a Gaussian for each mode, and a Student t beside each Gaussian. The
-Student t's heavy tails reach mass that the Gaussian would miss.
+The proposal is a mixture of the variational approximation q, a Gaussian for each mode, and a
+Student t beside each Gaussian, whose heavy tails reach mass that the Gaussian would miss. A draw is
+an unconstrained vector u, with `others` for any unknowns that have no such coordinates.
 """
 
 import math

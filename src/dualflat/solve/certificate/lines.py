@@ -2,6 +2,7 @@
 
 Far out along exp(−t), the loss is level to rounding ahead, and rises behind. The same is true at
 the edge of a flat minimum, such as that of max(−t, 0)². The shape of the rise tells them apart.
+A *line* is two opposite rays from the solver's last point, and a *tail* is such an asymptote.
 """
 
 from typing import NamedTuple
@@ -53,7 +54,7 @@ class _RayPair(NamedTuple):
         return first_that_holds(cases, Cause.PLATEAU)
 
     def never_rises_ahead(self) -> Array:
-        """Return whether the scan saw no change before the horizon or the end of the domain."""
+        """Return whether the loss is level ahead up to the horizon or the end of the domain."""
         # A curved ray may also converge, with all its coordinates shrinking to 0.
         goes_out = (
             self._is_straight | (self.forward.at(self._horizon) / self.forward.origin > 2).any()
@@ -100,7 +101,7 @@ class _RayPair(NamedTuple):
     def _has_minimum_ahead(self) -> Array:
         """Return whether the loss rises ahead after all, or is least on a closed boundary."""
         probe, xp = self.probe, namespace(self.probe.loss)
-        # The scan's bracket may be wide, so the loss at the horizon has not been seen yet.
+        # The search ahead may have stepped over the horizon, so the loss is evaluated there.
         distance = xp.where(self._passes_horizon, self._horizon, self.ahead.bracket.near)
         change, threshold = probe.change(self.forward, distance)
         rises = change > 4 * self.behind.bracket.far_change

@@ -30,10 +30,10 @@ class Landscape(Protocol):
 
 
 class RayScan(NamedTuple):
-    """Where the loss first changes along a ray, and how fast. It may be a stack, for many rays."""
+    """Where the loss first changes along a ray, and how fast. A first axis may run over rays."""
 
     row: Array
-    """The ray's place in `LossProbe.rays`."""
+    """The ray's index in `LossProbe.rays`."""
     bracket: Bracket
     """The loss is level up to `near`, and has changed at `far`."""
     order: Array
@@ -101,7 +101,7 @@ class LossProbe:
         return scan._replace(order=order)
 
     def _threshold_at(self, moved: Array, may_cancel: Array, is_rise: Array) -> Array:
-        """Return the smallest real change at a distant point, where rounding errors are larger.
+        """Return the smallest real change at the point `moved`, where rounding errors are larger.
 
         A prediction there is a sum of large terms that cancel, which leaves an error e. A squared
         residual r² then errs by about e r + e².
@@ -109,8 +109,8 @@ class LossProbe:
         xp, survey, eps = namespace(moved), self.survey, epsilon(moved)
         terms = norm(may_cancel * survey.norms * (moved - survey.point))
         error = 4 * eps * terms
-        # In a true square, e² can only raise the loss. In one that is multiplied out, the terms err
-        # by ε × terms² either way, and the error that was measured at the point shows if it is one.
+        # In a square computed as r², e² can only raise the loss. An expanded one, a² − 2ab + b²,
+        # errs by ε × terms² either way. The error measured at the point shows which the loss is.
         error_if_multiplied_out = eps * norm(survey.norms * survey.point) ** 2
         multiplied_out = terms * xp.fmin(1, self.threshold / error_if_multiplied_out)
         second_order = xp.where(survey.has_residuals, is_rise * error, multiplied_out)

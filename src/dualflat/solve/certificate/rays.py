@@ -31,13 +31,13 @@ class Ray(NamedTuple):
     direction: Array
     rate: Array
     zero_crossing: Array
-    """A distance that a search must not step over, or ∞. The leading coordinate is 0 there, where
-    models often have a narrow pole."""
+    """A distance that a search must not step over, or ∞. The coordinate that moves most is 0 there,
+    where models often have a narrow pole."""
     may_cancel: Array
     """Whether the coordinates' effects may cancel, so that rounding errors grow along the ray."""
 
     def row(self, index: Array) -> "Ray":
-        """Return one of a stack of rays, which share their origin."""
+        """Return one ray of a batch, in which every field but `origin` has a first axis of rays."""
         return Ray(self.origin, *(field[index] for field in self[1:]))
 
     def at(self, distance: Array) -> Array:
@@ -95,7 +95,7 @@ def first_change(ray: Ray, change_at: Change, distance: Array) -> Bracket:
     ) -> tuple[Array, Array]:
         is_level = abs(change) <= threshold
         has_risen = (change > threshold) & (change < 10 * MARGIN * threshold)
-        # A fall may go on far out onto a plateau, so it is its beginning that is wanted.
+        # A fall may lead far out onto a plateau, so the search narrows down where it begins.
         has_fallen = (change < -threshold) & xp.isfinite(change) & (distance <= 16 * bracket.near)
         return is_level, has_risen | has_fallen
 

@@ -1,4 +1,4 @@
-"""A solver's description of its last point, from which the certificate chooses its rays."""
+"""A solver's description of its last point, from which the convergence test chooses its rays."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Survey(NamedTuple):
     norms: Array
     """The square root of the model's curvature along each coordinate."""
     is_free: Array
-    """False for a coordinate that is held, because its step is smaller than its last digit."""
+    """False for a coordinate that stays fixed, because its step is smaller than its last digit."""
     noise: Array
     """A bound on the loss's rounding error."""
     residual: Array
@@ -53,9 +53,8 @@ class Survey(NamedTuple):
     is_exact: Array
     """Whether the loss is known to be at its lower bound, as with no residual left."""
     depth: Array
-    """How far the loss has changed over the last decades of the way from the origin to the point.
-    It is ∞ unless the loss falls near the origin. If it is as small as rounding, the fall was
-    swamped."""
+    """|loss(x) − loss(ε^¼ x)| at the point x, or ∞ unless the loss falls on leaving the origin. If
+    it is as small as rounding, rounding may be hiding a slow fall, such as that of −log x."""
     weak: Array
     """Two rows: the point's component along directions of little curvature, and the direction of
     least."""
@@ -83,13 +82,12 @@ class Survey(NamedTuple):
         return losses[0], xp.fmax(xp.maximum(measured, clear_of_underflow), self.noise)
 
     def rays(self) -> Ray:
-        """Return the stack of rays to examine, each of length 1 in the units of `norms`.
+        """Return the batch of rays to examine, each of length 1 in the units of `norms`.
 
-        The first follows Newton's step. The second half of the stack is the opposite of the first
-        half.
+        The first follows Newton's step. The second half are the opposites of the first half.
         """
         xp, point, norms = namespace(self.point), self.point, self.norms
-        # Far along a tail, a parameter can be doubled with almost no effect. It is moved by itself,
+        # Near an asymptote, a parameter can be doubled with almost no effect. It is moved alone,
         # since the least error in the others would hide what it does.
         effects = xp.where(point == 0, xp.inf, norms * abs(point))
         is_weak = effects**2 <= xp.sqrt(MARGIN * self.noise) * self.residual

@@ -32,10 +32,10 @@ class ScoringState(NamedTuple):
     direction: Any
     """Zero, since this method finds no direction of failure."""
     decrement: Any = np.inf
-    """The length of the last natural gradient, in standard errors."""
+    """The length √(gᵀ B g) of the last quasi-Newton step −B g, in standard errors."""
     norms: Any = np.nan
-    """The square roots of the last metric's diagonal. The next three fields are in its orthonormal
-    basis."""
+    """The square roots of the last metric's diagonal. The next three fields are in a basis that is
+    orthonormal in that metric."""
     gradient: Any = None
     step: Any = None
     inverse: Any = None
@@ -84,8 +84,8 @@ class Scoring(Method):
     def _search(self, start: Any, step: Any, loss: Any, slope: Any) -> tuple[float, Any, Any]:
         """Return a step length that lowers the loss, or 0, with its point and its loss.
 
-        The length is doubled while the loss falls almost linearly, and cut to a third until it
-        falls at all.
+        `slope` is the rate at which the loss falls at `start`. The length is doubled while the loss
+        falls almost linearly, and cut to a third until it falls at all.
         """
         best, length = (0.0, start, loss), 1.0
         for _ in range(_MAX_TRIALS):

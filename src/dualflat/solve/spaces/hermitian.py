@@ -37,10 +37,10 @@ class RealForms:
         self.divisors: list[int | None] = [None] * len(leaves)
         potentials = jax.tree.leaves(geometry, is_potential)
         if any(map(is_complex, leaves)) and potentials and all(map(is_potential, potentials)):
-            spread = jax.tree.broadcast(
+            per_leaf = jax.tree.broadcast(
                 geometry, self.layout.unflatten(range(len(leaves))), is_potential
             )
-            self.divisors = list(map(_divisor, leaves, jax.tree.leaves(spread, is_potential)))
+            self.divisors = list(map(_divisor, leaves, jax.tree.leaves(per_leaf, is_potential)))
 
     def embed(self, params: PyTree, name: str) -> PyTree:
         """Return the parameters with real forms in place of their Hermitian matrices."""
@@ -74,7 +74,7 @@ def is_potential(node: object) -> bool:
 
 
 def _divisor(leaf: Any, potential: Potential) -> int | None:
-    """Return 2 if the real form must be halved to keep its trace at 1, or None if there is none."""
+    """Return None for a leaf that is not converted, 2 if its trace must stay 1, and otherwise 1."""
     if not (is_complex(leaf) and isinstance(potential, LogDet | VonNeumann)):
         return None
     return 2 if potential.is_constrained else 1

@@ -1,7 +1,8 @@
 """The space of mirror descent (Nemirovski and Yudin, 1983), with a potential on each leaf.
 
 A point is the dual variable y = ∇ψ(x), in which steps are straight. The position x = ∇φ(y) then
-stays in the domain of ψ by itself, and reaches its edge as y goes to infinity.
+stays in the domain of ψ by itself, and reaches its edge as y goes to infinity. φ is the convex
+conjugate of ψ. A *heading* is a change of y, and its *velocity* is the resulting change of x.
 """
 
 import math
@@ -44,11 +45,11 @@ def assign_potentials(potentials: PyTree, params: PyTree, name: str) -> list[Pot
                 "becomes one with `Potential(psi)`."
             )
     try:
-        spread = jax.tree.broadcast(potentials, params, is_leaf=is_potential)
+        per_leaf = jax.tree.broadcast(potentials, params, is_leaf=is_potential)
     except ValueError as error:
         error.add_note(f"The potentials must be a pytree like `{name}`, or like its upper levels.")
         raise
-    assigned, each = [], jax.tree.leaves(spread, is_leaf=is_potential)
+    assigned, each = [], jax.tree.leaves(per_leaf, is_leaf=is_potential)
     for potential, (path, leaf) in zip(each, jax.tree.leaves_with_path(params), strict=True):
         label = f"`{name}{jax.tree_util.keystr(path)}`"
         points = as_points(potential, leaf)
@@ -189,7 +190,7 @@ class _MirrorNeighbourhood(Neighbourhood):
 def _leaf_damping(
     weight: Array, potential: Potential, y: Array, gradient: Array, velocity: Array, image: Array
 ) -> Damping:
-    """Return the damping of one leaf, given the natural gradient and the Hessian's `image` of it.
+    """Return one leaf's damping. `image` is the Hessian times `velocity`, the natural gradient.
 
     The eigenvalues of a density matrix span many decades, and so does the inverse metric. The
     preconditioner undoes that, by taking the loss's Hessian for a multiple of the identity. For
@@ -197,12 +198,12 @@ def _leaf_damping(
     """
     curvature = abs(jnp.vdot(velocity, image))
     if not isinstance(potential, VonNeumann):
-        level = finite_part(curvature / or_one(abs(jnp.vdot(velocity, gradient))))
-        return Damping(lambda v: weight * v, lambda v: v / (level + weight))
+        hessian_scale = finite_part(curvature / or_one(abs(jnp.vdot(velocity, gradient))))
+        return Damping(lambda v: weight * v, lambda v: v / (hessian_scale + weight))
     frame = potential._eigenframe(y)
     factors = weight + _edge_curvature(frame, gradient)
-    level = finite_part(curvature / or_one(jnp.vdot(velocity, velocity)))
-    inverses = 1 / (level * frame.means + factors)
+    hessian_scale = finite_part(curvature / or_one(jnp.vdot(velocity, velocity)))
+    inverses = 1 / (hessian_scale * frame.means + factors)
     return Damping(partial(frame.scale, factors), partial(frame.scale, inverses))
 
 

@@ -25,9 +25,9 @@ MAX_DENSE_DIMENSION = 500
 """Above this many parameters the metric is by default not formed, since factorising it costs n³."""
 
 _FLAT_ALPHA = {"e": 1, "m": -1}
-"""The α of the connection whose geodesics each exact path follows."""
+"""The α of the flat connection whose geodesics the paths "e" and "m" follow exactly."""
 _MAX_NEWTON_TRIALS = 300
-"""The trials to find the end of an exact path. A step that needs more is shortened instead."""
+"""The Newton trials to find the end of an e- or m-geodesic. A step that needs more is shortened."""
 
 
 class NaturalSpace(Space):

@@ -32,6 +32,7 @@ class JointPotential(Potential):
     """
 
     leaves: MirrorSpace
+    """The potential, the shape and the start of each leaf of the parameters' pytree."""
 
     def coordinates(self, position: Array) -> Array:
         """Return the free coordinates of the flattened leaves."""

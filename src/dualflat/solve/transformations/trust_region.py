@@ -163,13 +163,13 @@ def _trusted_step(
     space, units = in_own_units(space, point)
     point, gradient = point / units, gradient * units
     near = space.near(point)
-    unit = magnitude(gradient)
+    scale = magnitude(gradient)
     slack = rounding_tolerance(point)
     # However early the solve ends, its result leads downhill, and the step is checked below.
-    natural = near.solve(-gradient / unit, tolerance=slack, max_steps=max_products)
+    natural = near.solve(-gradient / scale, tolerance=slack, max_steps=max_products)
     curve = near.curve(natural.solution)
     length = near.length(natural.solution)
-    longest = (rate * unit).astype(point.dtype)
+    longest = (rate * scale).astype(point.dtype)
     budget = (1 - slack) * limit
 
     def end_and_divergence(time: Array) -> tuple[Array, Array]:
@@ -190,7 +190,7 @@ def _trusted_step(
         is_allowed, time_at_limit(lambda t: end_and_divergence(t)[1], budget, guess, longest)
     )
     change = jnp.where(time > 0, difference(curve(time), point), 0)
-    size = jnp.where(time > 0, time / unit, 0)
+    size = jnp.where(time > 0, time / scale, 0)
     failed = (time == 0) & (gradient != 0).any()
     return units * change, size, space.divergence(point, point + change), failed, natural.residual
 

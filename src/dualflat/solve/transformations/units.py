@@ -13,7 +13,7 @@ from dualflat.numerics.krylov import probe_outputs
 from dualflat.numerics.linalg import epsilon, or_one
 
 _MAX_ROUNDS = 10
-"""Each round halves the logarithm of the ratio between two rows, so ten span all of float64."""
+"""Each round halves the log-ratio of two rows' sizes, so ten span all of float64."""
 _BALANCED = 64
 """Rounds end once all rows are within this ratio. A smaller one costs more products."""
 

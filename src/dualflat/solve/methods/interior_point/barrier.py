@@ -31,7 +31,7 @@ _PROBES = 4
 """The number of probes for the trace. Fewer cost less, but weight the faces less evenly."""
 _SPRING = 20
 """The spring's stiffness. A weaker one lets a flat direction drift for so long that the path seems
-to have no end. A stiffer one makes up more of the gap, and so costs stages."""
+to have no end. A stiffer one widens the duality gap, and so costs iterations."""
 
 
 class Barrier(NamedTuple):
@@ -40,7 +40,7 @@ class Barrier(NamedTuple):
     probes: Array
     """The directions along which it sums the potential's second derivatives."""
     frame: Array
-    """Columns that are orthonormal in the potential's Hessian. It is empty if matrix-free."""
+    """A basis, as columns, that is orthonormal in H. It is empty if the method is matrix-free."""
     origin: Array
     """The point towards which the spring pulls."""
     least_sizes: Array
@@ -78,7 +78,7 @@ class Barrier(NamedTuple):
         mixing = (mixing / np.linalg.norm(mixing, axis=0)).astype(point.dtype)
         if self.frame.size:
             # A point where the potential is concave is outside. That is tested in fixed
-            # coordinates, since the carried frame would magnify rounding errors.
+            # coordinates, since the previous `frame` would magnify rounding errors.
             identity = jnp.eye(size, dtype=point.dtype)
             matrix = jax.lax.map(hessian, identity, batch_size=min(size, 50))
             is_concave = whitened(partial(matmul, matrix), identity)[1].any()
@@ -106,10 +106,10 @@ def _probe_count(point: Array, frame: Array) -> int:
 
 
 def whitened(operator: Linear, frame: Array) -> tuple[Array, Array]:
-    """Return a frame orthonormal in |operator|, and a direction of negative curvature or 0.
+    """Return a basis orthonormal in |operator|, and a direction of negative curvature or 0.
 
     |operator| has the absolute values of the operator's eigenvalues. The operator is measured in
-    the `frame` of an earlier point, where it is well conditioned. As a matrix in fixed coordinates,
+    `frame`, an earlier point's basis, where it is well conditioned. In fixed coordinates,
     its part along a face would be lost in the rounding of the part across it.
     """
     images = jax.lax.map(operator, frame.T, batch_size=min(len(frame), 50))
@@ -118,5 +118,5 @@ def whitened(operator: Linear, frame: Array) -> tuple[Array, Array]:
     floor = 16 * len(values) * epsilon(values)
     columns = matmul(frame / scale, axes / jnp.sqrt(jnp.maximum(abs(values), floor)))
     is_concave = values[0] < -(floor**0.5)
-    # The symmetric root turns the frame as little as can be, and so keeps the barrier steady.
+    # The symmetric root rotates the basis least, and so keeps the barrier steady.
     return matmul(columns, axes.T) + 0 * matrix.sum(), is_concave * columns[:, 0]

@@ -45,7 +45,7 @@ _STAGE_STEPS = 10
 the point moves, but each fit changes the subproblem and so loses some progress.
 """
 _MAX_IDLE_STAGES = 8
-"""The run stops after so many restarted stages in a row that did not lower the loss."""
+"""The run stops after more than this many restarted stages in a row that gain nothing."""
 _UNSETTLED_STAGES = 2
 """A path has no end if it did not slow down in so many of its last stages. One could be chance."""
 
@@ -70,6 +70,7 @@ class Progress(NamedTuple):
     """The state of `InteriorPoint`."""
 
     sub: Subproblem
+    """The current point, and the function loss + weight × barrier that this stage minimises."""
     loss: Array
     gradient: Array
     noise: Array
@@ -83,7 +84,7 @@ class Progress(NamedTuple):
     idle_stages: Array
     """The number of restarted stages in a row that did not lower the loss."""
     first_order_left: Array
-    """The number of steps that are still to follow the user's `path`."""
+    """The number of steps that are still to be natural gradient steps, along the user's `path`."""
     centre: Centre
     """The last centre that was reached."""
     peak_gap: Array
@@ -92,7 +93,7 @@ class Progress(NamedTuple):
     last_centres: tuple[Subproblem, Subproblem]
     """The subproblems of the last two centres, the older one first."""
     waypoint: Subproblem
-    """The last centre that is still far from the edge. Derivatives set out from there."""
+    """The last centre that is still far from the edge. Implicit derivatives start from it."""
     direction: Array
     """The last step, and after `certify` a way down or the evidence for a failure."""
 
@@ -207,7 +208,7 @@ class InteriorPoint(Method):
         )
 
     def certify(self, last: Step) -> Step:
-        """Judge the end of the path by its last centres, or else by a search along rays."""
+        """Judge the end of the path by its last centres, or else by the loss along rays from it."""
         state, claim, _ = last
         centre, point = state.centre, state.sub.point
         # Centres that do not slow down show that no minimum exists.
@@ -258,21 +259,21 @@ class InteriorPoint(Method):
         return (reduction < 0.5) & (widths[1] < widths[0] * reduction**0.4)
 
     def _examine(self, state: Progress) -> Verdict:
-        """Run the certificate's search along rays. A change below a closed gap counts as none."""
+        """Test the point by the loss along rays. Changes below a tiny gap count as noise."""
         xp, centre, point = namespace(state.loss), state.centre, state.sub.point
         is_near = abs(state.loss - centre.loss) <= 4 * centre.gap + state.noise
         has_settled = _has_moved_less(state, acceptance_tolerance(point))
         has_settled &= centre.gap <= rounding_tolerance(point) * state.peak_gap
         is_closed = is_near & (_is_final(state, 1e3) | has_settled)
-        findings = survey(self.problem, point)
-        findings = findings._replace(
-            noise=xp.maximum(findings.noise, xp.where(is_closed, centre.gap, 0)),
+        surveyed = survey(self.problem, point)
+        surveyed = surveyed._replace(
+            noise=xp.maximum(surveyed.noise, xp.where(is_closed, centre.gap, 0)),
             is_stationary=is_closed,
-            decrease=xp.where(is_near, centre.gap, xp.maximum(centre.gap, findings.decrease)),
-            others=xp.concatenate([findings.others, centre.stride[None]]),
+            decrease=xp.where(is_near, centre.gap, xp.maximum(centre.gap, surveyed.decrease)),
+            others=xp.concatenate([surveyed.others, centre.stride[None]]),
         )
         claim = xp.int32(STOPPED)
-        return certify(self.problem, findings, claim, partial(self._meets_edge, point))
+        return certify(self.problem, surveyed, claim, partial(self._meets_edge, point))
 
     def _meets_edge(self, point: Array, inner: Array, far: Array) -> Array:
         """Return whether the ray from `inner` through `point` and `far` ends at the domain's edge.

@@ -1,4 +1,8 @@
-"""One Newton step of the interior-point method, on the loss plus a multiple of the barrier."""
+"""One Newton step of the interior-point method, on the subproblem loss + weight × barrier.
+
+The subproblem's minimum is its *centre*, and the steps at one weight are a *stage*. A *frame* is a
+basis, as columns, that is orthonormal in its Hessian. It is empty if the method is matrix-free.
+"""
 
 from typing import NamedTuple, cast
 
@@ -27,8 +31,8 @@ distance to it, however small that is. So this test shows that all multipliers a
 knowing the faces. A larger number would cost more steps in each stage.
 """
 _RATIO, _MAX_SHARES = 1.4, 100
-"""The geometric grid that looks for an overflow. The square of that ratio is below 1 / 0.45, the
-power that leads from `huge` to overflow, so it cannot step over that stretch even for exp(x²)."""
+"""The ratio and the length of the geometric grid in `meets_edge`. `huge` is the largest float to
+the power 0.45, and 1.4² < 1 / 0.45, so even for exp(x²) a node lies between `huge` and overflow."""
 
 
 class Subproblem(NamedTuple):
@@ -38,7 +42,7 @@ class Subproblem(NamedTuple):
     barrier: Barrier
     weight: Array
     frame: Array
-    """Columns that are orthonormal in its Hessian at the last point. It is empty if matrix-free."""
+    """The frame at the previous point."""
     loss_diagonal: Array
     """If matrix-free, an estimate of the loss's Hessian's diagonal at the start of the stage."""
 
@@ -168,7 +172,7 @@ def direction(
 def _newton_matrix(
     model: SubproblemModel, sub: Subproblem, stiffness: Array
 ) -> tuple[Linear, Array]:
-    """Return the product with the subproblem's Hessian, and if matrix-free about its diagonal."""
+    """Return the product with the subproblem's Hessian, and if matrix-free a rough diagonal."""
 
     def operator(v: Array) -> Array:
         return model.hessian(v) + stiffness * model.barrier_hessian(v)
@@ -257,19 +261,21 @@ def _rounding_error(model: SubproblemModel, point: Array) -> Array:
     Where the loss and its gradient are both 0, only the second-order term is left. Without it the
     weight would fall until the steps follow nothing but rounding errors.
     """
-    unit, nudge = 8 * epsilon(point), generic(point.shape, point.dtype) * point
+    relative, nudge = 8 * epsilon(point), generic(point.shape, point.dtype) * point
     first_order = abs(model.loss) + matmul(abs(model.gradient), abs(point))
-    return unit * first_order + finite_part(unit**2 * abs(matmul(nudge, model.hessian(nudge))))
+    return relative * first_order + finite_part(
+        relative**2 * abs(matmul(nudge, model.hessian(nudge)))
+    )
 
 
 def _has_clearance(space: NaturalSpace, point: Array, heading: Array) -> Array:
-    """Return whether `_CLEARANCE` times the heading, forwards and back, stays in the domain."""
+    """Return whether `_CLEARANCE` times a step, forwards and back, stays in the domain."""
     ends = jax.lax.map(space.position, point + _CLEARANCE * jnp.stack([heading, -heading]))
     return jnp.isfinite(ends).all()
 
 
 def _length(problem: Problem, point: Array, heading: Array) -> Array:
-    """Return a heading's length in the potential's metric. Only a trust region needs it."""
+    """Return a step's length in the potential's metric. Only a trust region needs it."""
     if problem.max_divergence is None:
         return jnp.ones((), point.dtype)
     lowered = jax.jvp(potential_of(problem)._gradient, (point,), (heading,))[1]

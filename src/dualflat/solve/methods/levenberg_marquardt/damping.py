@@ -147,7 +147,8 @@ def _corrected(
 ) -> tuple[Array, Array]:
     """Return a displacement and its gain, after moving its end towards that of the exact geodesic.
 
-    The corrections reuse the factorised metric, and stop once the gain reaches `goal`.
+    `v` is the geodesic's initial velocity, and `trial` the displacement and the gain so far. The
+    corrections reuse the factorised metric, and stop once the gain reaches `goal`.
     """
 
     def correct(carry: tuple[tuple[Array, Array], Array]) -> tuple[tuple[Array, Array], Array]:

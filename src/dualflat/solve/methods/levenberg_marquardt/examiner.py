@@ -1,8 +1,9 @@
 """The convergence test of Levenberg-Marquardt.
 
 Most fits end where the metric is well conditioned and the loss is the bowl that it describes, which
-a few evaluations of the loss confirm. Any other point goes to the full certificate, whose verdict
-is then checked for a curved valley (`valley.py`) and for rounding (`rounding.py`).
+a few evaluations of the loss confirm. Any other point goes to the full *certificate*, which
+follows the loss along rays. Its verdict is then checked for a curved valley (`valley.py`) and for
+rounding (`rounding.py`).
 """
 
 from dataclasses import dataclass
@@ -38,8 +39,8 @@ class Examiner:
     def judge(self, local: Local, claim: Array, *, robust: bool) -> tuple[Verdict, Inverse]:
         """Return the verdict on a point, and the inverse of the metric there.
 
-        `claim` is the cause with which the steps ended. Unless it is `robust`, this runs only the
-        cheap test, and leaves a point that fails it `STOPPED`.
+        `claim` is the cause with which the steps ended. Without `robust`, only the cheap test runs,
+        and a point that fails it is left `STOPPED`, which means undecided.
         """
         zeros = namespace(local.point).zeros_like(local.point)
         inverse = invert(local.expansion.metric, local.point, robust)
@@ -66,7 +67,7 @@ class Examiner:
         objective, is_exact = self.objective, local.expansion.is_exact
         survey = survey_at(objective, local.freeing(inverse.unidentified & ~is_exact))
         cause, direction = certify(objective, survey, claim)
-        # With no residual left, nothing can improve. In the coordinates of bounds, rays miss that.
+        # With no residual left, nothing can improve. Rays miss that if parameters have bounds.
         cause = first_that_holds([(is_exact & (cause == Cause.RUNAWAY), Cause.NONE)], cause)
         cause, direction = self._follow_valley(local, inverse, survey, Verdict(cause, direction))
         cause = corrected_for_rounding(objective, local, inverse, survey, Verdict(cause, direction))

@@ -15,8 +15,8 @@ from dualflat.solve.objective import Expansion, Objective
 class Local(NamedTuple):
     """An objective's expansion at a point, restricted to the parameters that can still move.
 
-    A parameter is held if the natural gradient is too small to change its last digit. The others
-    then find their best values beside it, and its size does not count towards their rounding error.
+    A parameter is *held* fixed if the natural gradient is too small to change its last digit. The
+    others are then optimised given it, and its size does not count towards their rounding error.
     """
 
     point: Array

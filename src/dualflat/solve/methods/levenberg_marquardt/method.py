@@ -53,9 +53,10 @@ class State(NamedTuple):
     decrement: Array
     """The Newton decrement √(gᵀG⁻¹g): the length of the natural gradient in the metric."""
     norms: Array
+    """The square roots of the diagonal of G."""
     damping: Array
     scale: Array
-    """The diagonal of D, in the units of `Metric.norms`."""
+    """The diagonal of D, in the units of `norms`."""
     idle: Array
     """How many steps in a row gained no more than rounding."""
     slow: Array
@@ -65,7 +66,7 @@ class State(NamedTuple):
     retreats: Array
     """How many steps were taken back."""
     direction: Array
-    """The last step that was taken back, or the direction of the certificate's verdict."""
+    """The last step that was taken back, or the direction in which the convergence test failed."""
 
 
 class LevenbergMarquardt(Method):
@@ -197,7 +198,7 @@ class LevenbergMarquardt(Method):
     def _should_stop(
         self, state: State, local: Local, scale: Array, natural: Array, decrement: Array
     ) -> Array:
-        """Return whether another step is useless, or needs the robust form."""
+        """Return whether another step is useless, or needs the robust form. `natural` is G⁻¹g."""
         xp, metric = namespace(decrement), local.expansion.metric
         # A negligible step is tiny both beside a standard error and beside the parameters.
         negligible = rounding_tolerance(decrement) * xp.minimum(local.expansion.unit, local.size)

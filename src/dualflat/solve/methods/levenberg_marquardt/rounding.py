@@ -1,7 +1,10 @@
-"""Correcting the certificate's verdict on a fit where floating point has run out of digits.
+"""Correcting the convergence test's verdict on a fit where floating point has run out of digits.
 
-The certificate only knows that the loss does not change by more than its rounding error. In a fit,
+The test only knows that the loss does not change by more than its rounding error. In a fit,
 that error can be compared with a standard error, which tells whether the verdict means anything.
+
+A *held* parameter is one whose step is smaller than its last digit. A *spread* is the scale of a
+predicted distribution, and it *collapses* if it goes to 0.
 """
 
 from jax import Array
@@ -94,7 +97,7 @@ def _has_coarse_predictions(objective: Objective, local: Local) -> Array:
 
 
 def _examine_spread(objective: Objective, local: Local, verdict: Verdict) -> tuple[Array, Array]:
-    """Return two tests of the smallest fitted spread, at the point to which the verdict leads.
+    """Return whether the smallest spread is unresolved, and whether tiny, after any next step.
 
     The spread is *unresolved* if the parameters' last digits move a prediction by a noticeable part
     of it. It is *tiny* if it lies in the second half of the prediction's own digits.

@@ -23,7 +23,7 @@ from dualflat.solve.objective import Objective
 
 NEGLIGIBLE_DISTANCE = 1e-4
 """The distance from the optimum, in standard errors, at which a fit counts as converged. It changes
-no reported digit that matters. A smaller one sends more fits to the costly full certificate."""
+no reported digit that matters. A smaller one sends more fits to the costly search along rays."""
 _SUBSPACE = 64
 """The number of directions in which a large Hessian is examined. Each costs one product with the
 Hessian, and raises the chance of finding the way off a saddle."""
@@ -66,7 +66,7 @@ def is_well_conditioned(variances: Array, diagonal: Array) -> Array:
 
 
 def survey_at(objective: Objective, local: Local) -> Survey:
-    """Describe a point to the certificate.
+    """Describe a point to the convergence test, which chooses its rays from the result.
 
     The step is the natural gradient's or Newton's, whichever promises the smaller gain.
     """
@@ -96,15 +96,15 @@ def survey_at(objective: Objective, local: Local) -> Survey:
 
 
 def _weak_directions(local: Local) -> Array:
-    """Return the point's component along the metric's small eigenvalues, and the weakest axis."""
+    """Return the point's part along the metric's small eigenvalues, and the least eigenvector."""
     xp, point, norms = namespace(local.point), local.point, local.norms
     # Cholesky does not resolve eigenvalues below the first ridge. The second leaves only the least.
     ridges = xp.asarray([rounding_tolerance(point), rank_tolerance(point) ** 2], point.dtype)
     seeds = xp.stack([local.is_free * point, generic(point.shape, point.dtype) / or_one(norms)])
     weak, is_inert = local.expansion.metric.weak_parts(seeds, ridges), norms == 0
-    # Beside a parameter that has no effect at all, a trace of the others only comes from the ridge.
-    is_trace = norm(norms * weak) < epsilon(point) ** (1 / 3) * norm(is_inert * weak)
-    return weak * (is_inert | ~is_trace[:, None])
+    # Beside a parameter that has no effect at all, tiny entries for the others are the ridge's.
+    is_tiny = norm(norms * weak) < epsilon(point) ** (1 / 3) * norm(is_inert * weak)
+    return weak * (is_inert | ~is_tiny[:, None])
 
 
 def _examine_hessian(objective: Objective, local: Local) -> tuple[Array, Array]:

@@ -1,9 +1,9 @@
-"""Following the floor of a curved valley, which no ray can do, to see if it runs to infinity.
+"""Following the floor of a curved valley, to see if it runs to infinity.
 
 The floor is the profile of the loss. It is traced by Rheinboldt's continuation: a predictor steps
-along the tangent, and a corrector holds the coordinate that moves most and takes Gauss-Newton steps
-in the others. A floor that is level one way and rises exponentially the other way is a tail, with
-no minimum.
+along the tangent, and a corrector fixes the coordinate that moves most and takes Gauss-Newton steps
+in the others. A floor that is level one way and rises exponentially the other way is a *tail*,
+with no minimum.
 """
 
 from typing import NamedTuple
@@ -107,16 +107,16 @@ def find_tail(
 def _step(objective: Objective, walk: _Walk, base_loss: Array, threshold: Array) -> _Walk:
     """Correct the trial point further, accept it and double the stride, or retry with a quarter."""
     xp, last = namespace(base_loss), walk.floor
-    corrected, correction, depth = _correct(objective, walk.trial, last, base_loss)
+    corrected, correction, gain = _correct(objective, walk.trial, last, base_loss)
     # The loss must rise gradually, and as its slope predicts. A jump is a boundary, or rounding.
     has_risen, has_settled = (
         corrected.rise > threshold,
-        depth < xp.maximum(threshold, corrected.rise) / MARGIN,
+        gain < xp.maximum(threshold, corrected.rise) / MARGIN,
     )
     is_gentle = corrected.rise < 10 * MARGIN * xp.maximum(threshold, last.rise)
     matches_slope = ~has_risen | (corrected.slope * walk.stride > corrected.rise / MARGIN)
     is_accepted = has_settled & is_gentle & matches_slope
-    goes_on = ~has_settled & xp.isfinite(depth) & (walk.corrections < _MAX_CORRECTIONS)
+    goes_on = ~has_settled & xp.isfinite(gain) & (walk.corrections < _MAX_CORRECTIONS)
 
     floor = select(is_accepted, corrected, last)
     stride = walk.stride * xp.where(is_accepted, 2, xp.where(goes_on, 1, 0.25)).astype(
@@ -132,7 +132,7 @@ def _step(objective: Objective, walk: _Walk, base_loss: Array, threshold: Array)
 def _correct(
     objective: Objective, trial: Array, last: _Floor, base_loss: Array
 ) -> tuple[_Floor, Array, Array]:
-    """Return the floor's point below a trial, the Gauss-Newton step to it, and that step's gain."""
+    """Return the floor's point near a trial, the Gauss-Newton step to it, and that step's gain."""
     xp = namespace(trial)
     expansion = objective.expand(trial, robust=False)
     norms = expansion.metric.norms()
@@ -140,11 +140,11 @@ def _correct(
     others = Local(trial, expansion, ~is_held, norms)
     solve = others.metric.factorize(or_one(norms))(rank_tolerance(trial))
     correction = -solve(others.gradient)
-    depth = -matmul(correction, expansion.gradient) / 2
+    gain = -matmul(correction, expansion.gradient) / 2
     lead = is_held * xp.sign(last.tangent)
     tangent = lead - solve(~is_held * expansion.metric.mv(lead))
     tangent = finite_part(tangent / norm(norms * tangent))
-    rise = expansion.loss - depth - base_loss
+    rise = expansion.loss - gain - base_loss
     slope = matmul(expansion.gradient, tangent)
     corrected = _Floor(trial + correction, tangent, abs(norms * tangent), rise, slope)
-    return corrected, correction, depth + 0 * rise
+    return corrected, correction, gain + 0 * rise

@@ -49,7 +49,7 @@ class Descent(NamedTuple):
     target_gap: Array
     """The duality gap to stop at."""
     momentum: Array
-    """The last heading, times its damping."""
+    """The last search direction, times its damping."""
     damping: Array
     """The multiple of the metric, which is the inverse of the step size. It is 0 at the start."""
     first_order_left: Array
@@ -62,9 +62,9 @@ class Descent(NamedTuple):
     level_steps: Array
     """The number of steps in a row that lowered the loss by no more than its rounding error."""
     stalled_steps: Array
-    """The number of the last of those that did not halve the gradient's norm either."""
+    """The number of steps in a row that neither lowered the loss nor halved the gradient's norm."""
     direction: Array
-    """The direction that the certificate found: a way down, or the evidence for a failure."""
+    """The direction that `certify` found: a way down, or the evidence for a failure."""
 
     @property
     def loss(self) -> Array:
@@ -123,19 +123,19 @@ class NewtonCG(Method):
         return (gap <= state.target_gap) | is_rounding
 
     def _search(self, state: Descent, claim: Array) -> tuple[Descent, Array]:
-        """Run the certificate's search along rays, and resume the descent if one leads down."""
+        """Follow the loss along rays from the point, and resume the descent if one leads down."""
         problem, last = self.problem, state.last
         point, attains = last.point, None
         if problem.space.is_mirrored:
             point = problem.recomputed(last)
             attains = partial(problem.attains, point)
-        findings = survey(problem, point)
-        cause, direction = certify(problem, findings, claim, attains)
+        surveyed = survey(problem, point)
+        cause, direction = certify(problem, surveyed, claim, attains)
         # A gap that rounding keeps open is accepted, unless the user asked for a smaller one.
         misses_tolerance = (
-            (problem.tolerance is not None) & (last.gap < jnp.inf) & ~findings.is_exact
+            (problem.tolerance is not None) & (last.gap < jnp.inf) & ~surveyed.is_exact
         )
-        # The certificate sees only the dual point, which may be moderate while this overflows.
+        # The rays see only the dual point, which may be moderate while the primal one overflows.
         overflows = abs(last.position).max() > huge(point)
         cases = [
             (overflows & (cause == Cause.NONE), Cause.RUNAWAY),
@@ -164,7 +164,7 @@ def _step(problem: Problem, state: Descent, is_running: Array) -> Step:
 
 
 def _should_stop(state: Descent) -> Array:
-    """Return whether further steps are pointless. The certificate then says what was reached."""
+    """Return whether further steps are pointless. `certify` then says what was reached."""
     here = state.last
     has_stalled = (
         state.stalled_steps >= jnp.where(state.is_second_order, 1, 20) * _MAX_STALLED_STEPS

@@ -3,7 +3,7 @@
 A first-order step follows the natural gradient, with momentum. A second-order step solves with the
 loss's Hessian plus a multiple of the metric, and becomes Newton's as that damping shrinks. A
 *point* is what the optimizer moves, and its *position* is what the loss sees: under mirror descent
-they are dual to each other. A *heading* is a change of point.
+they are dual to each other. A *heading* is a change of point, and *time* is the step length.
 """
 
 from collections.abc import Callable
@@ -58,7 +58,7 @@ class StepSettings(NamedTuple):
 
 
 class LastPoint(NamedTuple):
-    """Where a run ended, in the flattened leaves that the loss takes."""
+    """Where a run ended, in the flattened parameters that the loss takes."""
 
     position: Array
     direction: Array
@@ -74,7 +74,9 @@ class Problem(PlainModule):
     """The loss as a function of the position."""
     space: Space
     tolerance: float | None
+    """The duality gap to stop at, or `None` for the default."""
     max_divergence: float | None
+    """The trust region's limit on the divergence of one step, if any."""
     has_hessian: bool = eqx.field(static=True)
     """Whether the loss may be differentiated twice, which is the option `second_order`."""
     dtype: jnp.dtype = eqx.field(static=True)
@@ -210,7 +212,7 @@ class Problem(PlainModule):
             gradient_error = near.tangential(product(finite_part(drift)))
             return (-gradient_error, jnp.full_like(case[1], 0.1)), step
 
-        # A scan traces and compiles the solver once for both solves.
+        # `lax.scan` traces and compiles the solver once for both solves.
         solves = 2 if self.has_hessian and self.space.is_mirrored else 1
         heading, *corrections = jax.lax.scan(solve, (-gradient, settings.tolerance), length=solves)[
             1

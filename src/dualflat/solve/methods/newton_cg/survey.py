@@ -1,7 +1,7 @@
-"""The second-order information from which the certificate judges the last point of `minimize`.
+"""The second-order information by which the last point of `minimize` is judged.
 
-The certificate follows the loss along a few rays. This module chooses their directions, from
-products with the loss's Hessian alone.
+The convergence test, or *certificate*, follows the loss along a few rays. This module chooses their
+directions, from products with the loss's Hessian alone.
 """
 
 import jax
@@ -78,11 +78,11 @@ def survey(problem: Problem, point: Array) -> Survey:
     cases = jnp.stack([zeros, point, generic_point]), jnp.stack([gradient, zeros, zeros])
     solutions, concave = map(finite_part, jax.lax.map(solve, cases))
     newton, resolution = solutions[0], eps * abs(point)
-    # A coordinate is held if its last digit matters to the loss, and Newton's step is smaller.
+    # A coordinate stays fixed if its last digit matters to the loss, and Newton's step is smaller.
     is_free = ((resolution * norms) ** 2 <= eps * abs(here.loss)) | (abs(newton) > resolution / 2)
     newton *= is_free
 
-    # A weight may be too small to matter, and still be worth raising.
+    # A positive parameter may be too small to matter, and still be worth raising.
     growth = jnp.maximum(-here.gradient, 0)
     growth *= norm(x) / or_one(norm(growth))
     # Frank and Wolfe's direction, to the vertex that sets the duality gap, leaves any wrong face.
@@ -113,7 +113,7 @@ def survey(problem: Problem, point: Array) -> Survey:
 
 
 def _depth(problem: Problem, x: Array, loss: Array) -> Array:
-    """Return how much the loss has changed over the last decades of the way from the origin to x.
+    """Return |loss(x) − loss(ε^¼ x)|, for the machine epsilon ε.
 
     A loss that falls like −log x can reach points where its rounding error exceeds that change, and
     then looks converged. The result is ∞, which raises no suspicion, unless the domain reaches the
