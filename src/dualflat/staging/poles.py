@@ -49,7 +49,7 @@ def _slope_falls(function: Staged, start: Array, end: Array) -> Array:
         terms = gradient * (end - start)
         return value, terms.sum(), abs(terms).sum()
 
-    chunk = 1 + 100_000 // start.size  # This bounds the memory.
+    chunk = 1 + 10_000 // start.size  # This bounds the memory.
     values, slopes, sizes = jax.lax.map(sample, _SAMPLES.astype(start.dtype), batch_size=chunk)
     falls = jnp.diff(slopes) < -_SLOPE_TOLERANCE * (sizes[1:] + sizes[:-1])
     return falls.any() | ~jnp.isfinite(values[1:-1]).all()
