@@ -10,8 +10,9 @@ TORCH ?= torch==2.13.0 accelerate peft transformers
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/engel.py
 
+# There is a worker for each core, so more threads would only wait for each other.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n auto $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
 
 generated: $(VENV)/.has-test
 	$(BIN)/python -m tests.generated $(ARGS)

@@ -67,6 +67,7 @@ def test_the_network_example_beats_adam(capsys):
     assert ours < adam
 
 
+@pytest.mark.slow
 def test_the_hugging_face_example_learns():
     pytest.importorskip("peft")
     before, after = runpy.run_path(str(ROOT / "examples" / "hugging_face.py"))["train"](
@@ -75,6 +76,7 @@ def test_the_hugging_face_example_learns():
     assert after < 0.7 * before
 
 
+@pytest.mark.slow
 def test_the_deepxde_example_solves_its_equation():
     pytest.importorskip("torch")
     command = [sys.executable, ROOT / "examples" / "deepxde_heat.py"]

@@ -31,9 +31,11 @@ HARD = [
     ("mixed", 770742),  # Zero-inflated groups whose modes vanish on the way to the maximum
     ("small_samples", 3),
 ]
+SLOW = [("equations", 9), ("hermitian", 7), ("small_samples", 0), ("small_samples", 3)]
+CASES = [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in FIRST + HARD]
 
 
-@pytest.mark.parametrize(("kind", "seed"), FIRST + HARD)
+@pytest.mark.parametrize(("kind", "seed"), CASES)
 def test_a_generated_problem_is_answered_rightly_or_refused_truly(kind, seed):
     outcome = judge(kind, seed)
     if outcome.verdict == Verdict.UNJUDGED:

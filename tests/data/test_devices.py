@@ -68,6 +68,7 @@ def assert_agreement(found, expected):
 
 
 @pytest.mark.jax_version
+@pytest.mark.slow
 def test_four_devices_agree_with_one_and_send_no_rows(tmp_path, expected):
     (found,) = results_of("alone", tmp_path, 1)
     assert_agreement(found, expected)
@@ -77,6 +78,7 @@ def test_four_devices_agree_with_one_and_send_no_rows(tmp_path, expected):
     assert "`x` is NaN or missing in row 170" in message
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_death_by_resuming_and_agree_with_one_device(tmp_path, expected):
     with launched("break", tmp_path, 2) as (first, second):
         assert "waiting\n" in iter(second.stdout.readline, "")

@@ -43,6 +43,7 @@ def test_quartic_density():
         Quartic([0, -1, 0, 1e-9])
 
 
+@pytest.mark.slow
 def test_the_quartic_family_obeys_the_identities():
     assert dfl.check_family(Quartic([0.5, 2, -0.3, -1]))
 

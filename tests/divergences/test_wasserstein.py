@@ -32,6 +32,7 @@ def test_the_information_of_a_gamma(shape):
     assert_allclose(dfl.wasserstein_information(gamma, [shape, 1]), gamma_metric(shape), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_distance_gives_that_metric_beside_a_pole():
     g = dfl.Geometry.from_divergence(lambda a, b: wasserstein_squared(gamma(a), gamma(b)) / 2)
     assert_allclose(g.metric([0.5, 1]).dense(), gamma_metric(0.5), rtol=1e-7)

@@ -234,3 +234,16 @@ def test_vector_updates():
     )
     of_rate = dfl.conjugate_update(dfl.Gamma(2, 3), dfl.Gamma, [1.5], concentration=4)
     assert_allclose(of_rate.log_evidence, stats.betaprime(4, 2, 0, 3).logpdf(1.5))
+
+
+def test_rows_of_weight_zero_are_no_observations():
+    x, weights = [1.0, 2.0, 4.0, 9.0], [1, 1, 1, 0]
+    for options in ({}, {"loc": 2.0}):
+        assert dfl.fit_distribution(dfl.Normal, x, weights=weights, **options).observations == 3
+
+
+def test_a_categorical_refuses_what_it_cannot_hold():
+    with pytest.raises(TypeError, match="no parameter `categries`"):
+        dfl.fit_distribution(dfl.Categorical, [0, 1, 1], categries=5)
+    with pytest.raises(ValueError, match="whole number"):
+        dfl.fit_distribution(dfl.Categorical, [0, 1, 1], categories=2.7)

@@ -61,6 +61,7 @@ def test_dependent_columns_are_reported_as_unidentified():
     assert np.isnan(result.sandwich_stderr).tolist() == [False, True, True]
 
 
+@pytest.mark.slow
 def test_far_more_parameters_than_residuals():
     a = np.random.default_rng(0).normal(size=(8, 200_000)) / 400
 

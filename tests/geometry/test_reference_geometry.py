@@ -50,6 +50,7 @@ def test_distances_both_ways(family):
         assert dfl.fisher_rao_distance(p, p) == 0
 
 
+@pytest.mark.slow
 def test_student_distances_with_df_held_and_free():
     """The references hold `df`. Letting it vary shortens the path, by a term of third order."""
     for case in load("distances", "student_t"):

@@ -295,6 +295,7 @@ def test_neither_library_loads_the_other(loaded, other):
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(tmp_path):
     command = [sys.executable, Path(__file__).with_name("torch_ranks.py"), tmp_path / "store"]
     ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]

@@ -22,6 +22,7 @@ from dualflat.distributions.cumulative import (
     quantile,
 )
 from dualflat.distributions.cuts import Cuts
+from dualflat.distributions.draws import uniform
 from dualflat.distributions.integrals import integrate_entropy, integrate_kl, weighted_scores
 from dualflat.distributions.pieces import Pieces
 from dualflat.distributions.von_mises import wrapped
@@ -93,10 +94,8 @@ class Modified(Distribution):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw by inverting the distribution function."""
-        least = jnp.finfo(self.dtype).tiny
-        draws = _following_limits(
-            self, quantile(self, jax.random.uniform(key, shape, self.dtype, least))
-        )
+        shares = jnp.minimum(uniform(key, shape, self.dtype)[0], 1 - jnp.finfo(self.dtype).epsneg)
+        draws = _following_limits(self, quantile(self, shares))
         return draws.astype(int) if self.support.is_counts else draws
 
     def rough(self) -> Distribution:

@@ -115,7 +115,9 @@ def fit_distribution(
     padding = -rows % padding_multiple(rows, _WORK * max(table.y.size // rows, 1)) if can_pad else 0
     x = to_device(with_exact_integers(table.y, dtype, "`data`"), dtype, padding)
     w = to_device(np.ones(rows) if table.weights is None else table.weights, dtype, padding, 0)
-    check_some_weight((on_host(w) != 0).sum())
+    used_rows: Any = (on_host(w) != 0).sum()
+    check_some_weight(used_rows)
+    used_rows = int(used_rows) if is_concrete(used_rows) else used_rows
     if throw and not is_concrete((x, w)):
         raise TypeError("Under `jit` or `vmap`, pass `throw=False` and check `result.status`.")
     x = fill_zero_weight_rows(x, w)
@@ -130,11 +132,11 @@ def fit_distribution(
 
     held = set(fixed) - {"total_count", "categories"}
     if loss == "wasserstein":
-        result = replace(_fit_wasserstein(family, x, w, fixed), observations=rows)
+        result = replace(_fit_wasserstein(family, x, w, fixed), observations=used_rows)
     elif held or not issubclass(family, ExponentialFamily):
         result = _fit_numerically(family, x, w, _guess(family, x, w), fixed, _fit_likelihood)
     else:
-        result = replace(_match_moments(family, x, w, fixed), observations=rows)
+        result = replace(_match_moments(family, x, w, fixed), observations=used_rows)
         result = replace(result, rank=int(result.rank)) if is_concrete(result) else result
     result = replace(result, cause=first_that_holds([(~inside, Cause.BAD_START)], result.cause))
     if loss == "kl" and has_failed(result) and result.status == Status.NO_OPTIMUM:
@@ -147,9 +149,13 @@ def fit_distribution(
 def read_fixed(family: Any, fixed: dict[str, Any], x: Array) -> dict[str, Any]:
     """Check the parameters that the user fixes, and add the trials or categories that `x` has."""
     if family is Categorical:
+        if unknown := sorted(fixed.keys() - {"categories"}):
+            raise TypeError(f"Categorical has no parameter `{unknown[0]}` that can be held.")
         categories = fixed.get("categories")
         if categories is None:
             categories = int(jnp.max(jnp.where(COUNT.contains(x), x, 0))) + 1
+        if categories % 1:
+            raise ValueError(f"`categories` must be a whole number, got {categories}.")
         check_size(categories, 1, "The probabilities", "Number the categories from 0.")
         return {"categories": int(categories)}
     if family is Multinomial and x.ndim == 2:

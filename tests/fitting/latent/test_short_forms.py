@@ -150,6 +150,7 @@ def test_perfectly_correlated_effects_on_a_year_are_a_result(rng):
     assert np.isfinite(drawn.mean).all()
 
 
+@pytest.mark.slow
 def test_nine_correlated_effects_with_a_slope_on_a_year_reach_a_singular_maximum():
     """The reference maximises the closed form for centred years, in a full square root."""
     rng, g = np.random.default_rng(0), np.repeat(np.arange(20), 12)

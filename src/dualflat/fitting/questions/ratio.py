@@ -103,8 +103,8 @@ def _check_comparable(small: Any, large: Any) -> None:
             raise ValueError(f"The fit `{name}` has not converged.")
         if not result.is_maximum_likelihood:
             raise ValueError(
-                f"The fit `{name}` has a prior, clusters, survey weights, REML or another loss, "
-                "so the test does not hold."
+                f"The fit `{name}` has a prior, clusters, survey weights, REML, `reduce_bias` or "
+                "another loss, so the test does not hold."
             )
     if small.observations != large.observations:
         raise ValueError(
