@@ -32,7 +32,7 @@ class DenseMetric(Metric):
     Eigenvalues at rounding level, of either sign, count as zero. `solve` refuses a matrix with a
     clearly negative one.
 
-    Args:
+    Attributes:
         matrix: A symmetric positive semidefinite array of shape (n, n).
 
     Raises:

@@ -13,7 +13,7 @@ from dualflat.metrics.dense import DenseFallback
 class DiagonalMetric(DenseFallback):
     """A diagonal metric, G = diag(values).
 
-    Args:
+    Attributes:
         values: The nonnegative diagonal, of shape (n,). Where it is 0, an undamped solve gives 0.
 
     Examples:

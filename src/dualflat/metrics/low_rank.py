@@ -31,7 +31,7 @@ class LowRankMetric(Metric):
     A solve takes time k² n, and forms no n × n matrix. Without damping, `solve` raises
     `SingularMetricError` if G is singular.
 
-    Args:
+    Attributes:
         root: An array of shape (k, n), with fewer rows than columns.
         shift: The nonnegative diagonal, of shape (n,).
 

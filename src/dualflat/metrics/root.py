@@ -44,7 +44,7 @@ class RootMetric(Metric):
     This keeps twice as many digits of small eigenvalues as the matrix G would. The decompositions
     work in the smaller of the root's two dimensions.
 
-    Args:
+    Attributes:
         root: An array of shape (samples, n), such as a Jacobian.
 
     Examples:

@@ -104,7 +104,7 @@ class VonNeumann(Potential):
     Its divergence is the quantum relative entropy. A matrix may be real symmetric or complex
     Hermitian.
 
-    Args:
+    Attributes:
         unit_trace: Restrict the domain to density matrices, whose trace is 1.
 
     Examples:

@@ -289,7 +289,7 @@ class PNorm(Potential):
 
     Its conjugate is the same for the dual exponent p / (p − 1).
 
-    Args:
+    Attributes:
         p: The exponent.
 
     Raises:
@@ -332,7 +332,7 @@ class Tsallis(Potential):
     At q = 1 it is Σ x log x. For q > 1 the gradient is bounded below, and `inverse_gradient` gives
     0 beyond that bound.
 
-    Args:
+    Attributes:
         q: The entropic index.
 
     Raises:
