@@ -31,9 +31,9 @@ from benchmarks import (  # noqa: E402
     responses,
     scale,
 )
-from benchmarks.suite import report  # noqa: E402
+from benchmarks.suite import in_pytorch, report  # noqa: E402
 
-IN_FLOAT32 = [report, networks, pytorch, policy]  # As their users run them.
+IN_FLOAT32 = [report, in_pytorch, networks, pytorch, policy]  # As their users run them.
 MODULES = [
     latency,
     fitting,

@@ -50,16 +50,20 @@ class Trainer:
 
         return dfl.natural_gradient(model, self.task.rows[0][0], total_steps=steps)
 
+    def gradient(self, params, rows, key, index):
+        """Return the gradient on the batch of one step, and that batch's inputs."""
+        task, keys = self.task, jax.random.split(jax.random.fold_in(key, index))
+        picks = jax.random.randint(keys[0], (task.batch_size,), 0, len(rows[0]))
+        x, y = task.augment(keys[1], *(a[picks] for a in rows))
+        return jax.grad(task.loss)(params, x, y), x
+
     def _advance(self, run, rows, key, first, last, rate, steps):
-        optimizer, task = optax.with_extra_args_support(self.optimizer(rate, steps)), self.task
+        optimizer = optax.with_extra_args_support(self.optimizer(rate, steps))
 
         def step(index, run):
-            (params, state), keys = run, jax.random.split(jax.random.fold_in(key, index))
-            picks = jax.random.randint(keys[0], (task.batch_size,), 0, len(rows[0]))
-            x, y = task.augment(keys[1], *(a[picks] for a in rows))
-            updates, state = optimizer.update(
-                jax.grad(task.loss)(params, x, y), state, params, inputs=x
-            )
+            params, state = run
+            grads, x = self.gradient(params, rows, key, index)
+            updates, state = optimizer.update(grads, state, params, inputs=x)
             return optax.apply_updates(params, updates), state
 
         return jax.lax.fori_loop(first, last, step, run)
