@@ -34,7 +34,7 @@ from dualflat.numerics.domains import check_positive, poison
 from dualflat.numerics.linalg import or_one
 from dualflat.numerics.sharding import automatically
 from dualflat.preconditioning import step_rule
-from dualflat.preconditioning.momentum import nesterov, restarted
+from dualflat.preconditioning.momentum import nesterov
 from dualflat.preconditioning.stacks import inner, norm
 from dualflat.preconditioning.step_rule import StepRuleState
 from dualflat.solve.transformations.base import is_empty
@@ -130,10 +130,8 @@ def natural_gradient(
         )
         # Momentum comes first, so that old gradients are measured in the present metric.
         gradient, unravel = ravel_pytree(stacks.unstack(jnp, gradients, grads))
-        old = stacks.stack(jnp, unravel(state.momentum), dtype)
-        kept = [restarted(jnp, *pair) for pair in zip(old, gradients, strict=True)]
-        kept_momentum, _ = ravel_pytree(stacks.unstack(jnp, kept, grads))
-        momentum, look_ahead = nesterov(kept_momentum, gradient, is_taken)
+        # It has no soft restart, which slowed autoencoders and is meant for adversarial losses.
+        momentum, look_ahead = nesterov(state.momentum, gradient, is_taken)
         # One batch's Fisher matrix knows nothing of the directions that older gradients had.
         look_ahead = look_ahead if structure.is_averaged else gradient
         covectors = unravel(poison(look_ahead, is_taken > 0))
