@@ -28,12 +28,18 @@ COMPILED = []
 """The names of the functions that JAX has compiled since its caches were last cleared."""
 
 
-def note_compilation(event, _duration, **details):
-    if event.endswith("backend_compile_duration"):
-        COMPILED.append(details.get("fun_name"))
+def record_compilations(names):
+    """Have JAX append the name of each function that it compiles, and return the listener."""
+
+    def listen(event, _duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return listen
 
 
-jax.monitoring.register_event_duration_secs_listener(note_compilation)
+record_compilations(COMPILED)
 
 
 def pytest_collection_finish():
@@ -80,12 +86,6 @@ def rng(request):
 @pytest.fixture
 def compilations():
     """The names of the functions that JAX compiles during a test."""
-    names = []
-
-    def listen(event, _duration, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    listen = record_compilations(names := [])
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)

@@ -32,6 +32,7 @@ HARD = [
     ("small_samples", 3),
 ]
 SLOW = [("equations", 9), ("hermitian", 7), ("small_samples", 0), ("small_samples", 3)]
+SLOW += [("fits", 93)]
 CASES = [pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW)) for case in FIRST + HARD]
 
 

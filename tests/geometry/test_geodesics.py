@@ -49,6 +49,13 @@ def test_exp_undoes_log_and_both_differentiate():
     assert_allclose(forward @ backward, np.eye(2), atol=1e-7)
 
 
+def test_a_distance_differentiates_in_what_the_model_closes_over():
+    def distance(scale):
+        return Geometry.from_model(lambda t: dfl.Poisson(scale * t[0])).distance(1.0, 9.0)
+
+    assert_allclose(jax.jit(jax.value_and_grad(distance))(4.0), [8, 1], rtol=1e-7)
+
+
 def test_dual_transports_preserve_the_inner_product():
     u, v = np.array([[0.7, -1.1], [0.4, 0.9]])
     moved = [NORMAL.transport(P, Q, w, alpha, along=0.3) for w, alpha in [(u, 0.6), (v, -0.6)]]

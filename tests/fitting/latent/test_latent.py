@@ -383,13 +383,12 @@ def test_separation_beside_effects_is_named(rng):
         dfl.fit(binary, start(20), (g, t), y, random=normal("u"))
 
 
-def test_a_precision_whose_factor_cannot_fit_is_refused(rng, monkeypatch):
-    monkeypatch.setattr("dualflat.numerics.errors.MAX_DENSE_ENTRIES", 10**6)
-    links = scipy.sparse.csr_array((np.ones(45_000), rng.integers(1500, size=(2, 45_000))))
+def test_a_precision_whose_factor_cannot_fit_is_refused(rng):
+    links = scipy.sparse.csr_array((np.ones(450_000), rng.integers(15_000, size=(2, 450_000))))
     matrix = scipy.sparse.csgraph.laplacian(links + links.T)
     law = lambda p: {"u": dfl.Precision(matrix, jnp.exp(p["sd_u"]))}  # noqa: E731
     with pytest.raises(dfl.SizeError, match="factorisation"):
-        dfl.fit(intercepts, start(1500), np.arange(1500), rng.normal(size=1500), random=law)
+        dfl.fit(intercepts, start(15_000), np.arange(15_000), rng.normal(size=15_000), random=law)
 
 
 @pytest.mark.parametrize(("seed", "glmmtmb"), [(552, -374.754418), (588, -156.291390)])

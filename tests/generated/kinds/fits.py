@@ -31,9 +31,8 @@ def draw(case):
     problem = draw_regression(case, _SIZES, is_float32=is_float32)
     route = case.pick("route", _ROUTES, [99.1, 0.6, 0.15, 0.15])
     rows, options = len(problem.y), problem.options
-    # The metric of a user's loss is a quadrature for each row, so more rows make that option rarer.
-    may_have_loss = len(problem.start) < rows < 300 and "reduce_bias" not in options
-    if may_have_loss and case.aside("loss", min(0.3, 3.5 / rows)):
+    # The metric of a user's loss is a quadrature for each row, so it is kept to few rows.
+    if len(problem.start) < rows < 300 and "reduce_bias" not in options and case.aside("loss", 0.1):
         problem = replace(problem, options=options | {"loss": _log_score})
     settings = {"dtype": jnp.float32} if is_float32 else {}
     if case.aside("straight", 0.1):
