@@ -22,7 +22,7 @@ from dualflat.numerics.frames import axis_labels, check_same_order
 from dualflat.staging.tracing import paired_inputs
 
 Labels = tuple[tuple[str, ...] | None, ...]
-"""For each leaf, the pandas labels of its entries, or `None` if it has none."""
+"""The pandas labels of each leaf's entries, with `None` for a leaf that has no labels."""
 
 
 class Parameters(NamedTuple):

@@ -55,7 +55,8 @@ LogIntegrand = Callable[..., Array]
 all the log-densities must add it to the result, so that any variable of integration will do."""
 
 _CLEARANCE = 4
-"""In a sum over counts, non-integer nodes this near a knot weigh under 1e-17, and are dropped."""
+"""The distance from a knot within which a sum over counts drops its non-integer nodes. Their
+weights are below 1e-17."""
 
 
 class Axis(eqx.Module):

@@ -43,7 +43,7 @@ class EquationsResult(Outcome):
     """Each equation's root mean square residual at the start and after each step. It is estimated
     from fewer points than `residuals`."""
     pointwise: dict[str, tuple[PyTree, np.ndarray]]
-    """For each equation, the points behind `residuals`, and the residual at each of them, of shape
+    """The points behind each equation's `residuals`, and the residual at each of them, of shape
     (points, components)."""
     misfit: float | None
     """The root mean square misfit of the measurements, if there are any."""

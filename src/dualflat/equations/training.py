@@ -63,12 +63,12 @@ class Checkpoint(NamedTuple):
 
 
 class TrainingState(NamedTuple):
-    """What one iteration passes to the next."""
+    """The state of `fit_equations` between two steps."""
 
     last: Checkpoint
     best: Checkpoint
     candidates: list[Sample]
-    """For each term, the points that the next step chooses from, with the residuals at `last`."""
+    """The points of each term that the next step chooses from, with their residuals at `last`."""
     weights: np.ndarray
     """The weight of each mean square in the loss."""
     mean_squares_at_zero: np.ndarray
@@ -99,7 +99,7 @@ class Training(Method):
     deadline: float
     """The value of `time.perf_counter` after which no step is begun."""
     callback: Callable[[TrainingState], bool]
-    """It is called after each step, and ends the run by returning `True`."""
+    """A function that is called after each step, and ends the run by returning `True`."""
     rng: np.random.Generator
     history: list[np.ndarray]
     """The mean squares on validation points, at the start and after each step."""

@@ -31,7 +31,8 @@ More would hold more memory, and fewer would retrace programs that alternate bet
 """
 
 _KERNEL_CALLS = 8
-"""With `is_kernel`, this many more calls are expected. More would compile even a short solve."""
+"""The number of further calls that the cost model expects of a function that a solver calls again
+and again. A larger number would compile even a short solve."""
 _SETTINGS = (
     jax.enable_x64, jax.default_prng_impl, jax.threefry_partitionable, jax.default_matmul_precision
 )  # fmt: skip

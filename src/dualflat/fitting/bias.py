@@ -94,7 +94,7 @@ def bias(objective: Objective, point: Array, dispersion: Array) -> Array:
 
 
 class FirthState(NamedTuple):
-    """What Firth's method carries from one step to the next."""
+    """The state of Firth's bias reduction between two steps."""
 
     trial: Array
     """The point at which the next step evaluates the adjusted score. `point` is the last accepted
